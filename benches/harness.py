@@ -1,0 +1,108 @@
+"""What the benchmarks share: workloads, timing in turns, memory, and reporting."""
+
+import gc
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+CHUNK_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch_size: int
+    median: int
+    cap: int
+
+
+SHORT = Workload("short", 32, 32, 128)
+SFT = Workload("sft", 8, 600, 4096)
+BERT = Workload("bert", 256, 150, 512)
+BIG = Workload("big", 1000, 150, 512)
+WORKLOADS = (SHORT, SFT, BERT, BIG)
+
+
+def token_lists(rows: int, median: int, cap: int, seed: int = 0) -> pa.ListArray:
+    """Random int32 ids in rows of log-normal length (sigma 0.7)."""
+    rng = np.random.default_rng(seed)
+    lengths = np.clip(rng.lognormal(np.log(median), 0.7, rows).astype(np.int64), 1, cap)
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, rng.integers(1000, 30000, offsets[-1], np.int32))
+
+
+def mapped_dataset(table: pa.Table, path: Path) -> Any:
+    """Writes `table` in 1,000-row chunks and maps it as a `datasets.Dataset`."""
+    import datasets
+
+    with pa.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table, max_chunksize=CHUNK_ROWS)
+    return datasets.Dataset.from_file(str(path))
+
+
+def in_turns(peers: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """The median seconds of each peer. They take turns, so that drift hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in peers}
+    for _ in range(rounds):
+        for name, run in peers.items():
+            gc.collect()
+            start = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def anonymous_bytes() -> int:
+    """Resident memory that no file backs. Linux only."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) * 1024
+
+
+@dataclass
+class Growth:
+    peak: int = 0
+
+
+@contextmanager
+def anonymous_growth() -> Iterator[Growth]:
+    """Samples how far anonymous memory rises above its level on entry."""
+    gc.collect()
+    growth, before, done = Growth(), anonymous_bytes(), threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.002):
+            growth.peak = max(growth.peak, anonymous_bytes() - before)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield growth
+    finally:
+        done.set()
+        sampler.join()
+        growth.peak = max(growth.peak, anonymous_bytes() - before)
+
+
+def report(
+    label: str,
+    value: float,
+    unit: str = "",
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> None:
+    """Prints one figure, and how it stands against its target if it has one."""
+    verdict = ""
+    if at_least is not None:
+        verdict = f"at least {at_least:g}: {'met' if value >= at_least else 'MISSED'}"
+    if at_most is not None:
+        verdict = f"at most {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
+    print(f"  {label:<66}{value:>12,.2f} {unit:<9}{verdict}".rstrip(), flush=True)

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from corpus import docstrings
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("PADWISE_TEST_DATA"):
+        pytest.skip("PADWISE_TEST_DATA does not name the folder of public test data")
+    return Path(os.environ["PADWISE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def texts():
+    return list(docstrings())
+
+
+def load_tokenizer(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+@pytest.fixture(scope="session")
+def bert():
+    """Shared by all tests: copy it before changing it."""
+    return load_tokenizer("google-bert/bert-base-uncased")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """Shared by all tests: copy it before changing it. It has no pad token."""
+    return load_tokenizer("openai-community/gpt2")
