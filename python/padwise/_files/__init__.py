@@ -1,0 +1,8 @@
+"""Finding and reading data files: the one reader behind both Dataset and Stream."""
+
+from padwise._files._file import File, Part
+from padwise._files._find import find
+from padwise._files._read import parts, read, read_part
+from padwise._files._size import parse_size
+
+__all__ = ["File", "Part", "find", "parse_size", "parts", "read", "read_part"]

@@ -1,0 +1,149 @@
+"""Arrow files (Feather too) and Arrow streams."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import pyarrow as pa
+
+from padwise._errors import DataError
+from padwise._files._content import Content, cut_off
+from padwise._files._file import File, Part, part_size, require_columns, runs
+
+_AS_BYTES = {pa.string().id: pa.binary(), pa.large_string().id: pa.large_binary()}
+
+
+def file_parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
+    file = content.file
+    count = _open(content, pa.ipc.open_file, columns)[0].num_record_batches
+    size = max(1, file.size // max(count, 1))  # pyarrow does not show the footer's sizes
+    return [
+        Part(file, size * len(span), None, None if span.start else 0, "arrow file", span)
+        for span in runs([size] * count, part_size(file))
+    ]
+
+
+def read_file(
+    content: Content, columns: Sequence[str] | None, span: range | None
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    reader, _ = _open(content, pa.ipc.open_file, columns)
+    indices = range(reader.num_record_batches) if span is None else span
+    return _checked(reader.schema, map(reader.get_batch, indices), columns)
+
+
+def stream_parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
+    file = content.file
+    reader, source = _open(content, pa.ipc.open_stream, columns)
+    whole = [Part(file, file.size, file.rows, first_row=0)]
+    if not file.is_local:  # a stream has no index, and walking it would be a download
+        return whole
+    offsets, counts = [source.tell()], []
+    for batch in _until_end_mark(file, reader, source):
+        offsets.append(source.tell())
+        counts.append(batch.num_rows)
+    if reader.stats.num_dictionary_batches:  # later batches depend on earlier bytes
+        return whole
+    starts = [0, *accumulate(counts)]
+    sizes = [stop - start for start, stop in pairwise(offsets)]
+    return [
+        Part(
+            file,
+            size=offsets[run.stop] - offsets[run.start],
+            rows=starts[run.stop] - starts[run.start],
+            first_row=starts[run.start],
+            format="arrow stream",
+            span=range(offsets[run.start], offsets[run.stop]),
+        )
+        for run in runs(sizes, part_size(file))
+    ]
+
+
+def read_stream(
+    content: Content, columns: Sequence[str] | None, span: range | None
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    reader, source = _open(content, pa.ipc.open_stream, columns)
+    if span is None:
+        return _checked(reader.schema, _until_end_mark(content.file, reader, source), columns)
+    return _checked(reader.schema, _within(span, reader, source), columns)
+
+
+def _open(
+    content: Content, open_reader: Callable[..., Any], columns: Sequence[str] | None
+) -> tuple[Any, pa.NativeFile]:
+    """A reader of the chosen columns, in the file's order, and the bytes that it reads."""
+
+    def reader_of(fields: list[int] | None) -> tuple[Any, pa.NativeFile]:
+        if content.file.is_local and not content.codec:
+            source = content.mapped()
+        elif open_reader is pa.ipc.open_file:
+            source = content.seekable()
+        else:
+            source = pa.PythonFile(_Counting(content.stream()), "r")
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        return open_reader(source, options=options), source
+
+    reader, source = reader_of(None)
+    names = reader.schema.names
+    require_columns(content.file, names if columns is None else columns, names)
+    if columns is None or len(columns) == len(names):
+        return reader, source
+    return reader_of(sorted(map(names.index, columns)))
+
+
+class _Counting(io.RawIOBase):
+    """Gives a position to pyarrow's buffered and decompressing streams, which have none."""
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream = stream
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data: bytes = self._stream.read(size)
+        self._position += len(data)
+        return data
+
+
+def _within(span: range, reader: Any, source: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+    source.seek(span.start)  # the reader has the schema, and keeps no position of its own
+    while source.tell() < span.stop:
+        yield reader.read_next_batch()
+
+
+def _until_end_mark(file: File, reader: Any, source: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+    """pyarrow takes a stream cut between batches for whole, and ignores what follows the mark."""
+    position = source.tell()
+    for batch in reader:
+        position = source.tell()
+        yield batch
+    if source.tell() == position:
+        raise cut_off(file, "the stream has no end mark")
+    if source.read(1):
+        raise DataError(
+            f"{file.name} goes on after the end of its Arrow stream; "
+            "keep each stream in a file of its own"
+        )
+
+
+def _checked(
+    schema: pa.Schema, batches: Iterator[pa.RecordBatch], columns: Sequence[str] | None
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Puts the columns in the chosen order, and checks every offset, which pyarrow trusts."""
+    if columns is not None and list(columns) != schema.names:
+        schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
+        batches = (batch.select(schema.names) for batch in batches)
+    # Checking text as bytes looks at its offsets alone, so that it need not be read from disk.
+    views = [_AS_BYTES.get(kind.id) for kind in schema.types]
+    has_text = any(views)
+
+    def check(batch: pa.RecordBatch) -> pa.RecordBatch:
+        batch.validate(full=not has_text)
+        if has_text:
+            for column, view in zip(batch.columns, views, strict=True):
+                (column.view(view) if view else column).validate(full=True)
+        return batch
+
+    return schema, map(check, batches)

@@ -1,0 +1,81 @@
+"""What the readers agree on: a file, a part of one, and the errors they share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from padwise._errors import DataError
+
+Format = Literal["parquet", "arrow file", "arrow stream", "json lines", "json"]
+
+_PARTS_A_FILE = 32
+_LARGEST_PART = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when it was found."""
+
+    name: str
+    """An absolute path or a URL."""
+    size: int
+    modified: int | None = None
+    """Nanoseconds. Known for local files."""
+    rows: int | None = None
+    """Known where a manifest records it."""
+    seekable: bool = True
+    """False behind an HTTP server that only sends whole files."""
+    storage_options: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def is_local(self) -> bool:
+        return not is_url(self.name)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Consecutive rows of a file, which can be read without reading the others."""
+
+    file: File
+    size: int
+    rows: int | None = None
+    first_row: int | None = None
+    format: Format | None = None
+    """None for a file that is read whole."""
+    span: range | None = None
+    """Row groups of Parquet, batches of an Arrow file, bytes otherwise."""
+
+
+class MissingFiles(DataError, FileNotFoundError):
+    """A set of files is incomplete or empty. That is both bad data and a missing file."""
+
+
+def is_url(name: str) -> bool:
+    return "://" in name and not name.startswith("/")
+
+
+def part_size(file: File) -> int:
+    """Small enough for one file to feed many readers, large enough to be worth opening it."""
+    return max(1, min(file.size // _PARTS_A_FILE, _LARGEST_PART))
+
+
+def runs(sizes: Sequence[int], target: int) -> Iterator[range]:
+    """Cuts `sizes` into consecutive runs, each ending once it reaches `target`."""
+    start = total = 0
+    for stop, size in enumerate(sizes, 1):
+        total += size
+        if total >= target or stop == len(sizes):
+            yield range(start, stop)
+            start, total = stop, 0
+
+
+def require_columns(file: File, wanted: Sequence[str], present: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in present:
+            raise DataError(
+                f"{file.name} has no column {name!r}; set columns= to some of {list(present)[:50]}"
+            )
+        if present.count(name) > 1:
+            raise DataError(
+                f"{file.name} has several columns named {name!r}; leave them out with columns="
+            )

@@ -1,0 +1,274 @@
+"""From paths, folders, globs and URLs to the list of files that hold the rows."""
+
+import errno
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from padwise._errors import DataError
+from padwise._files import _manifest, _names
+from padwise._files._file import File, MissingFiles, is_url
+from padwise._files._manifest import INFO, MANIFEST, SPLITS, STATE, Shard
+from padwise._files._remote import Retry
+from padwise._files._store import Entry, Store
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_WILDCARD = re.compile(r"[*?[]")
+_REQUESTS_AT_ONCE = 8
+
+# Folders whose presence means that the files beside them are not simply the table's rows.
+_NOT_PLAIN_FILES = {
+    "_delta_log": "is a Delta table, which keeps deleted rows in its files; export it to Parquet",
+    "_temporary": "holds the output of an unfinished job; finish it, or remove _temporary",
+}
+
+# A file to read, and what a manifest says of it.
+Found = tuple[Entry, Shard | None]
+
+
+def find(
+    sources: Sequence[str | os.PathLike[str]],
+    *,
+    split: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    retries: int = 0,
+) -> list[File]:
+    """The data files of all the sources, in order. Each source has at least one."""
+    store = Store(dict(storage_options or {}), Retry(retries))
+    names = [_absolute(source) for source in sources]
+    remote = any(map(is_url, names))
+    groups = _map(lambda name: _expand(store, name, split), names, remote)
+    return _map(lambda found: _checked(store, *found), [f for each in groups for f in each], remote)
+
+
+def _map(function: Callable[[T], U], items: Sequence[T], remote: bool) -> list[U]:
+    if not remote or len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))
+
+
+def _absolute(source: str | os.PathLike[str]) -> str:
+    name = os.fsdecode(source).removeprefix("file://")
+    if not name:
+        raise FileNotFoundError("the path is empty")
+    if is_url(name):
+        return name.rstrip("/")
+    name = os.path.expanduser(name)
+    # After a symbolic link, ".." cannot be resolved from the text alone.
+    return os.path.realpath(name) if ".." in name.split("/") else os.path.abspath(name)
+
+
+def _expand(store: Store, name: str, split: str | None) -> list[Found]:
+    entry = store.entry(name)  # first taken literally, since names may hold brackets
+    if entry is None and _WILDCARD.search(name):
+        return _from_glob(store, name, split)
+    if entry is None:
+        raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
+    if entry.is_folder:
+        return _from_folder(store, name, split)
+    return (
+        [(entry, None)] if split is None else _of_split(name, entry.parent, [(entry, None)], split)
+    )
+
+
+def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
+    children = store.children(folder)
+    if any(child.base == SPLITS for child in children):
+        listing = f"{folder}/{SPLITS}"
+        splits = _manifest.parse_splits(listing, store.contents(listing))
+        chosen = _choose(folder, {each: f"{folder}/{each}" for each in splits}, split)
+        if not any(child.base == chosen for child in children):
+            raise MissingFiles(f"{listing} lists the split {chosen!r}, whose folder is missing")
+        return _from_folder(store, f"{folder}/{chosen}", None)
+    found = _of_split(folder, folder, _data(folder, _walk(store, folder, children)), split)
+    _require_all_shards(found, "*")
+    return found
+
+
+def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
+    pieces = pattern.split("/")
+    fixed = next(at for at, piece in enumerate(pieces) if _WILDCARD.search(piece))
+    root = "/".join(pieces[:fixed])
+    exists = not root or store.entry(root) is not None
+    matches = dict.fromkeys(_glob(store, root, pieces[fixed:]) if exists else ())
+    if not matches:
+        raise MissingFiles(f"no file matches {pattern}; check the pattern and the working folder")
+    by_folder = defaultdict(list)
+    for match in matches:
+        by_folder[match.parent].append(match)
+    found: list[Found] = []
+    for folder, entries in by_folder.items():
+        if any(entry.base.endswith(".arrow") for entry in entries):
+            _refuse_stale_shards(store, pattern, folder, entries)
+        for entry in entries:
+            if entry.is_folder:
+                found += _walk(store, entry.name, store.children(entry.name))
+            elif entry.base != STATE:
+                found.append((entry, None))
+    found = _data(pattern, dict(found).items())
+    if split is not None:
+        found = _of_split(pattern, root, found, split)
+    _require_all_shards(found, pattern)
+    return found
+
+
+def _glob(store: Store, folder: str, pieces: list[str]) -> Iterator[Entry]:
+    piece, *rest = pieces
+    children = store.children(folder)
+    if piece == "**" and rest:
+        yield from _glob(store, folder, rest)
+        for child in children:
+            # As in a shell, ** follows no link, so it cannot go round in circles.
+            if child.is_folder and not (_names.is_hidden(child.base) or os.path.islink(child.name)):
+                yield from _glob(store, child.name, pieces)
+        return
+    matches = [child for child in children if child.base == piece] or [
+        child
+        for child in children
+        if fnmatchcase(child.base, piece)
+        and (_names.is_hidden(piece) or not _names.is_hidden(child.base))
+    ]
+    for match in matches:
+        if not rest:
+            yield match
+        elif match.is_folder:
+            yield from _glob(store, match.name, rest)
+
+
+def _walk(
+    store: Store, folder: str, children: list[Entry], above: tuple[str, ...] = ()
+) -> Iterator[Found]:
+    """Every visible file below `folder`. Of a saved dataset, only the shards that it lists."""
+    present = {child.base: child for child in children}
+    shards = _listed_shards(store, folder, present)
+    if shards is not None:
+        for shard in shards:
+            if shard.name not in present:
+                raise MissingFiles(
+                    f"the shard {folder}/{shard.name} is missing; copy or save the dataset again"
+                )
+            yield present[shard.name], shard
+        return
+    above = (*above, os.path.realpath(folder))
+    for child in children:
+        if child.is_folder and child.base in _NOT_PLAIN_FILES:
+            raise DataError(f"{folder} {_NOT_PLAIN_FILES[child.base]}")
+        if _names.is_hidden(child.base):
+            continue
+        if not child.is_folder:
+            yield child, None
+        elif os.path.realpath(child.name) not in above:  # a link back up adds no new file
+            yield from _walk(store, child.name, store.children(child.name), above)
+
+
+def _listed_shards(store: Store, folder: str, present: Mapping[str, Entry]) -> list[Shard] | None:
+    ours = theirs = None
+    if MANIFEST in present:
+        name = present[MANIFEST].name
+        ours = _manifest.parse_manifest(name, store.contents(name))
+    if STATE in present:
+        name = present[STATE].name
+        theirs = _manifest.parse_state(name, store.contents(name))
+    elif ours is None and INFO in present and any(map(_manifest.is_shard_name, present)):
+        raise MissingFiles(f"{folder}/{STATE} is missing; copy or save the dataset again")
+    if ours is None or theirs is None:
+        return ours or theirs
+    # `save_to_disk` into a folder of ours leaves our manifest behind, out of date.
+    return ours if [each.name for each in ours] == [each.name for each in theirs] else theirs
+
+
+def _refuse_stale_shards(store: Store, pattern: str, folder: str, matches: list[Entry]) -> None:
+    state = store.entry(f"{folder}/{STATE}")
+    if state is None:
+        return
+    listed = {shard.name for shard in _manifest.parse_state(state.name, store.contents(state.name))}
+    for match in matches:
+        if match.base.endswith(".arrow") and match.base not in listed:
+            raise DataError(
+                f"{pattern} matches {match.base}, which is left over and no part of the dataset "
+                f"saved there; pass the folder {folder} itself"
+            )
+
+
+def _data(source: str, found: Iterable[Found]) -> list[Found]:
+    """The data files among `found`, in order."""
+    data: list[Found] = []
+    others: list[Found] = []
+    for entry, shard in found:
+        if shard or not _names.is_beside_data(entry.base):
+            (data if shard or _names.is_data(entry.base) else others).append((entry, shard))
+    if data and others:
+        warnings.warn(
+            f"{source}: left out {len(others)} file(s) not named as data, such as "
+            f"{others[0][0].name}; to read them, pass a list of files",
+            stacklevel=2,
+        )
+    if not data and not others:
+        raise MissingFiles(f"{source} holds no data; expected Arrow, Parquet or JSON Lines files")
+    # Without any file named as data, the contents of the others decide. Listed shards keep their
+    # listed order, since the sort is stable.
+    return sorted(
+        data or others,
+        key=lambda each: _names.natural_order(each[0].parent + "/" if each[1] else each[0].name),
+    )
+
+
+def _of_split(source: str, root: str, found: list[Found], split: str | None) -> list[Found]:
+    by_split: dict[str | None, list[Found]] = defaultdict(list)
+    for each in found:
+        by_split[_names.split_of(each[0].name.removeprefix(root + "/"))].append(each)
+    if split is not None and list(by_split) == [None]:
+        raise DataError(f"{source} has no splits; leave out split={split!r}")
+    paths = {name: _pattern(name, files[0][0]) for name, files in by_split.items()}
+    return by_split[_choose(source, paths, split)]
+
+
+def _pattern(split: str | None, file: Entry) -> str:
+    """A path or glob that picks the split of `file` without the `split` option."""
+    at = file.base.lower().find(split.lower()) if split else -1
+    return f"{file.parent}/{file.base[: at + len(split)]}*" if split and at >= 0 else file.parent
+
+
+def _choose(source: str, paths: Mapping[T, str], split: str | None) -> T:
+    for name in paths:
+        if len(paths) == 1 if split is None else name == split:
+            return name
+    named = sorted((name for name in paths if name), key=lambda name: (name != "train", name))
+    listing = ", ".join(map(repr, named)) + ("" if len(named) == len(paths) else " and other files")
+    if split is not None:
+        raise DataError(f"{source} has no split {split!r}, only {listing}")
+    raise DataError(
+        f"{source} holds several splits: {listing}; pass the files of one, as in "
+        f"{paths[named[0]]!r}, or give Dataset split={named[0]!r}"
+    )
+
+
+def _require_all_shards(found: list[Found], pattern: str) -> None:
+    """A shard that a glob leaves out on purpose is not missing."""
+    for name in _names.missing_shards(entry.name for entry, shard in found if shard is None):
+        if fnmatchcase(name.rpartition("/")[2], pattern.rpartition("/")[2]):
+            raise MissingFiles(
+                f"the shard {name} is missing; fetch it, or pass the files that are there as a list"
+            )
+
+
+def _checked(store: Store, entry: Entry, shard: Shard | None) -> File:
+    file = store.file(entry)
+    if shard is None or shard.bytes is None:
+        return file
+    if file.size != shard.bytes:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, but was saved with {shard.bytes:,}: it is cut "
+            f"off or was replaced; copy or save the dataset again, or remove {MANIFEST} if the "
+            "change was meant"
+        )
+    return replace(file, rows=shard.rows)

@@ -1,0 +1,125 @@
+"""Turning JSON rows into Arrow columns.
+
+Python's parser decides what a file means: it is exact about integers, takes NaN and odd text, and
+says where a fault is. pyarrow's parser, which needs no GIL, does the work wherever the rest of a
+block has the types of its first lines.
+"""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from padwise._files._json_text import MAX_DEPTH, TOO_DEEP, BadLine, Row, parse_lines
+
+MAX_KEYS = 1000
+
+_SAMPLE_ROWS = 8
+_EXACT_FLOATS = 2**53
+_TOO_WIDE = f"brings the number of different keys above {MAX_KEYS:,}; choose some with columns="
+
+
+def from_lines(first: int, lines: list[bytes], columns: Sequence[str] | None) -> pa.RecordBatch:
+    rows = parse_lines(first, lines)
+    sample = list(islice(rows, _SAMPLE_ROWS))
+    if len(lines) > len(sample) == _SAMPLE_ROWS:
+        batch = _parse_as(from_rows(sample, columns).schema, lines, chosen=columns is not None)
+        if batch is not None:
+            return batch
+    return from_rows([*sample, *rows], columns)
+
+
+def from_rows(rows: list[Row], columns: Sequence[str] | None) -> pa.RecordBatch:
+    names = _keys(rows) if columns is None else list(columns)
+    return pa.RecordBatch.from_arrays([_column(name, rows) for name in names], names)
+
+
+def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordBatch | None:
+    """None unless pyarrow finds exactly what Python would."""
+    # pyarrow cannot ignore the other columns without also ignoring new keys within a struct.
+    has_struct = any(pa.types.is_struct(kind) for each in schema for kind, _ in _types(each.type))
+    text = b"\n".join(lines)
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(text),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+            pyarrow.json.ParseOptions(
+                explicit_schema=schema,
+                unexpected_field_behavior="ignore" if chosen and not has_struct else "error",
+            ),
+        )
+        table.validate(full=True)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    if table.num_rows != sum(1 for line in lines if line and not line.isspace()):
+        return None
+    batch = table.combine_chunks().to_batches()[0]
+    return None if any(map(has_inexact_floats, batch.columns)) else batch
+
+
+def has_inexact_floats(array: pa.Array) -> bool:
+    """Whether there is a float so large that it could be a rounded integer."""
+    if pa.types.is_list(array.type):
+        return has_inexact_floats(array.flatten())
+    if pa.types.is_struct(array.type):
+        return any(map(has_inexact_floats, array.flatten()))
+    return (
+        pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= _EXACT_FLOATS
+    )
+
+
+def _keys(rows: list[Row]) -> list[str]:
+    keys: dict[str, Any] = {}
+    for line, row in rows:
+        if not row.keys() <= keys.keys():
+            keys.update(row)
+            if len(keys) > MAX_KEYS:
+                raise BadLine(line, _TOO_WIDE)
+            if not all(key == key.encode(errors="replace").decode() for key in row):
+                raise BadLine(line, "has a key that is not UTF-8; save the file as UTF-8")
+    if rows and not keys:
+        raise BadLine(rows[0][0], "is an empty object; remove such rows")
+    return list(keys)
+
+
+def _column(name: str, rows: list[Row]) -> pa.Array:
+    values = [row.get(name) for _, row in rows]
+    array = _convert(values)
+    if not isinstance(array, str):
+        return array
+    at = bisect.bisect_left(
+        range(len(values)), True, key=lambda last: isinstance(_convert(values[: last + 1]), str)
+    )
+    problem = _convert(values[: at + 1])
+    raise BadLine(rows[at][0], f"column {name!r} {problem}, or leave it out with columns=")
+
+
+def _convert(values: list[Any]) -> pa.Array | str:
+    """The values as an array, or what is wrong with them."""
+    try:
+        kind = pa.infer_type(values)
+        for count, (_, depth) in enumerate(_types(kind)):
+            if depth >= MAX_DEPTH:
+                return TOO_DEEP
+            if count > MAX_KEYS:
+                return f"has more than {MAX_KEYS:,} different keys; store them as a list"
+        return pa.array(values, kind)
+    except UnicodeError:
+        return "holds text that is not UTF-8; save the file as UTF-8"
+    except OverflowError:
+        return "holds an integer beyond 64 bits; write it as a string"
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        return f"mixes values that no one type holds ({str(error)[:200]}); write them all alike"
+
+
+def _types(root: pa.DataType) -> Iterator[tuple[pa.DataType, int]]:
+    """Every type within `root`, and how many levels down it is."""
+    pending = [(root, 0)]
+    while pending:
+        kind, depth = pending.pop()
+        yield kind, depth
+        pending += [(kind.field(at).type, depth + 1) for at in range(kind.num_fields)]

@@ -1,0 +1,67 @@
+"""What the names in a folder say: what is data, which split it is in, and what is missing."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+_DATA = re.compile(
+    r"([^.]+|.*\.(arrows?|feather|ipc|parquet|parq|pq|jsonl?|ndjson))(\.(gz|zstd?|bz2|xz|lz4))?",
+    re.IGNORECASE | re.DOTALL,
+)
+_BESIDE_DATA = re.compile(
+    r"(readme|license|licence|notice|citation)(\.\w+)?|dataset_(infos?|dict)\.json"
+    r"|cache-[0-9a-f]{8,}.*\.arrow|thumbs\.db|desktop\.ini|.*\.(md|crc|lock|py|ya?ml)",
+    re.IGNORECASE,
+)
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])", re.IGNORECASE
+)
+_SHARD = re.compile(r"(?P<stem>.*-)(?P<index>\d{3,6})-of-(?P<total>\d{3,6})(?!\d)", re.DOTALL)
+
+
+def is_hidden(name: str) -> bool:
+    """Spark, Hadoop, pyarrow and `datasets` all pass over such names."""
+    return name.startswith((".", "_"))
+
+
+def is_data(name: str) -> bool:
+    return _DATA.fullmatch(name) is not None
+
+
+def is_beside_data(name: str) -> bool:
+    return _BESIDE_DATA.fullmatch(name) is not None
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts part-2 before part-10."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
+
+
+def split_of(path: str) -> str | None:
+    """The split that a path within a dataset's folder names, as on the Hugging Face Hub."""
+    *folders, base = path.split("/")
+    for folder in folders:
+        if word := _SPLIT_WORD.search(folder):
+            return word[0].lower()
+    word = _SPLIT_WORD.search(base)
+    shard = _SHARD.match(base)
+    if shard and (word or folders == ["data"]) and shard["stem"][:-1].isidentifier():
+        return shard["stem"][:-1]  # such as train_sft
+    return word[0].lower() if word else None
+
+
+def missing_shards(names: Iterable[str]) -> Iterator[str]:
+    """The names that numbering such as train-00002-of-00004 promises, and that are not there."""
+    series: dict[tuple[str, str], dict[int, re.Match[str]]] = defaultdict(dict)
+    for name in names:
+        shard = _SHARD.match(name)
+        if shard and "/" not in name[shard.end() :]:
+            series[shard["stem"], shard["total"]][int(shard["index"])] = shard
+    for (stem, total), shards in series.items():
+        sample = next(iter(shards.values()))
+        first = int(int(total) in shards)  # some tools count from 1
+        for index in range(first, first + int(total)):
+            if index not in shards:
+                digits = len(sample["index"])
+                yield f"{stem}{index:0{digits}}{sample.string[sample.end('index') :]}"

@@ -1,0 +1,82 @@
+"""Parquet, by row group."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from padwise._files._content import Content, cut_off
+from padwise._files._file import Part, part_size, require_columns, runs
+
+_BATCH_BYTES = 4 * 2**20
+_BATCH_ROWS = 16_384  # the footer understates strings that a dictionary holds
+
+
+def parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
+    metadata = _open(content, columns).metadata
+    groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
+    sizes = [sum(chunk.total_compressed_size for chunk in _chunks(group)) for group in groups]
+    starts = [0, *accumulate(group.num_rows for group in groups)]
+    return [
+        Part(
+            content.file,
+            size=sum(sizes[span.start : span.stop]),
+            rows=starts[span.stop] - starts[span.start],
+            first_row=starts[span.start],
+            format="parquet",
+            span=span,
+        )
+        for span in runs(sizes, part_size(content.file))
+    ]
+
+
+def read(
+    content: Content, columns: Sequence[str] | None, span: range | None
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    reader = _open(content, columns)
+    schema = reader.schema_arrow
+    if columns is not None:
+        schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
+    groups = range(reader.num_row_groups) if span is None else span
+    return schema, _batches(content, reader, columns, groups)
+
+
+def _open(content: Content, columns: Sequence[str] | None) -> pq.ParquetFile:
+    # With its default buffering, pyarrow holds whole column chunks, or the whole file.
+    reader = pq.ParquetFile(
+        content.seekable(), pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
+    )
+    names = reader.schema_arrow.names
+    require_columns(content.file, names if columns is None else columns, names)
+    return reader
+
+
+def _batches(
+    content: Content, reader: pq.ParquetFile, columns: Sequence[str] | None, groups: range
+) -> Iterator[pa.RecordBatch]:
+    names = None if columns is None else list(columns)
+    for index in groups:
+        group = reader.metadata.row_group(index)
+        size = _batch_rows(group, columns)
+        rows = 0
+        for batch in reader.iter_batches(size, [index], names, use_threads=False):
+            rows += batch.num_rows
+            # A name with a dot also fetches the struct field that it could mean.
+            yield batch if names is None else batch.select(names)
+        if rows != group.num_rows:
+            raise cut_off(content.file, f"row group {index} has {rows} of {group.num_rows} rows")
+
+
+def _batch_rows(group: pq.RowGroupMetaData, columns: Sequence[str] | None) -> int:
+    prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
+    decoded = sum(
+        max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+        for chunk in _chunks(group)
+        if f"{chunk.path_in_schema}.".startswith(prefixes)
+    )
+    return int(max(1, min(group.num_rows * _BATCH_BYTES // max(decoded, 1), _BATCH_ROWS)))
+
+
+def _chunks(group: pq.RowGroupMetaData) -> Iterator[pq.ColumnChunkMetaData]:
+    return (group.column(at) for at in range(group.num_columns))

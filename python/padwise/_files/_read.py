@@ -1,0 +1,87 @@
+"""Reading a file of any format, whole or in parts."""
+
+import threading
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from padwise._files import _arrow, _json, _parquet
+from padwise._files._content import cut_off, opened
+from padwise._files._file import File, Part
+from padwise._files._remote import Retry
+from padwise._files._sniff import format_of
+
+_FORMATS = {
+    "parquet": (_parquet.parts, _parquet.read),
+    "arrow file": (_arrow.file_parts, _arrow.read_file),
+    "arrow stream": (_arrow.stream_parts, _arrow.read_stream),
+    "json lines": (_json.parts, _json.read),
+    "json": (_json.parts, _json.read),
+}
+
+
+def read(file: File, columns: Sequence[str] | None) -> tuple[pa.Schema, list[pa.RecordBatch]]:
+    """All of a file. Uncompressed local Arrow is mapped, and anything else decoded.
+
+    The batches of a JSON file have the same columns, but each its own types. The schema is then
+    that of the first, and has no columns if there are no rows and none were chosen.
+    """
+    with opened(file, Retry()) as content:
+        format = format_of(content)
+        schema, stream = _FORMATS[format][1](content, columns, None)
+        batches = list(stream)
+    _require_rows(file, file.rows, sum(map(len, batches)))
+    if batches and format in ("json lines", "json"):
+        names = list(dict.fromkeys(name for batch in batches for name in batch.schema.names))
+        batches = [_with_columns(batch, names) for batch in batches]
+        schema = batches[0].schema
+    return schema, batches
+
+
+def parts(
+    file: File,
+    columns: Sequence[str] | None,
+    *,
+    retries: int = 0,
+    cancelled: threading.Event | None = None,
+) -> list[Part]:
+    """The parts that together hold each row once. A file without rows may have none."""
+    whole = [Part(file, file.size, file.rows, first_row=0)]
+    if not file.seekable:
+        return whole
+    with opened(file, Retry(retries, cancelled or threading.Event())) as content:
+        list_parts = _FORMATS[format_of(content)][0]
+        return whole if content.codec else list_parts(content, columns)
+
+
+def read_part(
+    part: Part,
+    columns: Sequence[str] | None,
+    *,
+    retries: int = 0,
+    cancelled: threading.Event | None = None,
+) -> Iterator[pa.RecordBatch]:
+    """The rows of a part, in bounded memory. Setting `cancelled` ends remote reads with OSError."""
+    rows = 0
+    names: dict[str, None] = {}
+    with opened(part.file, Retry(retries, cancelled or threading.Event())) as content:
+        _, batches = _FORMATS[part.format or format_of(content)][1](content, columns, part.span)
+        for batch in filter(len, batches):
+            rows += len(batch)
+            names.update(dict.fromkeys(batch.schema.names))
+            yield _with_columns(batch, list(names))
+    _require_rows(part.file, part.rows, rows)
+
+
+def _with_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
+    """A key that a block of JSON rows lacks is null there."""
+    present = batch.schema.names
+    if present == names:
+        return batch
+    arrays = [batch[name] if name in present else pa.nulls(len(batch)) for name in names]
+    return pa.RecordBatch.from_arrays(arrays, names)
+
+
+def _require_rows(file: File, expected: int | None, rows: int) -> None:
+    if expected is not None and rows != expected:
+        raise cut_off(file, f"{rows:,} rows were read where {expected:,} were written")
