@@ -98,6 +98,9 @@ class _Counting(io.RawIOBase):
         self._stream = stream
         self._position = 0
 
+    def readable(self) -> bool:
+        return True
+
     def tell(self) -> int:
         return self._position
 
