@@ -1,22 +1,27 @@
 """Arrow files (Feather too) and Arrow streams."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import pyarrow as pa
 
 from padwise._errors import DataError
-from padwise._files._content import Content, cut_off
-from padwise._files._file import File, Part, part_size, require_columns, runs
+from padwise._files._content import Content
+from padwise._files._file import File, Part, cut_off, part_size, require_columns, require_rows, runs
 
 _AS_BYTES = {pa.string().id: pa.binary(), pa.large_string().id: pa.large_binary()}
 
 
+def is_mapped(batch: pa.RecordBatch) -> bool:
+    """Of a batch read from a local Arrow file: whether it still lies there, and is no copy."""
+    buffers = (buffer for column in batch.columns for buffer in column.buffers())
+    return not any(buffer.is_mutable for buffer in buffers if buffer is not None and buffer.size)
+
+
 def file_parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
     file = content.file
-    count = _open(content, pa.ipc.open_file, columns)[0].num_record_batches
+    count = _open_file(content, columns).num_record_batches
     size = max(1, file.size // max(count, 1))  # pyarrow does not show the footer's sizes
     return [
         Part(file, size * len(span), None, None if span.start else 0, "arrow file", span)
@@ -27,21 +32,29 @@ def file_parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
 def read_file(
     content: Content, columns: Sequence[str] | None, span: range | None
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    reader, _ = _open(content, pa.ipc.open_file, columns)
+    reader = _open_file(content, columns)
     indices = range(reader.num_record_batches) if span is None else span
+    # Told to read only some fields, pyarrow copies them, even out of a mapping.
+    if (
+        columns is not None
+        and indices
+        and not (_can_map(content) and is_mapped(reader.get_batch(indices[0])))
+    ):
+        reader = _open_file(content, columns, sorted(map(reader.schema.names.index, columns)))
     return _checked(reader.schema, map(reader.get_batch, indices), columns)
 
 
 def stream_parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
     file = content.file
-    reader, source = _open(content, pa.ipc.open_stream, columns)
     whole = [Part(file, file.size, file.rows, first_row=0)]
     if not file.is_local:  # a stream has no index, and walking it would be a download
         return whole
+    reader, source = _open_stream(content, columns)
     offsets, counts = [source.tell()], []
     for batch in _until_end_mark(file, reader, source):
         offsets.append(source.tell())
         counts.append(batch.num_rows)
+    require_rows(file, file.rows, sum(counts))
     if reader.stats.num_dictionary_batches:  # later batches depend on earlier bytes
         return whole
     starts = [0, *accumulate(counts)]
@@ -62,33 +75,35 @@ def stream_parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
 def read_stream(
     content: Content, columns: Sequence[str] | None, span: range | None
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    reader, source = _open(content, pa.ipc.open_stream, columns)
+    reader, source = _open_stream(content, columns)
     if span is None:
         return _checked(reader.schema, _until_end_mark(content.file, reader, source), columns)
     return _checked(reader.schema, _within(span, reader, source), columns)
 
 
-def _open(
-    content: Content, open_reader: Callable[..., Any], columns: Sequence[str] | None
-) -> tuple[Any, pa.NativeFile]:
-    """A reader of the chosen columns, in the file's order, and the bytes that it reads."""
+def _can_map(content: Content) -> bool:
+    return content.file.is_local and not content.codec
 
-    def reader_of(fields: list[int] | None) -> tuple[Any, pa.NativeFile]:
-        if content.file.is_local and not content.codec:
-            source = content.mapped()
-        elif open_reader is pa.ipc.open_file:
-            source = content.seekable()
-        else:
-            source = pa.PythonFile(_Counting(content.stream()), "r")
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-        return open_reader(source, options=options), source
 
-    reader, source = reader_of(None)
-    names = reader.schema.names
-    require_columns(content.file, names if columns is None else columns, names)
-    if columns is None or len(columns) == len(names):
-        return reader, source
-    return reader_of(sorted(map(names.index, columns)))
+def _open_file(
+    content: Content, columns: Sequence[str] | None, fields: list[int] | None = None
+) -> pa.ipc.RecordBatchFileReader:
+    source = content.mapped() if _can_map(content) else content.seekable()
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    reader = pa.ipc.open_file(source, options=options)
+    require_columns(content.file, columns, reader.schema.names)
+    return reader
+
+
+def _open_stream(
+    content: Content, columns: Sequence[str] | None
+) -> tuple[pa.ipc.RecordBatchStreamReader, pa.NativeFile]:
+    source = (
+        content.mapped() if _can_map(content) else pa.PythonFile(_Counting(content.stream()), "r")
+    )
+    reader = pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+    require_columns(content.file, columns, reader.schema.names)
+    return reader, source
 
 
 class _Counting(io.RawIOBase):
@@ -110,13 +125,17 @@ class _Counting(io.RawIOBase):
         return data
 
 
-def _within(span: range, reader: Any, source: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+def _within(
+    span: range, reader: pa.RecordBatchReader, source: pa.NativeFile
+) -> Iterator[pa.RecordBatch]:
     source.seek(span.start)  # the reader has the schema, and keeps no position of its own
     while source.tell() < span.stop:
         yield reader.read_next_batch()
 
 
-def _until_end_mark(file: File, reader: Any, source: pa.NativeFile) -> Iterator[pa.RecordBatch]:
+def _until_end_mark(
+    file: File, reader: pa.RecordBatchReader, source: pa.NativeFile
+) -> Iterator[pa.RecordBatch]:
     """pyarrow takes a stream cut between batches for whole, and ignores what follows the mark."""
     position = source.tell()
     for batch in reader:

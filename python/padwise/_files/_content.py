@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from padwise._errors import DataError
 from padwise._files import _remote
-from padwise._files._file import File
+from padwise._files._file import File, cut_off
 
 _HEAD_BYTES = 4096
 _BUFFER_BYTES = 2**20
@@ -129,7 +129,3 @@ def opened(file: File, retry: _remote.Retry) -> Iterator[Content]:
             raise cut_off(file, str(error).strip().partition("\n")[0]) from error
         if file.is_local:
             require_unchanged(file)
-
-
-def cut_off(file: File, detail: str) -> DataError:
-    return DataError(f"{file.name} is cut off or damaged ({detail}); copy or write it again")

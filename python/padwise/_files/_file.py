@@ -69,8 +69,17 @@ def runs(sizes: Sequence[int], target: int) -> Iterator[range]:
             start, total = stop, 0
 
 
-def require_columns(file: File, wanted: Sequence[str], present: Sequence[str]) -> None:
-    for name in wanted:
+def cut_off(file: File, detail: str) -> DataError:
+    return DataError(f"{file.name} is cut off or damaged ({detail}); copy or write it again")
+
+
+def require_rows(file: File, expected: int | None, rows: int) -> None:
+    if expected is not None and rows != expected:
+        raise cut_off(file, f"{rows:,} rows were read where {expected:,} were written")
+
+
+def require_columns(file: File, wanted: Sequence[str] | None, present: Sequence[str]) -> None:
+    for name in present if wanted is None else wanted:
         if name not in present:
             raise DataError(
                 f"{file.name} has no column {name!r}; set columns= to some of {list(present)[:50]}"

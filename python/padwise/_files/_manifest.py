@@ -33,6 +33,11 @@ def is_shard_name(name: str) -> bool:
     return re.fullmatch(r"data-\d+-of-\d+\.arrow", name) is not None
 
 
+def is_leftover(name: str) -> bool:
+    """Whether this is a stale shard or a cache file, which `datasets` leaves in a saved folder."""
+    return is_shard_name(name) or re.fullmatch(r"cache-[0-9a-f]{8,}.*\.arrow", name) is not None
+
+
 def manifest_text(format: str, shards: Sequence[Shard]) -> str:
     manifest = {"version": VERSION, "format": format, "shards": [asdict(each) for each in shards]}
     return json.dumps(manifest, indent=2) + "\n"

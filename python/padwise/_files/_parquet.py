@@ -6,8 +6,8 @@ from itertools import accumulate
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from padwise._files._content import Content, cut_off
-from padwise._files._file import Part, part_size, require_columns, runs
+from padwise._files._content import Content
+from padwise._files._file import Part, part_size, require_columns, require_rows, runs
 
 _BATCH_BYTES = 4 * 2**20
 _BATCH_ROWS = 16_384  # the footer understates strings that a dictionary holds
@@ -18,6 +18,7 @@ def parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
     groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
     sizes = [sum(chunk.total_compressed_size for chunk in _chunks(group)) for group in groups]
     starts = [0, *accumulate(group.num_rows for group in groups)]
+    require_rows(content.file, content.file.rows, starts[-1])
     return [
         Part(
             content.file,
@@ -47,8 +48,7 @@ def _open(content: Content, columns: Sequence[str] | None) -> pq.ParquetFile:
     reader = pq.ParquetFile(
         content.seekable(), pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
     )
-    names = reader.schema_arrow.names
-    require_columns(content.file, names if columns is None else columns, names)
+    require_columns(content.file, columns, reader.schema_arrow.names)
     return reader
 
 
@@ -64,8 +64,7 @@ def _batches(
             rows += batch.num_rows
             # A name with a dot also fetches the struct field that it could mean.
             yield batch if names is None else batch.select(names)
-        if rows != group.num_rows:
-            raise cut_off(content.file, f"row group {index} has {rows} of {group.num_rows} rows")
+        require_rows(content.file, group.num_rows, rows)
 
 
 def _batch_rows(group: pq.RowGroupMetaData, columns: Sequence[str] | None) -> int:

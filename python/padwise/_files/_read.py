@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from padwise._files import _arrow, _json, _parquet
-from padwise._files._content import cut_off, opened
-from padwise._files._file import File, Part
+from padwise._files._content import opened
+from padwise._files._file import File, Part, require_rows
 from padwise._files._remote import Retry
 from padwise._files._sniff import format_of
 
@@ -30,7 +30,7 @@ def read(file: File, columns: Sequence[str] | None) -> tuple[pa.Schema, list[pa.
         format = format_of(content)
         schema, stream = _FORMATS[format][1](content, columns, None)
         batches = list(stream)
-    _require_rows(file, file.rows, sum(map(len, batches)))
+    require_rows(file, file.rows, sum(map(len, batches)))
     if batches and format in ("json lines", "json"):
         names = list(dict.fromkeys(name for batch in batches for name in batch.schema.names))
         batches = [_with_columns(batch, names) for batch in batches]
@@ -70,7 +70,7 @@ def read_part(
             rows += len(batch)
             names.update(dict.fromkeys(batch.schema.names))
             yield _with_columns(batch, list(names))
-    _require_rows(part.file, part.rows, rows)
+    require_rows(part.file, part.rows, rows)
 
 
 def _with_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
@@ -80,8 +80,3 @@ def _with_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
         return batch
     arrays = [batch[name] if name in present else pa.nulls(len(batch)) for name in names]
     return pa.RecordBatch.from_arrays(arrays, names)
-
-
-def _require_rows(file: File, expected: int | None, rows: int) -> None:
-    if expected is not None and rows != expected:
-        raise cut_off(file, f"{rows:,} rows were read where {expected:,} were written")

@@ -5,8 +5,8 @@ import re
 import struct
 
 from padwise._errors import DataError
-from padwise._files._content import Content, cut_off
-from padwise._files._file import Format
+from padwise._files._content import Content
+from padwise._files._file import Format, cut_off
 
 _REWRITE = "save the rows as Parquet, Arrow or JSON Lines"
 _UNREADABLE = {
