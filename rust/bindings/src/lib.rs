@@ -1,0 +1,23 @@
+//! The `padwise._native` module: takes arguments, releases the GIL, calls the core, wraps results.
+//!
+//! `python/padwise/_native.pyi` documents it.
+
+mod arrow;
+mod cells;
+mod error;
+mod output;
+mod planning;
+mod rows;
+mod view;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        arrow::Column,
+        cells::read_cells,
+        planning::{best_fit, concat, cut_batches, mix, permutation},
+        rows::{Row, view_of},
+        view::{Recipe, View},
+    };
+}

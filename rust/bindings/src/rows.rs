@@ -1,0 +1,179 @@
+//! Light rows: a view and a position, which act as a dict once something looks inside.
+
+use numpy::{PyArray1, PyArrayMethods};
+use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBool, PyDict, PyIterator, PyList, PyType};
+
+use crate::error::raise;
+use crate::view::View;
+
+type Any<'py> = Bound<'py, PyAny>;
+
+#[pyclass(frozen, mapping, module = "padwise._native")]
+pub struct Row {
+    #[pyo3(get, name = "_view")]
+    view: Py<View>,
+    #[pyo3(get, name = "_position")]
+    position: usize,
+    /// Kept once built, so that changes to the row last.
+    values: PyOnceLock<Py<PyAny>>,
+}
+
+impl Row {
+    pub fn new(view: &Bound<View>, position: usize) -> Self {
+        Self {
+            view: view.clone().unbind(),
+            position,
+            values: PyOnceLock::new(),
+        }
+    }
+
+    fn stored<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
+        self.view.bind(py).call_method1("row", (self.position,))
+    }
+
+    fn dict<'py>(&self, py: Python<'py>) -> PyResult<&Any<'py>> {
+        let build = || self.stored(py).map(Bound::unbind);
+        Ok(self.values.get_or_try_init(py, build)?.bind(py))
+    }
+
+    /// Something with the row's keys, without building its values.
+    fn keyed<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
+        match self.values.get(py) {
+            Some(values) => Ok(values.bind(py).clone()),
+            None => self.view.bind(py).getattr("names"),
+        }
+    }
+}
+
+#[pymethods]
+impl Row {
+    #[getter(_changed)]
+    fn changed(&self, py: Python) -> PyResult<bool> {
+        match self.values.get(py) {
+            Some(values) => values.bind(py).ne(self.stored(py)?),
+            None => Ok(false),
+        }
+    }
+
+    fn __len__(&self, py: Python) -> PyResult<usize> {
+        self.keyed(py)?.len()
+    }
+
+    fn __contains__(&self, key: Any) -> PyResult<bool> {
+        self.keyed(key.py())?.contains(&key)
+    }
+
+    fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
+        self.keyed(py)?.try_iter()
+    }
+
+    fn keys<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
+        self.keyed(py)?.call_method0("keys")
+    }
+
+    fn __getitem__<'py>(&self, key: Any<'py>) -> PyResult<Any<'py>> {
+        self.dict(key.py())?.get_item(&key)
+    }
+
+    fn __setitem__(&self, key: Any, value: Any) -> PyResult<()> {
+        self.dict(key.py())?.set_item(&key, value)
+    }
+
+    fn __delitem__(&self, key: Any) -> PyResult<()> {
+        self.dict(key.py())?.del_item(&key)
+    }
+
+    fn __eq__(&self, other: Any) -> PyResult<bool> {
+        self.dict(other.py())?.eq(&other)
+    }
+
+    fn __or__<'py>(&self, other: Any<'py>) -> PyResult<Any<'py>> {
+        self.dict(other.py())?.bitor(&other)
+    }
+
+    fn __ror__<'py>(&self, other: Any<'py>) -> PyResult<Any<'py>> {
+        other.bitor(self.dict(other.py())?)
+    }
+
+    fn __repr__(&self, py: Python) -> PyResult<String> {
+        Ok(self.dict(py)?.repr()?.to_string())
+    }
+
+    /// `get`, `items`, `pop` and the other methods of a dict.
+    fn __getattr__<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Any<'py>> {
+        // Libraries probe objects for attributes. That must fail here, before the row is built.
+        PyDict::new(py).getattr(name)?;
+        self.dict(py)?.getattr(name)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyType>, (Any<'py>,))> {
+        Ok((py.get_type::<PyDict>(), (self.dict(py)?.clone(),)))
+    }
+}
+
+/// The view that `rows` come from, if it is a list of unchanged light rows of one view.
+#[pyfunction]
+pub fn view_of<'py>(rows: Any<'py>) -> PyResult<Option<Bound<'py, View>>> {
+    let (py, Ok(rows)) = (rows.py(), rows.cast_into::<PyList>()) else {
+        return Ok(None);
+    };
+    let mut view = None;
+    for row in rows {
+        let Ok(row) = row.cast_exact::<Row>().map(Bound::get) else {
+            return Ok(None);
+        };
+        let first = view.get_or_insert_with(|| row.view.bind(py).clone());
+        if !first.is(&row.view) || row.changed(py)? {
+            return Ok(None);
+        }
+    }
+    Ok(view)
+}
+
+/// The positions in `view` of `indices`: integers, or light rows of that view.
+pub fn positions(view: &Bound<View>, indices: &Any) -> PyResult<Vec<usize>> {
+    let rows = &view.get().0;
+    let position = |item: Any| match item.cast_exact::<Row>() {
+        Ok(row) if row.get().view.is(view) => Ok(row.get().position),
+        _ => rows.position(index(&item)?).map_err(raise),
+    };
+    let mut positions = Vec::new();
+    if let Ok(list) = indices.cast::<PyList>() {
+        positions.reserve_exact(list.len());
+        for item in list {
+            positions.push(position(item)?);
+        }
+    } else if let Ok(array) = indices.cast::<PyArray1<i64>>() {
+        positions.reserve_exact(array.len()?);
+        for &index in array.try_readonly()?.as_array() {
+            positions.push(rows.position(index).map_err(raise)?);
+        }
+    } else {
+        // `tolist` turns a boolean mask into bools, which are refused, where iterating would not.
+        let items = match indices.hasattr("tolist")? {
+            true => indices.call_method0("tolist")?,
+            false => indices.clone(),
+        };
+        for item in items.try_iter()? {
+            positions.push(position(item?)?);
+        }
+    }
+    Ok(positions)
+}
+
+fn index(item: &Any) -> PyResult<i64> {
+    let not_an_integer = || PyTypeError::new_err(format!("indices must be integers, not {item:?}"));
+    if item.is_exact_instance_of::<PyBool>() {
+        return Err(not_an_integer());
+    }
+    item.extract().map_err(|error: PyErr| {
+        if error.is_instance_of::<PyOverflowError>(item.py()) {
+            PyIndexError::new_err(format!("index {item} is out of range"))
+        } else {
+            not_an_integer()
+        }
+    })
+}

@@ -1,0 +1,128 @@
+use std::fmt;
+
+use crate::{DType, Number};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message ends with the way out, where there is one.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Fault {
+    #[error("index {index} is out of range for {len} rows")]
+    Index { index: i64, len: usize },
+    #[error("could not allocate {0} bytes")]
+    OutOfMemory(usize),
+    #[error("the type {0} cannot become a tensor")]
+    Unsupported(String),
+    #[error("the Arrow data is corrupt: {0}")]
+    Corrupt(&'static str),
+    #[error("found a null; nulls=\"pad\" treats nulls as padding")]
+    Null,
+    #[error("found a null, which cannot be packed; filter such rows out first")]
+    NullInPack,
+    #[error("the value {value} does not fit {dtype}{}", dtype.advice(*value))]
+    DoesNotFit { value: Number, dtype: DType },
+    #[error("{len} values exceed max_length={limit}; truncation=True cuts the row")]
+    TooLong { len: usize, limit: usize },
+    #[error("has length {len} where {expected} is needed; {advice}")]
+    Ragged {
+        len: usize,
+        expected: usize,
+        advice: &'static str,
+    },
+    #[error(
+        "its length differs from that of '{0}', which it must match token for token; \
+         columns=[...] leaves a column out"
+    )]
+    Misaligned(String),
+    #[error("the batch would take more than max_bytes={0}; use fewer rows, or truncation=True")]
+    TooLarge(usize),
+    #[error("the document lengths must be non-negative and add up to the row's {0} tokens")]
+    DocumentLengths(usize),
+    #[error(
+        "holds padding (a null, or a zero in the stored mask), which a packed batch cannot hide; \
+         tokenize without padding"
+    )]
+    PaddingInPack,
+    #[error(
+        "positions restart inside a document, so the row seems packed already; \
+         give its document lengths in a seq_lengths column"
+    )]
+    HiddenDocuments,
+    #[error(
+        "a document of {len} tokens does not fit a pack of {limit}; \
+         overflow=\"split\", \"truncate\" or \"drop\" allows it"
+    )]
+    Overflow { len: usize, limit: usize },
+    #[error("more than 2**32 documents cannot be packed at once; shard the dataset first")]
+    TooManyDocuments,
+    #[error("{len} tokens alone exceed max_tokens={limit}; raise it, or truncate the rows")]
+    OverBudget { len: usize, limit: usize },
+}
+
+/// A [`Fault`] and where it is. Boxed, to keep `Result`s small in the loops over rows.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Error(Box<Located>);
+
+#[derive(Debug, Clone, PartialEq)]
+struct Located {
+    fault: Fault,
+    column: Option<String>,
+    row: Option<usize>,
+}
+
+impl Error {
+    pub fn fault(&self) -> &Fault {
+        &self.0.fault
+    }
+
+    /// The row, counted through all chunks of the source.
+    pub fn row(&self) -> Option<usize> {
+        self.0.row
+    }
+
+    /// The message, with the row in the caller's own words.
+    pub fn message(&self, row: Option<String>) -> String {
+        let fault = self.fault();
+        match (&self.0.column, row) {
+            (Some(column), Some(row)) => format!("column '{column}', {row}: {fault}"),
+            (Some(column), None) => format!("column '{column}': {fault}"),
+            (None, Some(row)) => format!("{row}: {fault}"),
+            (None, None) => fault.to_string(),
+        }
+    }
+
+    /// Names the column, unless the error has one already.
+    #[cold]
+    pub fn in_column(mut self, name: &str) -> Self {
+        self.0.column.get_or_insert_with(|| name.to_owned());
+        self
+    }
+}
+
+impl Fault {
+    #[cold]
+    pub fn at(self, row: usize) -> Error {
+        let mut error = Error::from(self);
+        error.0.row = Some(row);
+        error
+    }
+}
+
+impl From<Fault> for Error {
+    #[cold]
+    fn from(fault: Fault) -> Self {
+        Self(Box::new(Located {
+            fault,
+            column: None,
+            row: None,
+        }))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message(self.row().map(|row| format!("row {row}"))))
+    }
+}
+
+impl std::error::Error for Error {}

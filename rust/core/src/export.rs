@@ -1,0 +1,90 @@
+//! The rows of a view as lengths, or as the buffers of Arrow lists.
+
+use crate::fill::fill;
+use crate::plan::{Grid, Nulls, Plan, Reader};
+use crate::pool::with_capacity;
+use crate::recipe::{Padding, Separator};
+use crate::{Column, DType, Fault, Number, Result, Tensor, View};
+
+/// Rows end to end, with no padding.
+pub struct Lists {
+    pub values: Tensor,
+    /// Where each row starts, in tokens, then where the last one ends.
+    pub offsets: Vec<i64>,
+    /// For a packed view, the length of each piece, and where each row starts among them.
+    pub piece_lens: Vec<i64>,
+    pub piece_offsets: Vec<i64>,
+}
+
+/// Copies the rows at `positions` of a column of numbers or plain lists. A null is an error.
+pub fn export(
+    column: &Column,
+    features: &[usize],
+    separator: Separator,
+    dtype: DType,
+    view: &View,
+    positions: &[usize],
+) -> Result<Lists> {
+    let reader = Reader {
+        selection: &view.select(positions)?,
+        nulls: Nulls::RaiseInPack,
+        stacked: false,
+        max_bytes: usize::MAX,
+    };
+    let mut lines = reader.column(column, features, separator)?;
+    let joined = Padding {
+        joined: true,
+        ..Padding::default()
+    };
+    let grid = Grid::new(&lines, Some(&joined), reader.max_bytes)?;
+    let stride = lines.stride();
+    grid.place(&mut lines.spans, stride)?;
+    let plan = Plan {
+        spans: lines.spans,
+        shape: vec![grid.width * stride],
+        dtype,
+        pad: Number::ZERO,
+        column: column.name(),
+    };
+    let starts = grid.places.iter().map(|place| place.at);
+    let pieces_before = |line| lines.pieces.partition_point(|piece| piece.line < line) as i64;
+    Ok(Lists {
+        values: fill(&[plan])?.remove(0),
+        offsets: starts.chain([grid.width]).map(|at| at as i64).collect(),
+        piece_lens: lines.pieces.iter().map(|piece| piece.len as i64).collect(),
+        piece_offsets: (0..=positions.len()).map(pieces_before).collect(),
+    })
+}
+
+/// For each row of a view without packs, the length of its longest list at `depth`.
+///
+/// A null counts as empty if `allow_nulls`.
+pub fn lengths(column: &Column, view: &View, depth: usize, allow_nulls: bool) -> Result<Vec<i64>> {
+    let mut lengths = with_capacity(view.len())?;
+    for position in 0..view.len() {
+        let place = view.locate(position)?;
+        let len = match longest(column, place.chunk, place.index, 0, depth) {
+            Ok(None) if !allow_nulls => Err(Fault::NullInPack),
+            len => len,
+        };
+        let len = len.map_err(|fault| fault.at(place.row).in_column(column.name()))?;
+        lengths.push(len.unwrap_or(0) as i64);
+    }
+    Ok(lengths)
+}
+
+#[inline]
+fn longest(
+    column: &Column,
+    chunk: usize,
+    index: usize,
+    level: usize,
+    depth: usize,
+) -> Result<Option<usize>, Fault> {
+    match column.level(level)[chunk].extent(index)? {
+        Some(mut extent) if level < depth => extent.try_fold(Some(0), |most, child| {
+            Ok(most.max(longest(column, chunk, child, level + 1, depth)?))
+        }),
+        extent => Ok(extent.map(|extent| extent.len())),
+    }
+}

@@ -1,0 +1,42 @@
+//! Copies runs of values out of immutable Arrow buffers into new places.
+//!
+//! ```text
+//! Column  ->  View  ->  Plan  ->  fill  ->  Tensor
+//! ```
+//!
+//! A [`Column`] borrows the caller's buffers. A [`View`] says which rows, in which order, joined
+//! how. For one batch, a [`Recipe`] turns them into a plan for each output: every check on offsets
+//! and sizes happens there, before any output exists. One kernel then carries out the plans.
+//!
+//! Nothing here knows Python, or what a column's name means.
+
+#![deny(unsafe_code)]
+
+mod batching;
+mod collate;
+mod column;
+mod error;
+mod export;
+mod fill;
+mod masking;
+mod number;
+mod pack;
+mod plan;
+mod pool;
+mod random;
+pub mod recipe;
+mod tensor;
+mod values;
+mod view;
+
+pub use batching::{Budget, cut_batches};
+pub use collate::{Batch, Value, collate};
+pub use column::Column;
+pub use error::{Error, Fault, Result};
+pub use export::{Lists, export, lengths};
+pub use number::{DType, Number};
+pub use pack::{Overflow, Packing, best_fit, concat};
+pub use random::{mix, permutation};
+pub use recipe::Recipe;
+pub use tensor::Tensor;
+pub use view::{Packs, View};

@@ -1,0 +1,209 @@
+//! The types of values, and exact conversion between them.
+
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+use half::f16;
+use serde::Deserialize;
+
+/// The element type of an output, named as NumPy names it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DType {
+    Bool,
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    UInt8,
+    UInt16,
+    UInt32,
+    UInt64,
+    Float16,
+    Float32,
+    Float64,
+}
+
+/// Evaluates `$body` with `$T` as the [`Element`] type of `$dtype`.
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_element!(@arms $dtype, $T, $body,
+            Bool $crate::number::Flag, Int8 i8, Int16 i16, Int32 i32, Int64 i64,
+            UInt8 u8, UInt16 u16, UInt32 u32, UInt64 u64,
+            Float16 half::f16, Float32 f32, Float64 f64)
+    };
+    (@arms $dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),*) => {
+        match $dtype {
+            $($crate::DType::$variant => {
+                type $T = $type;
+                $body
+            })*
+        }
+    };
+}
+pub(crate) use with_element;
+
+impl DType {
+    pub fn size(self) -> usize {
+        with_element!(self, T => size_of::<T>())
+    }
+
+    pub(crate) fn advice(self, value: Number) -> &'static str {
+        match self {
+            Self::Int32 if i64::exactly(value).1 => "; dtype=\"int64\" holds it",
+            Self::Bool if i64::exactly(value).1 => "; mask_dtype=\"int64\" holds it",
+            _ => "",
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Any value of any type, without loss.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(untagged)]
+pub enum Number {
+    Signed(i64),
+    Unsigned(u64),
+    Float(f64),
+}
+
+impl Number {
+    pub(crate) const ZERO: Self = Self::Signed(0);
+    pub(crate) const ONE: Self = Self::Signed(1);
+
+    /// The value as an integer, if it is one.
+    #[inline(always)]
+    pub(crate) fn integer(self) -> Option<i64> {
+        let (value, exact) = i64::exactly(self);
+        exact.then_some(value)
+    }
+}
+
+impl fmt::Display for Number {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Signed(value) => value.fmt(f),
+            Self::Unsigned(value) => value.fmt(f),
+            Self::Float(value) => write!(f, "{value:?}"),
+        }
+    }
+}
+
+/// A value in memory.
+///
+/// Conversions go through [`Number`]. Once inlined its variant is known, so what remains is a
+/// plain cast, with a comparison only where the cast can lose something.
+pub(crate) trait Element: Pod + Send + Sync {
+    fn number(self) -> Number;
+
+    /// The converted value, and whether it fits. Not an `Option`, so that loops need no branch.
+    fn exactly(number: Number) -> (Self, bool);
+}
+
+macro_rules! integers {
+    ($variant:ident: $($type:ty),*) => {$(
+        impl Element for $type {
+            #[inline(always)]
+            fn number(self) -> Number {
+                Number::$variant(self.into())
+            }
+
+            #[inline(always)]
+            fn exactly(number: Number) -> (Self, bool) {
+                match number {
+                    Number::Signed(value) => (value as Self, Self::try_from(value).is_ok()),
+                    Number::Unsigned(value) => (value as Self, Self::try_from(value).is_ok()),
+                    Number::Float(value) => {
+                        let in_range = value < Self::MAX as f64 + 1.0;
+                        (value as Self, in_range && value as Self as f64 == value)
+                    }
+                }
+            }
+        }
+    )*};
+}
+integers!(Signed: i8, i16, i32, i64);
+integers!(Unsigned: u8, u16, u32, u64);
+
+macro_rules! floats {
+    ($($type:ty: $narrow:expr),*) => {$(
+        impl Element for $type {
+            #[inline(always)]
+            fn number(self) -> Number {
+                Number::Float(self.into())
+            }
+
+            /// Rounding is what floats do; turning into an infinity is not fitting.
+            #[inline(always)]
+            fn exactly(number: Number) -> (Self, bool) {
+                let wide = match number {
+                    Number::Signed(value) => value as f64,
+                    Number::Unsigned(value) => value as f64,
+                    Number::Float(value) => value,
+                };
+                let narrow: Self = $narrow(wide);
+                (narrow, narrow.is_finite() == wide.is_finite())
+            }
+        }
+    )*};
+}
+floats!(f16: f16::from_f64, f32: |wide| wide as f32, f64: std::convert::identity);
+
+/// A bool as NumPy stores it. Unlike `bool`, any byte of a recycled buffer is a valid one.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Flag(u8);
+
+impl Element for Flag {
+    #[inline(always)]
+    fn number(self) -> Number {
+        self.0.number()
+    }
+
+    #[inline(always)]
+    fn exactly(number: Number) -> (Self, bool) {
+        let (byte, exact) = u8::exactly(number);
+        (Self(byte), exact && byte <= 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn integers_never_wrap() {
+        assert!(!i64::exactly((1u64 << 63).number()).1);
+        assert!(!i32::exactly((1i64 << 31).number()).1);
+        assert!(!u16::exactly((-1i8).number()).1);
+        assert_eq!(i64::exactly(u16::MAX.number()), (65535, true));
+    }
+
+    #[test]
+    fn only_whole_floats_in_range_are_integers() {
+        assert_eq!(Number::Float(-3.0).integer(), Some(-3));
+        assert_eq!(Number::Float(-(2f64.powi(63))).integer(), Some(i64::MIN));
+        for value in [0.5, f64::NAN, f64::INFINITY, 2f64.powi(63), -1e300] {
+            assert_eq!(Number::Float(value).integer(), None);
+        }
+    }
+
+    #[test]
+    fn floats_round_but_do_not_overflow() {
+        assert_eq!(f32::exactly(Number::Float(0.1)), (0.1, true));
+        assert!(f32::exactly(Number::Float(f64::NAN)).1);
+        assert!(!f32::exactly(Number::Float(1e300)).1);
+    }
+
+    #[test]
+    fn flags_are_zero_or_one() {
+        assert!(Flag::exactly(Number::ONE).1);
+        assert!(!Flag::exactly(Number::Signed(2)).1);
+        assert!(!Flag::exactly(Number::Signed(257)).1);
+    }
+}

@@ -1,0 +1,122 @@
+//! The documents of a packed batch.
+
+use super::{Grid, Lines, Runs, Source, Span};
+use crate::{Fault, Result};
+
+/// Spans that tile the whole grid. The padding of a line is a document of its own.
+pub(crate) struct Documents<'a>(Vec<Span<'a>>);
+
+impl<'a> Documents<'a> {
+    /// One document for each line, before placing.
+    pub fn whole(lines: &Lines) -> Vec<Span<'a>> {
+        let spans = lines.lines.iter().enumerate().map(|(index, line)| Span {
+            source: Source::Count(0),
+            at: 0,
+            len: line.len,
+            line: index,
+            row: line.row,
+        });
+        spans.collect()
+    }
+
+    /// The documents whose lengths `lengths` lists for each line, before placing.
+    pub fn listed(lines: &Lines, lengths: &Lines<'a>) -> Result<Vec<Span<'a>>> {
+        let wrong = |line: usize| {
+            let line = lines.lines[line];
+            let error = Fault::DocumentLengths(line.len).at(line.row);
+            error.in_column(lengths.column)
+        };
+        let mut filled = vec![0; lines.lines.len()];
+        let mut spans = Vec::new();
+        for list in &lengths.spans {
+            let at = &mut filled[list.line];
+            for index in 0..list.len {
+                let len = (list.source.get(index).integer())
+                    .and_then(|len| usize::try_from(len).ok())
+                    .filter(|&len| len <= lines.lines[list.line].len - *at)
+                    .ok_or_else(|| wrong(list.line))?;
+                spans.push(Span {
+                    source: Source::Count(0),
+                    at: *at,
+                    len,
+                    ..*list
+                });
+                *at += len;
+            }
+        }
+        match (0..filled.len()).find(|&line| filled[line] != lines.lines[line].len) {
+            Some(line) => Err(wrong(line)),
+            None => Ok(spans),
+        }
+    }
+
+    /// Places `documents` on `grid`, which pads on the right. `real` must cover them.
+    pub fn place(mut documents: Vec<Span<'a>>, grid: &Grid, real: &Runs) -> Result<Self> {
+        grid.place(&mut documents, 1)?;
+        let mut tiles = Vec::with_capacity(documents.len() + grid.places.len());
+        let mut end = 0;
+        for document in documents {
+            if real.first_missing(document.range()).is_some() {
+                return Err(Fault::PaddingInPack.at(document.row));
+            }
+            pad(&mut tiles, end, document.at, grid.width);
+            end = document.range().end;
+            tiles.push(document);
+        }
+        pad(&mut tiles, end, grid.size(), grid.width);
+        Ok(Self(tiles))
+    }
+
+    /// Checks that stored `positions` restart only where a document does.
+    pub fn check_positions(&self, positions: &[Span]) -> Result<()> {
+        let inside = self.continuations().keep(positions);
+        let restarts = Runs::matching(&inside, 0, true);
+        match inside.iter().find(|span| restarts.overlaps(span.range())) {
+            Some(span) => Err(Fault::HiddenDocuments.at(span.row)),
+            None => Ok(()),
+        }
+    }
+
+    /// Every position but each document's first.
+    pub fn continuations(&self) -> Runs {
+        (self.0.iter().map(|span| span.at + 1..span.range().end)).collect()
+    }
+
+    pub fn positions(&self, start: i64) -> Vec<Span<'a>> {
+        (self.0.iter().map(|span| span.with(Source::Count(start)))).collect()
+    }
+
+    pub fn indices(&self) -> Vec<Span<'a>> {
+        let numbered = self.0.iter().enumerate();
+        (numbered.map(|(index, span)| span.with(Source::integer(index)))).collect()
+    }
+
+    /// Where each document ends, leaving room for a leading 0.
+    pub fn ends(&self) -> Vec<Span<'a>> {
+        let ends = self.0.iter().enumerate().map(|(index, span)| Span {
+            at: index + 1,
+            len: 1,
+            ..span.with(Source::integer(span.range().end))
+        });
+        ends.collect()
+    }
+
+    pub fn longest(&self) -> usize {
+        self.0.iter().map(|span| span.len).max().unwrap_or(0)
+    }
+}
+
+/// Covers `at..end` with documents that stay within their lines.
+fn pad(tiles: &mut Vec<Span>, mut at: usize, end: usize, width: usize) {
+    while at < end {
+        let len = (end - at).min(width - at % width);
+        tiles.push(Span {
+            source: Source::Count(0),
+            at,
+            len,
+            line: at / width,
+            row: tiles.last().map_or(0, |last| last.row),
+        });
+        at += len;
+    }
+}

@@ -1,0 +1,133 @@
+//! The shape of an output, and the place of each line in it.
+
+use super::{Lines, Span, product};
+use crate::recipe::{Padding, Side};
+use crate::{Fault, Result};
+
+/// All in tokens.
+pub(crate) struct Grid {
+    pub shape: Vec<usize>,
+    pub width: usize,
+    /// One for each line.
+    pub places: Vec<Place>,
+    max_bytes: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Place {
+    pub at: usize,
+    /// How many tokens truncation takes from the start of the line.
+    pub skip: usize,
+    pub len: usize,
+    pub truncated: bool,
+    pub row: usize,
+}
+
+impl Grid {
+    /// Lays `lines` out with `padding`, or stacks them if there is none.
+    pub fn new(lines: &Lines, padding: Option<&Padding>, max_bytes: usize) -> Result<Self> {
+        let rules = padding.copied().unwrap_or_default();
+        let mut places = truncate(lines, &rules)?;
+        let lens = places.iter().map(|place| place.len);
+        let needed = match rules.max_length {
+            _ if padding.is_none() => common_length(lines)?,
+            _ if rules.joined => lens.fold(0, usize::saturating_add),
+            Some(max_length) if rules.to_max_length => max_length,
+            _ => lens.max().unwrap_or(0),
+        };
+        let width = (needed.checked_next_multiple_of(rules.multiple.unwrap_or(1)))
+            .ok_or(Fault::TooLarge(max_bytes))?;
+
+        let mut shape = Vec::with_capacity(lines.outer.len() + 1);
+        shape.extend_from_slice(if rules.joined { &[1] } else { &lines.outer });
+        shape.extend((!lines.scalar).then_some(width));
+        check_size(product(&shape), max_bytes)?;
+
+        let mut end = 0;
+        for (place, line) in places.iter_mut().zip(&lines.lines) {
+            place.at = match rules.side {
+                _ if rules.joined => end,
+                Side::Right => line.slot * width,
+                Side::Left => line.slot * width + (width - place.len),
+            };
+            end = place.at + place.len;
+        }
+        Ok(Self {
+            shape,
+            width,
+            places,
+            max_bytes,
+        })
+    }
+
+    /// The number of tokens, padding included.
+    pub fn size(&self) -> usize {
+        product(&self.shape)
+    }
+
+    /// Moves `spans`, of `stride` values a token, to their places, and drops what is truncated.
+    pub fn place(&self, spans: &mut Vec<Span>, stride: usize) -> Result<()> {
+        check_size(self.size().saturating_mul(stride), self.max_bytes)?;
+        spans.retain_mut(|span| {
+            let place = &self.places[span.line];
+            if place.truncated {
+                let kept = place.skip * stride..(place.skip + place.len) * stride;
+                let Some(clipped) = span.clip(&kept) else {
+                    return false;
+                };
+                *span = clipped;
+                span.at -= kept.start;
+            }
+            span.at += place.at * stride;
+            span.len > 0
+        });
+        Ok(())
+    }
+}
+
+fn truncate(lines: &Lines, rules: &Padding) -> Result<Vec<Place>> {
+    let limit = rules.max_length.unwrap_or(usize::MAX);
+    if rules.truncation.is_none()
+        && let Some(line) = lines.lines.iter().find(|line| line.len > limit)
+    {
+        let len = line.len;
+        return Err(Fault::TooLong { len, limit }.at(line.row));
+    }
+    let from_left = rules.truncation == Some(Side::Left);
+    let places = lines.lines.iter().map(|line| {
+        let len = line.len.min(limit);
+        Place {
+            at: 0,
+            skip: if from_left { line.len - len } else { 0 },
+            len,
+            truncated: len < line.len,
+            row: line.row,
+        }
+    });
+    Ok(places.collect())
+}
+
+fn common_length(lines: &Lines) -> Result<usize> {
+    let first = lines.lines.first().map(|line| line.len);
+    let expected = lines.fixed_len.or(first).unwrap_or(0);
+    match lines.lines.iter().find(|line| line.len != expected) {
+        Some(line) => Err(ragged(line.len, expected).at(line.row)),
+        None => Ok(expected),
+    }
+}
+
+pub(super) fn ragged(len: usize, expected: usize) -> Fault {
+    Fault::Ragged {
+        len,
+        expected,
+        advice: "a stacked column is not padded, so its rows must be equally long",
+    }
+}
+
+/// Each value takes at least a byte. Passing this check is what keeps index arithmetic in range.
+fn check_size(values: usize, max_bytes: usize) -> Result<()> {
+    if values > max_bytes.min(isize::MAX as usize) {
+        return Err(Fault::TooLarge(max_bytes).into());
+    }
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! Plans the outputs of one [`Group`].
+
+use std::cell::OnceCell;
+
+use super::{Documents, Grid, Lines, Nulls, Plan, Reader, Runs, Source, Span};
+use crate::recipe::{Boundaries, Content, Group, Masking, Output, Separator};
+use crate::{Column, DType, Number, Result};
+
+/// A group's inputs, checked and placed on their grid.
+pub(crate) struct Placed<'a> {
+    group: &'a Group,
+    inputs: Vec<Lines<'a>>,
+    grid: Grid,
+    documents: Option<Documents<'a>>,
+    /// Plain padding never needs this, and finding it can mean reading a stored mask.
+    real: OnceCell<Runs>,
+}
+
+impl<'a> Placed<'a> {
+    pub fn new(group: &'a Group, columns: &[&'a Column], mut reader: Reader) -> Result<Self> {
+        reader.stacked = group.padding.is_none();
+        let mut inputs: Vec<Lines> = Vec::with_capacity(group.inputs.len());
+        for input in &group.inputs {
+            let lines = reader.input(input, columns)?;
+            if let Some(lead) = inputs.first() {
+                lines.check_aligned(lead)?;
+            }
+            inputs.push(lines);
+        }
+        let name = inputs[0].column;
+        let grid = Grid::new(&inputs[0], group.padding.as_ref(), reader.max_bytes)
+            .map_err(|error| error.in_column(name))?;
+        for lines in &mut inputs {
+            let stride = lines.stride();
+            (grid.place(&mut lines.spans, stride))
+                .map_err(|error| error.in_column(lines.column))?;
+        }
+        let mut placed = Self {
+            group,
+            inputs,
+            grid,
+            documents: None,
+            real: OnceCell::new(),
+        };
+        placed.documents =
+            (placed.find_documents(columns, reader)).map_err(|error| error.in_column(name))?;
+        Ok(placed)
+    }
+
+    fn find_documents(
+        &self,
+        columns: &[&'a Column],
+        mut reader: Reader,
+    ) -> Result<Option<Documents<'a>>> {
+        let Some(packed) = self.group.documents else {
+            return Ok(None);
+        };
+        let lead = &self.inputs[0];
+        let spans = match packed.boundaries {
+            Boundaries::Rows => Documents::whole(lead),
+            Boundaries::Pieces => lead.pieces.clone(),
+            Boundaries::Column(column) => {
+                // A null length counts as 0 at most, so the lengths must still add up.
+                reader.nulls = Nulls::Pad;
+                let lengths = reader.column(columns[column], &[], Separator::Repeat)?;
+                Documents::listed(lead, &lengths)?
+            }
+        };
+        let documents = Documents::place(spans, &self.grid, self.real())?;
+        if let Some(positions) = packed.stored_positions.map(|input| &self.inputs[input]) {
+            (documents.check_positions(&positions.spans))
+                .map_err(|error| error.in_column(positions.column))?;
+        }
+        Ok(Some(documents))
+    }
+
+    /// The plan for `output`, or `None` if it is no tensor.
+    pub fn plan(&self, output: &Output) -> Option<Plan<'a>> {
+        let (mut input, mut features, mut shape) = (0, &[][..], self.grid.shape.clone());
+        let spans = match (&output.content, &self.documents) {
+            (&Content::Values(index) | &Content::Labels(index), _) => {
+                (input, features) = (index, self.inputs[index].features);
+                self.inputs[index].spans.clone()
+            }
+            (&Content::StoredMask(index), _) => {
+                input = index;
+                match &self.inputs[index].spans {
+                    spans if self.inputs[0].has_gaps => runs(&self.tokens(0)).keep(spans),
+                    spans => spans.clone(),
+                }
+            }
+            (&Content::Mask(index), _) => self.tokens(index),
+            (
+                Content::NextTokens {
+                    input: index,
+                    gates,
+                },
+                _,
+            ) => {
+                input = *index;
+                self.next_tokens(input, gates)
+            }
+            (Content::Blank, _) => Vec::new(),
+            (&Content::Positions(start), Some(documents)) => documents.positions(start),
+            (&Content::Positions(start), None) => self.positions(start),
+            (Content::DocumentIndex, Some(documents)) => documents.indices(),
+            (Content::DocumentOffsets, Some(documents)) => {
+                let ends = documents.ends();
+                shape = vec![ends.len() + 1];
+                ends
+            }
+            (Content::LongestDocument | Content::DocumentIndex | Content::DocumentOffsets, _) => {
+                return None;
+            }
+        };
+        shape.extend_from_slice(features);
+        Some(Plan {
+            spans,
+            shape,
+            dtype: output.dtype,
+            pad: output.pad,
+            column: self.inputs[input].column,
+        })
+    }
+
+    pub fn longest_document(&self) -> usize {
+        self.documents.as_ref().map_or(0, Documents::longest)
+    }
+
+    /// The first row that was truncated and has only padding in `labels`.
+    pub fn row_without_target(&self, labels: &Plan) -> Option<usize> {
+        let places = &self.grid.places;
+        let mut truncated = places.iter().filter(|place| place.truncated).peekable();
+        truncated.peek()?;
+        let targets = Runs::matching(&labels.spans, labels.pad.integer()?, false);
+        let stride = super::product(&labels.shape[self.grid.shape.len()..]);
+        truncated
+            .find(|place| !targets.overlaps(place.at * stride..(place.at + place.len) * stride))
+            .map(|place| place.row)
+    }
+
+    /// The tokens that `masking` may choose. Words do not reach across these spans.
+    pub fn maskable(&self, masking: &Masking) -> Vec<Span<'a>> {
+        let mut spans = self.real().keep(&self.inputs[0].spans);
+        // What is not stored is a separator.
+        spans.retain(|span| matches!(span.source, Source::Stored(..)));
+        match masking.special_input {
+            Some(input) => Runs::matching(&self.inputs[input].spans, 0, true).keep(&spans),
+            None => spans,
+        }
+    }
+
+    /// The plan for an input that is needed as int64, but is no output.
+    pub fn scratch(&self, input: usize) -> Option<Plan<'a>> {
+        self.plan(&Output {
+            dtype: DType::Int64,
+            pad: Number::ZERO,
+            content: Content::Values(input),
+        })
+    }
+
+    /// Spans of ones where `input` has tokens. A token that lacks any of its features is none.
+    fn tokens(&self, input: usize) -> Vec<Span<'a>> {
+        let lines = &self.inputs[input];
+        let ones = lines.spans.iter();
+        let ones = ones.map(|span| span.with(Source::Constant(Number::ONE)));
+        let stride = lines.stride();
+        if stride == 1 {
+            return ones.collect();
+        }
+        let mut tokens: Vec<Span> = Vec::new();
+        for span in ones {
+            match tokens.last_mut() {
+                Some(last) if (last.line, last.range().end) == (span.line, span.at) => {
+                    last.len += span.len;
+                }
+                _ => tokens.push(span),
+            }
+        }
+        tokens.retain_mut(|span| {
+            let end = span.range().end / stride;
+            span.at = span.at.div_ceil(stride);
+            span.len = end.saturating_sub(span.at);
+            span.len > 0
+        });
+        tokens
+    }
+
+    /// The tokens that are attended to.
+    fn real(&self) -> &Runs {
+        self.real.get_or_init(|| {
+            let tokens = self.tokens(0);
+            match self.group.stored_mask {
+                Some(mask) => runs(&self.non_zero(mask).keep(&tokens)),
+                None => runs(&tokens),
+            }
+        })
+    }
+
+    fn non_zero(&self, input: usize) -> Runs {
+        Runs::matching(&self.inputs[input].spans, 0, false)
+    }
+
+    fn positions(&self, start: i64) -> Vec<Span<'a>> {
+        let mut spans = self.real().keep(&self.tokens(0));
+        let (mut line, mut next) = (0, start);
+        for span in &mut spans {
+            if span.line != line {
+                (line, next) = (span.line, start);
+            }
+            span.source = Source::Count(next);
+            next = next.saturating_add(span.len as i64);
+        }
+        spans
+    }
+
+    fn next_tokens(&self, input: usize, gates: &[usize]) -> Vec<Span<'a>> {
+        let predictable: Runs = (self.real().iter())
+            .map(|run| run.start + usize::from(run.start % self.grid.width != 0)..run.end)
+            .collect();
+        let mut spans = predictable.keep(&self.inputs[input].spans);
+        if let Some(documents) = &self.documents {
+            spans = documents.continuations().keep(&spans);
+        }
+        for &gate in gates {
+            spans = self.non_zero(gate).keep(&spans);
+        }
+        spans
+    }
+}
+
+fn runs(spans: &[Span]) -> Runs {
+    spans.iter().map(Span::range).collect()
+}

@@ -1,0 +1,95 @@
+//! The innermost lists of a batch, before any padding.
+
+use super::{Source, Span, product};
+use crate::{Fault, Number, Result};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Line {
+    /// Its index among all combinations of the outer axes.
+    pub slot: usize,
+    /// In tokens.
+    pub len: usize,
+    pub row: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Lines<'a> {
+    pub column: &'a str,
+    pub lines: Vec<Line>,
+    /// In values, of which a token has one for each feature. Nulls are gaps between spans.
+    pub spans: Vec<Span<'a>>,
+    /// For a packed view, one span in tokens for each piece.
+    pub pieces: Vec<Span<'a>>,
+    /// The batch axis, and one more for each level of lists around the lines.
+    pub outer: Vec<usize>,
+    pub features: &'a [usize],
+    /// The length of every line if the type fixes it.
+    pub fixed_len: Option<usize>,
+    /// Whether lines are single values, with no axis of their own.
+    pub scalar: bool,
+    /// Whether a null left a gap inside a line.
+    pub has_gaps: bool,
+}
+
+impl Lines<'_> {
+    /// Values to a token.
+    pub fn stride(&self) -> usize {
+        product(self.features)
+    }
+
+    /// Checks that the lines can share the grid of `lead`.
+    pub fn check_aligned(&self, lead: &Self) -> Result<()> {
+        let differs = |index: &usize| {
+            let key = |lines: &Self| lines.lines.get(*index).map(|line| (line.slot, line.len));
+            key(self) != key(lead)
+        };
+        let fault = || Fault::Misaligned(lead.column.to_owned());
+        let error = match (0..self.lines.len().max(lead.lines.len())).find(differs) {
+            Some(index) => {
+                let candidates = [self, lead].map(|lines| lines.lines.get(index));
+                let first = candidates.into_iter().flatten().min_by_key(|it| it.slot);
+                fault().at(first.map_or(0, |line| line.row))
+            }
+            None if self.outer != lead.outer => fault().into(),
+            None => return Ok(()),
+        };
+        Err(error.in_column(self.column))
+    }
+
+    pub fn replace_values(&mut self, constant: i64) {
+        for span in &mut self.spans {
+            span.source = Source::Constant(Number::Signed(constant));
+        }
+    }
+
+    /// Appends each line of `tail` to the same line here. Both must be plain lists.
+    pub fn join(&mut self, tail: Self) {
+        let lines = &mut self.lines;
+        self.spans.extend(tail.spans.iter().map(|span| Span {
+            at: span.at.saturating_add(lines[span.line].len),
+            ..*span
+        }));
+        self.spans.sort_by_key(|span| span.line);
+        for (line, more) in lines.iter_mut().zip(&tail.lines) {
+            line.len = line.len.saturating_add(more.len);
+        }
+        self.has_gaps |= tail.has_gaps;
+        self.fixed_len = None;
+    }
+
+    /// Adds the lines of `below` as further rows. Both must be plain lists.
+    pub fn stack(&mut self, below: Self) {
+        let count = self.lines.len();
+        self.spans.extend(below.spans.iter().map(|span| Span {
+            line: span.line + count,
+            ..*span
+        }));
+        self.lines.extend(below.lines.iter().map(|line| Line {
+            slot: line.slot + count,
+            ..*line
+        }));
+        self.outer = vec![self.lines.len()];
+        self.has_gaps |= below.has_gaps;
+        self.fixed_len = None;
+    }
+}

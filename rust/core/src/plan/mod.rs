@@ -1,0 +1,116 @@
+//! Where each value of an output comes from.
+//!
+//! [`read`] finds the [`Lines`] of a column, a [`Grid`] gives each line its place, and what is
+//! left is a [`Plan`]: spans in output order, with padding wherever there is no span. Masks,
+//! positions and labels are further steps on those spans.
+
+mod documents;
+mod grid;
+mod group;
+mod lines;
+mod read;
+mod runs;
+
+use std::ops::Range;
+
+pub(crate) use documents::Documents;
+pub(crate) use grid::Grid;
+pub(crate) use group::Placed;
+pub(crate) use lines::Lines;
+pub(crate) use read::{Nulls, Reader};
+pub(crate) use runs::Runs;
+
+use crate::values::Values;
+use crate::{DType, Number};
+
+/// Everything needed to write one output.
+pub(crate) struct Plan<'a> {
+    /// In ascending order, without overlap, and within `shape`.
+    pub spans: Vec<Span<'a>>,
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    pub pad: Number,
+    /// The column to blame for a value that does not fit.
+    pub column: &'a str,
+}
+
+impl Plan<'_> {
+    /// The size of the output, saturating.
+    pub fn bytes(&self) -> usize {
+        product(&self.shape).saturating_mul(self.dtype.size())
+    }
+}
+
+/// `len` consecutive values of an output.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Span<'a> {
+    pub source: Source<'a>,
+    /// Counted from the start of its line until a [`Grid`] places it, then of the output.
+    pub at: usize,
+    pub len: usize,
+    pub line: usize,
+    /// The source row, for messages.
+    pub row: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Source<'a> {
+    /// Stored values, from this index on.
+    Stored(&'a Values, usize),
+    Constant(Number),
+    /// Integers that count up from this one.
+    Count(i64),
+}
+
+impl<'a> Span<'a> {
+    #[inline]
+    pub fn range(&self) -> Range<usize> {
+        self.at..self.at + self.len
+    }
+
+    /// The part of the span inside `range`, if there is any.
+    #[inline]
+    pub fn clip(&self, range: &Range<usize>) -> Option<Self> {
+        let at = self.at.max(range.start);
+        let end = (self.at + self.len).min(range.end);
+        (at < end).then(|| Self {
+            source: self.source.skip(at - self.at),
+            at,
+            len: end - at,
+            ..*self
+        })
+    }
+
+    #[inline]
+    pub fn with(&self, source: Source<'a>) -> Self {
+        Self { source, ..*self }
+    }
+}
+
+impl Source<'_> {
+    #[inline]
+    fn skip(self, count: usize) -> Self {
+        match self {
+            Self::Stored(values, start) => Self::Stored(values, start + count),
+            Self::Constant(_) => self,
+            Self::Count(first) => Self::Count(first.saturating_add(count as i64)),
+        }
+    }
+
+    pub fn get(self, index: usize) -> Number {
+        match self.skip(index) {
+            Self::Stored(values, index) => values.get(index),
+            Self::Constant(value) => value,
+            Self::Count(value) => Number::Signed(value),
+        }
+    }
+
+    pub fn integer(value: usize) -> Self {
+        Self::Constant(Number::Unsigned(value as u64))
+    }
+}
+
+/// The number of elements in `shape`, saturating.
+pub(crate) fn product(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |size, &len| size.saturating_mul(len))
+}

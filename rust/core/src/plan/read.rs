@@ -1,0 +1,344 @@
+//! Follows a column's offsets from the rows of a batch down to its values.
+
+use std::ops::Range;
+
+use super::lines::{Line, Lines};
+use super::{Source, Span, product};
+use crate::recipe::{Input, Part, Separator};
+use crate::view::{Location, Packs, Selection};
+use crate::{Column, Error, Fault, Number, Result};
+
+/// Roughly what planning one nested list costs. List views can overlap, so a small column can
+/// describe a great many lists, and they must count against `max_bytes` as well.
+const PLAN_BYTES_PER_LIST: usize = 128;
+const LISTS_ALWAYS_ALLOWED: usize = 1 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Nulls {
+    Pad,
+    Raise,
+    /// Raise, in a place where padding is no option.
+    RaiseInPack,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'s> {
+    pub selection: &'s Selection<'s>,
+    pub nulls: Nulls,
+    /// Whether the outer levels must be equally long. Null lists are then left out.
+    pub stacked: bool,
+    pub max_bytes: usize,
+}
+
+impl Reader<'_> {
+    pub fn input<'a>(&self, input: &'a Input, columns: &[&'a Column]) -> Result<Lines<'a>> {
+        let part = |part: &Part| {
+            let mut lines = self.column(columns[part.column], &input.features, input.separator)?;
+            if let Some(constant) = part.constant {
+                lines.replace_values(constant);
+            }
+            Ok(lines)
+        };
+        let block = |parts: &Vec<Part>| combine(parts.iter().map(part), Lines::join);
+        combine(input.blocks.iter().map(block), Lines::stack)
+    }
+
+    pub fn column<'a>(
+        &self,
+        column: &'a Column,
+        features: &'a [usize],
+        separator: Separator,
+    ) -> Result<Lines<'a>> {
+        let mut walk = Walk {
+            reader: *self,
+            column,
+            out: Lines {
+                column: column.name(),
+                features,
+                ..Lines::default()
+            },
+            stride: product(features),
+        };
+        match self.selection {
+            Selection::Rows(rows) if column.depth() == 0 => walk.scalars(rows),
+            Selection::Rows(rows) => walk.lists(rows),
+            Selection::Packs {
+                pieces,
+                members,
+                packs,
+            } => walk.packs(pieces, members, packs, separator),
+        }
+        .map_err(|error| error.in_column(column.name()))?;
+        Ok(walk.out)
+    }
+}
+
+fn combine<'a>(
+    mut items: impl Iterator<Item = Result<Lines<'a>>>,
+    merge: impl Fn(&mut Lines<'a>, Lines<'a>),
+) -> Result<Lines<'a>> {
+    let mut all = items.next().transpose()?.unwrap_or_default();
+    for item in items {
+        merge(&mut all, item?);
+    }
+    Ok(all)
+}
+
+/// One pass over one column.
+struct Walk<'s, 'a> {
+    reader: Reader<'s>,
+    column: &'a Column,
+    out: Lines<'a>,
+    stride: usize,
+}
+
+impl<'a> Walk<'_, 'a> {
+    fn scalars(&mut self, rows: &[Location]) -> Result<()> {
+        (self.out.outer, self.out.scalar) = (vec![rows.len()], true);
+        self.out.fixed_len = Some(1);
+        for (slot, place) in rows.iter().enumerate() {
+            self.values(place, place.index..place.index + 1, 0)?;
+            self.end_line(slot, 1, place.row);
+        }
+        Ok(())
+    }
+
+    fn lists(&mut self, rows: &[Location]) -> Result<()> {
+        self.out.outer.push(rows.len());
+        let depth = self.column.depth() - 1 - self.out.features.len();
+        self.out.fixed_len = self.column.fixed_size(depth);
+        if depth == 0 {
+            return self.lines(0, rows.iter().copied().enumerate());
+        }
+        let mut lists: Vec<_> = rows.iter().copied().enumerate().collect();
+        for outer in 0..depth {
+            lists = self.children(outer, &lists)?;
+        }
+        self.lines(depth, lists.into_iter())
+    }
+
+    /// Adds an outer axis for the lists at `depth`, and returns their members with their slots.
+    fn children(
+        &mut self,
+        depth: usize,
+        lists: &[(usize, Location)],
+    ) -> Result<Vec<(usize, Location)>> {
+        let mut extents = Vec::with_capacity(lists.len());
+        let (mut axis, mut count) = (self.column.fixed_size(depth), 0usize);
+        for (slot, place) in lists {
+            let Some(extent) = self.extent(depth, place)? else {
+                continue;
+            };
+            let longest = axis.get_or_insert(extent.len());
+            if self.reader.stacked && extent.len() != *longest {
+                return Err(super::grid::ragged(extent.len(), *longest).at(place.row));
+            }
+            *longest = extent.len().max(*longest);
+            count = count.saturating_add(extent.len());
+            extents.push((slot, place, extent));
+        }
+        let (axis, max_bytes) = (axis.unwrap_or(0), self.reader.max_bytes);
+        self.out.outer.push(axis);
+        let most_lists = LISTS_ALWAYS_ALLOWED.max(max_bytes / PLAN_BYTES_PER_LIST);
+        if count > most_lists || product(&self.out.outer) > isize::MAX as usize {
+            return Err(Fault::TooLarge(max_bytes).into());
+        }
+        let mut children = Vec::with_capacity(count);
+        for (slot, place, extent) in extents {
+            let members = extent.map(|index| Location { index, ..*place });
+            children.extend((slot * axis..).zip(members));
+        }
+        Ok(children)
+    }
+
+    fn lines(
+        &mut self,
+        depth: usize,
+        lists: impl ExactSizeIterator<Item = (usize, Location)>,
+    ) -> Result<()> {
+        self.out.lines.reserve(lists.len());
+        self.out.spans.reserve(lists.len());
+        for (slot, place) in lists {
+            match self.extent(depth, &place)? {
+                Some(extent) => {
+                    let len = extent.len();
+                    self.tokens(&place, extent, 0)?;
+                    self.end_line(slot, len, place.row);
+                }
+                None if self.reader.stacked => {}
+                None => self.end_line(slot, 0, place.row),
+            }
+        }
+        Ok(())
+    }
+
+    fn packs(
+        &mut self,
+        pieces: &[(Location, usize)],
+        members: &[Range<usize>],
+        packs: &Packs,
+        separator: Separator,
+    ) -> Result<()> {
+        self.out.outer.push(members.len());
+        for (slot, members) in members.iter().enumerate() {
+            let (members, mut filled) = (&pieces[members.clone()], 0);
+            for (place, start) in members {
+                let stored = self.extent(0, place)?.unwrap_or(0..0);
+                let whole = stored.len() + usize::from(packs.separated && !stored.is_empty());
+                let start = whole.min(*start);
+                let end = whole.min(start.saturating_add(packs.length - filled));
+                let kept = |index: usize| stored.start + index.min(stored.len());
+                self.tokens(place, kept(start)..kept(end), filled)?;
+                if start < end && end > stored.len() {
+                    self.separator(place, stored.end - 1, filled + end - start - 1, separator);
+                }
+                let piece = self.span(Source::Count(0), filled, end - start, place);
+                self.out.pieces.push(piece);
+                filled += end - start;
+            }
+            let row = members.first().map_or(0, |(place, _)| place.row);
+            self.end_line(slot, filled, row);
+        }
+        Ok(())
+    }
+
+    /// Adds the separator that follows token `last`, at token `at` of the line.
+    fn separator(&mut self, place: &Location, last: usize, at: usize, separator: Separator) {
+        let leaf = self.column.leaf(place.chunk);
+        let before = (self.out.features.is_empty()
+            && (!leaf.has_nulls() || !leaf.valid(last..last + 1).is_empty()))
+        .then(|| leaf.values.get(last));
+        let value = match (separator, before.and_then(Number::integer)) {
+            (Separator::Repeat, _) => before.unwrap_or(Number::ZERO),
+            (Separator::Value(value), _) => Number::Signed(value),
+            (Separator::Increment, before) => Number::Signed(before.unwrap_or(0).saturating_add(1)),
+            (Separator::Target { value, ignored }, before) => {
+                let follows_target = before.is_some_and(|label| label != ignored);
+                Number::Signed(if follows_target { value } else { ignored })
+            }
+        };
+        let at = at.saturating_mul(self.stride);
+        let span = self.span(Source::Constant(value), at, self.stride, place);
+        self.out.spans.push(span);
+    }
+
+    /// Adds the tokens `range` at token `at` of the line.
+    #[inline(always)]
+    fn tokens(&mut self, place: &Location, range: Range<usize>, at: usize) -> Result<()> {
+        if self.out.features.is_empty() {
+            return self.values(place, range, at);
+        }
+        let end = at.saturating_add(range.len()).saturating_mul(self.stride);
+        if end > isize::MAX as usize {
+            return Err(Fault::TooLarge(self.reader.max_bytes).at(place.row));
+        }
+        self.features(self.out.features, place, range, at * self.stride)
+    }
+
+    /// Adds the lists `range`, each of shape `sizes`, at value `at` of the line.
+    fn features(
+        &mut self,
+        sizes: &[usize],
+        place: &Location,
+        range: Range<usize>,
+        at: usize,
+    ) -> Result<()> {
+        let Some((&size, inner)) = sizes.split_first() else {
+            return self.values(place, range, at);
+        };
+        let depth = self.column.depth() - sizes.len();
+        let level = &self.column.level(depth)[place.chunk];
+        let list = |index| Location { index, ..*place };
+        if !range.is_empty() && level.fixed_size() == Some(size) && !level.has_nulls() {
+            let first = self.extent(depth, &list(range.start))?.unwrap_or(0..0);
+            let last = self.extent(depth, &list(range.end - 1))?.unwrap_or(0..0);
+            return self.features(inner, place, first.start..last.end, at);
+        }
+        for (count, index) in range.enumerate() {
+            match self.extent(depth, &list(index))? {
+                Some(extent) if extent.len() == size => {
+                    self.features(inner, place, extent, at + count * product(sizes))?;
+                }
+                Some(extent) => {
+                    let fault = Fault::Ragged {
+                        len: extent.len(),
+                        expected: size,
+                        advice: "every token needs that many values",
+                    };
+                    return Err(fault.at(place.row));
+                }
+                None => self.out.has_gaps = true,
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the values `range` at value `at` of the line.
+    #[inline(always)]
+    fn values(&mut self, place: &Location, range: Range<usize>, at: usize) -> Result<()> {
+        let leaf = self.column.leaf(place.chunk);
+        if !leaf.has_nulls() {
+            self.stored(place, range, at);
+            return Ok(());
+        }
+        let valid = leaf.valid(range.clone());
+        if valid.iter().map(Range::len).sum::<usize>() < range.len() {
+            self.allow_null(place)?;
+            self.out.has_gaps = true;
+        }
+        for part in valid {
+            self.stored(place, part.clone(), at + part.start - range.start);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn stored(&mut self, place: &Location, range: Range<usize>, at: usize) {
+        let values = &self.column.leaf(place.chunk).values;
+        // Features that are stored as lists arrive token by token, but mostly lie end to end.
+        if at > 0
+            && let Some(last) = self.out.spans.last_mut()
+            && let Source::Stored(_, start) = last.source
+            && (last.line, last.row) == (self.out.lines.len(), place.row)
+            && (last.at + last.len, start + last.len) == (at, range.start)
+        {
+            last.len += range.len();
+            return;
+        }
+        let span = self.span(Source::Stored(values, range.start), at, range.len(), place);
+        self.out.spans.push(span);
+    }
+
+    #[inline(always)]
+    fn span(&self, source: Source<'a>, at: usize, len: usize, place: &Location) -> Span<'a> {
+        Span {
+            source,
+            at,
+            len,
+            line: self.out.lines.len(),
+            row: place.row,
+        }
+    }
+
+    #[inline(always)]
+    fn end_line(&mut self, slot: usize, len: usize, row: usize) {
+        self.out.lines.push(Line { slot, len, row });
+    }
+
+    /// The extent of a list, or `None` for a null that is allowed.
+    #[inline(always)]
+    fn extent(&self, depth: usize, place: &Location) -> Result<Option<Range<usize>>> {
+        match self.column.level(depth)[place.chunk].extent(place.index) {
+            Ok(None) => self.allow_null(place).map(|()| None),
+            extent => extent.map_err(|fault| fault.at(place.row)),
+        }
+    }
+
+    fn allow_null(&self, place: &Location) -> Result<(), Error> {
+        match self.reader.nulls {
+            Nulls::Pad => Ok(()),
+            Nulls::Raise => Err(Fault::Null.at(place.row)),
+            Nulls::RaiseInPack => Err(Fault::NullInPack.at(place.row)),
+        }
+    }
+}

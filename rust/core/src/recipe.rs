@@ -1,0 +1,173 @@
+//! What to make of a batch's columns. Resolved once for a schema, then used for every batch.
+//!
+//! The caller builds recipes, not the user: an index in one that points nowhere is a bug.
+
+use serde::Deserialize;
+
+use crate::{DType, Number};
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct Recipe {
+    pub groups: Vec<Group>,
+    /// Whether nulls become padding. If not, they are errors.
+    pub pad_nulls: bool,
+    /// The most that all outputs of a batch may take together.
+    pub max_bytes: usize,
+}
+
+/// Inputs that share one grid, and the outputs made from them.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Group {
+    /// The first decides the grid. The others must have its lengths.
+    pub inputs: Vec<Input>,
+    /// `None` stacks rows of equal length as they are.
+    pub padding: Option<Padding>,
+    /// The input whose zeros mark tokens that are padding already.
+    pub stored_mask: Option<usize>,
+    /// Set for a packed batch.
+    pub documents: Option<Documents>,
+    pub masking: Option<Masking>,
+    pub outputs: Vec<Output>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Input {
+    /// Each block adds one line for every row of the batch, made of its parts end to end.
+    /// Most inputs are one block of one part.
+    pub blocks: Vec<Vec<Part>>,
+    /// The sizes of the innermost levels that belong to one token.
+    #[serde(default)]
+    pub features: Vec<usize>,
+    #[serde(default)]
+    pub separator: Separator,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Part {
+    pub column: usize,
+    /// Stands in for each of the column's values.
+    pub constant: Option<i64>,
+}
+
+/// What a column holds at the token that a packed view appends to each document.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Separator {
+    /// The value before it.
+    #[default]
+    Repeat,
+    /// The value before it, plus one.
+    Increment,
+    Value(i64),
+    /// `value`, unless the value before it is `ignored`.
+    Target {
+        value: i64,
+        ignored: i64,
+    },
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Padding {
+    pub max_length: Option<usize>,
+    /// Pad to `max_length`, not to the longest line.
+    pub to_max_length: bool,
+    /// The end that a line over `max_length` loses. `None` makes such a line an error.
+    pub truncation: Option<Side>,
+    pub side: Side,
+    pub multiple: Option<usize>,
+    /// Put all lines end to end in one.
+    pub joined: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Side {
+    Left,
+    #[default]
+    Right,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Documents {
+    pub boundaries: Boundaries,
+    /// An input of positions. It must not reveal boundaries that `boundaries` lacks.
+    pub stored_positions: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Boundaries {
+    /// Each row is one document.
+    Rows,
+    /// Each piece of a packed view is one.
+    Pieces,
+    /// This column lists the lengths of each row's documents.
+    Column(usize),
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Output {
+    pub dtype: DType,
+    pub pad: Number,
+    pub content: Content,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    /// The values of an input.
+    Values(usize),
+    /// The same, for targets: a line that truncation leaves without any is reported.
+    Labels(usize),
+    /// The values of an input, where the first input is not null.
+    StoredMask(usize),
+    /// 1 where an input has a token.
+    Mask(usize),
+    /// An input's values where the token before can predict them and no gate is 0.
+    NextTokens { input: usize, gates: Vec<usize> },
+    /// Only padding, for [`Masking`] to write into.
+    Blank,
+    /// Counts the real tokens of each line or document, from this number.
+    Positions(i64),
+    /// The number of each token's document.
+    DocumentIndex,
+    /// Where each document starts in the flattened grid, then the grid's size.
+    DocumentOffsets,
+    /// The length of the longest document: a number, not a tensor.
+    LongestDocument,
+}
+
+/// Hides random tokens of one output, and writes what they were to another.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Masking {
+    pub ids_output: usize,
+    pub labels_output: usize,
+    pub probability: f64,
+    /// Of the chosen tokens, the share that becomes `mask_id`.
+    pub mask_share: f64,
+    /// Of the chosen tokens, the share that becomes a random id below `vocabulary`.
+    pub random_share: f64,
+    pub mask_id: u32,
+    pub vocabulary: u32,
+    pub special_ids: Vec<i64>,
+    /// The input that is non-zero at special tokens.
+    pub special_input: Option<usize>,
+    /// Set to choose whole words rather than tokens.
+    pub words: Option<Words>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Words {
+    /// By id, whether a token always starts a word.
+    pub starts: Vec<bool>,
+    /// An input of character ranges. A token that does not touch the one before starts a word.
+    pub offsets_input: Option<usize>,
+}

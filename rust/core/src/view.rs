@@ -1,0 +1,210 @@
+//! Which rows of a source, in which order, joined how.
+
+use std::ops::Range;
+
+use arrow_buffer::ScalarBuffer;
+
+use crate::{Fault, Result};
+
+#[derive(Debug)]
+pub struct View {
+    chunks: Chunks,
+    packs: Option<Packs>,
+    /// Indices of packs if there are any, else of the source's rows.
+    order: Option<ScalarBuffer<i64>>,
+}
+
+/// Rows made of pieces of the source's rows. A piece runs until its row ends or its pack is full.
+#[derive(Debug)]
+pub struct Packs {
+    /// Pack `i` is made of the pieces `offsets[i]..offsets[i + 1]`.
+    pub offsets: ScalarBuffer<i64>,
+    /// The source row of each piece.
+    pub rows: ScalarBuffer<i64>,
+    /// Where in its row each piece starts. `None` if all start at 0.
+    pub starts: Option<ScalarBuffer<i64>>,
+    pub length: usize,
+    /// Whether each row counts as one token longer than it is.
+    pub separated: bool,
+}
+
+/// Where a row of the source is.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Location {
+    pub row: usize,
+    pub chunk: usize,
+    pub index: usize,
+}
+
+/// The rows of one batch, found once for all columns.
+pub(crate) enum Selection<'a> {
+    Rows(Vec<Location>),
+    Packs {
+        /// Each piece's row, and where in it the piece starts.
+        pieces: Vec<(Location, usize)>,
+        members: Vec<Range<usize>>,
+        packs: &'a Packs,
+    },
+}
+
+impl View {
+    pub fn new(
+        chunk_lens: &[usize],
+        packs: Option<Packs>,
+        order: Option<ScalarBuffer<i64>>,
+    ) -> Self {
+        Self {
+            chunks: Chunks::new(chunk_lens),
+            packs,
+            order,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        match (&self.order, &self.packs) {
+            (Some(order), _) => order.len(),
+            (None, Some(packs)) => packs.offsets.len().saturating_sub(1),
+            (None, None) => self.chunks.rows(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The position that `index` names. A negative one counts from the end.
+    #[inline]
+    pub fn position(&self, index: i64) -> Result<usize> {
+        let len = self.len();
+        checked(if index < 0 { index + len as i64 } else { index }, len)
+            .map_err(|_| Fault::Index { index, len }.into())
+    }
+
+    /// The source row at `position` of a view without packs.
+    #[inline]
+    pub(crate) fn locate(&self, position: usize) -> Result<Location> {
+        self.chunks.locate(self.ordered(position)?)
+    }
+
+    #[inline]
+    fn ordered(&self, position: usize) -> Result<i64> {
+        match &self.order {
+            Some(order) => get(order, position as i64),
+            None => Ok(position as i64),
+        }
+    }
+
+    pub(crate) fn select(&self, positions: &[usize]) -> Result<Selection<'_>> {
+        let Some(packs) = &self.packs else {
+            let mut rows = Vec::with_capacity(positions.len());
+            for &position in positions {
+                rows.push(self.locate(position)?);
+            }
+            return Ok(Selection::Rows(rows));
+        };
+        let (mut pieces, mut members) = (Vec::new(), Vec::with_capacity(positions.len()));
+        for &position in positions {
+            let (pack, first) = (self.ordered(position)?, pieces.len());
+            for piece in get(&packs.offsets, pack)?..get(&packs.offsets, pack + 1)? {
+                let start = (packs.starts.as_ref()).map_or(Ok(0), |starts| get(starts, piece))?;
+                pieces.push((
+                    self.chunks.locate(get(&packs.rows, piece)?)?,
+                    start as usize,
+                ));
+            }
+            members.push(first..pieces.len());
+        }
+        Ok(Selection::Packs {
+            pieces,
+            members,
+            packs,
+        })
+    }
+}
+
+#[inline]
+fn checked(index: i64, len: usize) -> Result<usize> {
+    (usize::try_from(index).ok())
+        .filter(|&position| position < len)
+        .ok_or_else(|| Fault::Index { index, len }.into())
+}
+
+#[inline]
+fn get(values: &[i64], index: i64) -> Result<i64> {
+    Ok(values[checked(index, values.len())?])
+}
+
+/// Finds a row's chunk: in constant time when chunks are of like size, else by binary search.
+#[derive(Debug)]
+struct Chunks {
+    /// The first row of each chunk, then the number of rows.
+    starts: Vec<usize>,
+    /// The chunk of row `i << shift`.
+    landmarks: Vec<usize>,
+    shift: u32,
+}
+
+impl Chunks {
+    fn new(lens: &[usize]) -> Self {
+        let mut starts = vec![0];
+        let mut rows = 0usize;
+        for len in lens {
+            rows = rows.saturating_add(*len);
+            starts.push(rows);
+        }
+        let shift = (rows / lens.len().max(1)).max(1).ilog2();
+        let landmarks = (0..rows).step_by(1 << shift);
+        Self {
+            landmarks: landmarks.map(|row| search(&starts, row)).collect(),
+            starts,
+            shift,
+        }
+    }
+
+    fn rows(&self) -> usize {
+        self.starts[self.starts.len() - 1]
+    }
+
+    #[inline]
+    fn locate(&self, row: i64) -> Result<Location> {
+        let row = checked(row, self.rows())?;
+        let mut chunk = self.landmarks[row >> self.shift];
+        chunk += usize::from(self.starts[chunk + 1] <= row);
+        if self.starts[chunk + 1] <= row {
+            chunk = search(&self.starts, row);
+        }
+        let index = row - self.starts[chunk];
+        Ok(Location { row, chunk, index })
+    }
+}
+
+fn search(starts: &[usize], row: usize) -> usize {
+    starts.partition_point(|&start| start <= row) - 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_every_row_among_uneven_and_empty_chunks() {
+        let lens = [0, 1, 1, 0, 0, 1, 500, 3, 0, 64, 1, 0];
+        let chunks = Chunks::new(&lens);
+        let expected = (lens.iter().enumerate())
+            .flat_map(|(chunk, &len)| (0..len).map(move |index| (chunk, index)));
+        for (row, place) in expected.enumerate() {
+            let found = chunks.locate(row as i64).unwrap();
+            assert_eq!((found.chunk, found.index), place);
+        }
+        assert!(chunks.locate(571).is_err());
+        assert!(chunks.locate(-1).is_err());
+    }
+
+    #[test]
+    fn negative_indices_count_from_the_end() {
+        let view = View::new(&[3], None, None);
+        assert_eq!(view.position(-3), Ok(0));
+        assert!(view.position(-4).is_err());
+        assert!(view.position(i64::MIN).is_err());
+    }
+}
