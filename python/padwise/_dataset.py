@@ -1,0 +1,205 @@
+"""The map-style dataset."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, SupportsIndex
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _arguments, _columns, _inputs, _native, _packing, _save
+from padwise._packing import Overflow, PackOptions, PackReport, Strategy
+from padwise._source import Integers, Piece, Source
+from padwise._view import View
+
+#: Small enough to stay in the cache between copying a batch and writing it.
+_SAVED_BATCH_BYTES = 4 << 20
+
+
+class Dataset(_inputs.HasView):
+    """Arrow data that a `DataLoader` fetches from without building Python rows.
+
+    Args:
+        source: A `datasets.Dataset` or `DatasetDict`, an Arrow table, a pandas or polars frame,
+            a dict of columns, a local path or glob, or a list of these to join end to end.
+        columns: The columns to read. By default, all.
+        split: The split to read, where the source has several.
+    """
+
+    __module__ = "padwise"
+
+    def __init__(
+        self, source: Any, *, columns: Iterable[str] | None = None, split: str | None = None
+    ) -> None:
+        names = None if columns is None else _arguments.column_names("columns", columns)
+        self._view = _inputs.open_source(source, names, split)
+
+    @classmethod
+    def _of(cls, view: View) -> Self:
+        dataset = cls.__new__(cls)
+        dataset._view = view
+        return dataset
+
+    @classmethod
+    def _from_pieces(cls, pieces: Sequence[Piece]) -> Self:
+        return cls._of(View.of(Source(pieces)))
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        """One row, as Python values."""
+        return self._view.row(index)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self._view.batches(1 << 20):
+            yield from batch.to_pylist()
+
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Mapping[str, Any]]:
+        """Light rows. They act as dicts, but a `Collator` reads straight through them."""
+        return self._view.rows(indices)
+
+    def __repr__(self) -> str:
+        return f"padwise.Dataset({len(self):,} rows, columns={self.column_names})"
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._view.names)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._view.schema
+
+    @property
+    def report(self) -> PackReport:
+        """What the call of `pack` that made this dataset kept and dropped."""
+        if self._view.packs is None:
+            raise AttributeError("only a dataset that pack() made has a report")
+        return self._view.packs.report
+
+    def lengths(self, column: str | None = None) -> Integers:
+        """The length of each row's list: by default in `input_ids`, else the first token column."""
+        columns = self._view.columns
+        if column is None:
+            return self._view.lengths(_columns.main_column(columns))
+        by_name = {each.name: each for each in columns.values()}
+        _columns.require(by_name, [column])
+        return self._view.lengths(by_name[column])
+
+    def select(self, indices: Iterable[SupportsIndex]) -> Self:
+        """A view of the rows `indices`, in that order."""
+        if isinstance(indices, range):
+            self._view.positions([*indices[:1], *indices[-1:]])
+            indices = np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
+        return self._of(self._view.select(self._view.positions(indices)))
+
+    def shuffle(self, seed: int) -> Self:
+        """A view of the rows in a random order, which only `seed` and their number decide."""
+        order = _native.permutation(len(self), _arguments.random_seed(seed))
+        return self._of(self._view.select(order))
+
+    def shard(self, num_shards: int, index: int) -> Self:
+        """A view of one of `num_shards` contiguous parts. The first ones get the extra rows."""
+        num_shards = _arguments.integer("num_shards", num_shards, 1)
+        index = _arguments.integer("index", index, -_arguments.INT64_MAX)
+        if not 0 <= index < num_shards:
+            raise IndexError(f"shard {index} is out of range for {num_shards} shards")
+        rows, extra = divmod(len(self), num_shards)
+        start = index * rows + min(index, extra)
+        return self.select(range(start, start + rows + (index < extra)))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        strategy: Strategy = "best_fit",
+        overflow: Overflow = "error",
+        separator: int | None = None,
+        boundaries: bool | None = None,
+        drop_last: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """A view whose rows are packs of up to `length` tokens. See its `report`.
+
+        Args:
+            length: The most tokens in a pack.
+            strategy: "best_fit" keeps documents whole. "concat" joins them in order and cuts.
+            overflow: What "best_fit" does with a document longer than `length`.
+            separator: A token to append to each document.
+            boundaries: Whether to add `seq_lengths`. By default, only for "best_fit".
+            drop_last: Whether "concat" drops the last pack if it is short.
+            seed: Decides which documents meet under "best_fit", and the order of the packs.
+        """
+        options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
+        return self._pack(options)
+
+    def _pack(
+        self,
+        options: PackOptions,
+        columns: Sequence[str] | None = None,
+        warn: bool = True,
+        skip: int = 0,
+    ) -> Self:
+        view = self._view
+        if view.packs:
+            raise ValueError("this dataset is packed already; pack the one that it was made from")
+        names = _packing.packable_columns(view, columns)
+        packs = _packing.plan(view, options, names, skip)
+        if warn and (left_out := [name for name in view.names if name not in names]):
+            warnings.warn(
+                f"packing leaves out {', '.join(map(repr, left_out))}: "
+                "only columns with a number for each token can be packed",
+                stacklevel=3,
+            )
+        return self._of(View(view.source, None, packs))
+
+    def to_arrow(self) -> pa.Table:
+        """The rows of this view, copied."""
+        return pa.Table.from_batches(self._view.batches(), self.schema)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        reader = pa.RecordBatchReader.from_batches(self.schema, self._view.batches())
+        return reader.__arrow_c_stream__(requested_schema)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["arrow", "parquet"] = "arrow",
+        max_shard_size: int | str = "500MB",
+        num_shards: int | None = None,
+        overwrite: bool = False,
+        progress: bool = True,
+    ) -> None:
+        """Writes the rows of this view to a folder, which appears whole or not at all.
+
+        Args:
+            path: The folder.
+            format: "arrow" for `datasets.load_from_disk`, or "parquet".
+            max_shard_size: The size at which a new file is started.
+            num_shards: The number of files, in place of `max_shard_size`.
+            overwrite: Whether to replace a dataset that is saved at `path`.
+            progress: Whether to show a progress bar.
+        """
+        row_bytes = self._view.row_bytes()
+        _save.save(
+            lambda: self._view.batches(_SAVED_BATCH_BYTES, row_bytes),
+            path,
+            schema=self.schema,
+            row_bytes=row_bytes,
+            format=format,
+            max_shard_size=max_shard_size,
+            num_shards=num_shards,
+            overwrite=overwrite,
+            progress=progress,
+        )
+
+    def _take(self, indices: Integers) -> pa.RecordBatch:
+        return self._view.take(indices)
+
+    def _batches(self, max_bytes: int) -> Iterator[pa.RecordBatch]:
+        return self._view.batches(max_bytes)
+
+    def _row_bytes(self) -> Integers:
+        return self._view.row_bytes()

@@ -1,0 +1,121 @@
+"""Copies chosen rows into compact Arrow arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from padwise import _native, _schema
+from padwise._errors import DataError
+from padwise._schema import Leaf, Path
+from padwise._source import Integers, Source, member
+
+#: A chunk, the first row in it, and how many rows.
+Run = tuple[int, int, int]
+
+
+def runs_of(source: Source, rows: Integers) -> list[Run]:
+    """`rows` of the source, with neighbours merged."""
+    chunks = np.searchsorted(source.starts, rows, "right") - 1
+    starts_run = np.ones(len(rows), bool)
+    starts_run[1:] = (rows[1:] != rows[:-1] + 1) | (chunks[1:] != chunks[:-1])
+    first = np.flatnonzero(starts_run)
+    offsets = rows[first] - source.starts[chunks[first]]
+    counts = np.append(first[1:], len(rows)) - first
+    return list(zip(chunks[first].tolist(), offsets.tolist(), counts.tolist(), strict=True))
+
+
+def gather(source: Source, path: Path, type: pa.DataType, runs: list[Run]) -> pa.Array:
+    """Copies `runs` of a column of any type.
+
+    pyarrow's `take` would first concatenate the whole column.
+    """
+    if not runs:
+        return pa.nulls(0, type)
+    name = ".".join(path)
+    arrays = {chunk: source.chunks[chunk][path[0]] for chunk in {run[0] for run in runs}}
+    slices = [member(arrays[chunk].slice(start, count), path) for chunk, start, count in runs]
+    if len(path) > 1 or any(array.type != type for array in arrays.values()):
+        slices = [_schema.cast(each, type, name) for each in slices]
+    try:
+        for each in slices:
+            each.validate()
+        gathered = pa.concat_arrays(slices)
+        gathered.validate(full=True)
+    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+        where = _first_corrupt(source, slices, runs)
+        raise DataError(f"column {name!r}{where}: the Arrow data is corrupt: {error}") from error
+    return gathered
+
+
+def _first_corrupt(source: Source, slices: list[pa.Array], runs: list[Run]) -> str:
+    for each, (chunk, start, count) in zip(slices, runs, strict=True):
+        for index in range(count):
+            try:
+                each.slice(index, 1).validate(full=True)
+            except pa.ArrowException:
+                return f", {source.describe(int(source.starts[chunk]) + start + index)}"
+    return ""
+
+
+def can_fill(leaf: Leaf) -> bool:
+    """Whether the core can write this column. It is much faster than `gather`."""
+    plain = leaf.type in (leaf.values, pa.list_(leaf.values), pa.large_list(leaf.values))
+    return plain and leaf.is_numeric and not types.is_null(leaf.values)
+
+
+def fill(
+    view: _native.View,
+    column: _native.Column,
+    indices: Iterable[Any],
+    target: Leaf,
+    features: tuple[int, ...] = (),
+    at_separator: object = "repeat",
+) -> tuple[pa.Array, pa.Array]:
+    """The rows as `target.type`, and for a packed view the lengths of each row's pieces."""
+    dtype = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(
+        str(target.values), str(target.values)
+    )
+    values, offsets, pieces, piece_offsets = view.export(
+        column, (features, at_separator, dtype), indices
+    )
+    array = pa.array(values)
+    for size in reversed(features):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    if target.depth:
+        array = _schema.cast(array, target.type.value_type, target.name)
+        array = _schema.list_array(target.type, offsets, array)
+    return array, _schema.list_array(pa.list_(pa.int32()), piece_offsets, pa.array(pieces, "int32"))
+
+
+def row_bytes(array: pa.Array) -> Integers:
+    """About how many bytes each row of `array` takes once it is copied out."""
+    array = _schema.storage_array(array)
+    type, rows = array.type, len(array)
+    if types.is_struct(type):
+        return sum(map(row_bytes, array.flatten()), np.zeros(rows, np.int64))
+    if types.is_map(type):
+        return row_bytes(array.view(pa.list_(pa.struct([type.key_field, type.item_field]))))
+    if _schema.is_list(type):
+        lengths = _schema.list_lengths(array).clip(0)
+        if types.is_primitive(type.value_type):
+            return np.asarray(4 + lengths * _width(type.value_type))
+        before = np.concatenate([[0], np.cumsum(row_bytes(array.flatten()))])
+        return np.asarray(4 + np.diff(before.take(np.cumsum(lengths), mode="clip"), prepend=0))
+    if type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()) and rows:
+        width = 4 if type in (pa.string(), pa.binary()) else 8
+        offsets = np.frombuffer(array.buffers()[1], f"i{width}", rows + 1, array.offset * width)
+        return np.asarray(width + np.diff(offsets).clip(0), np.int64)
+    if type in (pa.string_view(), pa.binary_view()) and rows:
+        views = np.frombuffer(array.buffers()[1], np.int32, rows * 4, array.offset * 16)
+        return np.asarray(8 + views[::4].clip(0), np.int64)
+    if types.is_dictionary(type) and len(array.dictionary):
+        return row_bytes(array.dictionary).take(array.indices.fill_null(0).to_numpy(), mode="clip")
+    each = _width(type) if types.is_primitive(type) else -(-array.nbytes // max(rows, 1))
+    return np.full(rows, each, np.int64)
+
+
+def _width(type: pa.DataType) -> int:
+    return 0 if types.is_null(type) else int(-(-type.bit_width // 8))

@@ -1,0 +1,89 @@
+"""The Rust core. Every call that reads tokens or lengths releases the GIL."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeAlias, final
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+_Integers: TypeAlias = NDArray[np.int64]
+_Packing: TypeAlias = tuple[_Integers, _Integers, _Integers | None, _Integers]
+
+@final
+class Column:
+    """Numbers, or lists of them, over the buffers of `chunks`."""
+
+    def __new__(cls, name: str, chunks: Sequence[pa.Array]) -> Self: ...
+    @property
+    def has_nulls(self) -> bool: ...
+
+@final
+class Recipe:
+    """`spec` has the shape of `Recipe` in rust/core/src/recipe.rs, with a key for each output."""
+
+    def __new__(
+        cls,
+        spec: dict[str, Any],
+        keys: Sequence[object],
+        new_batch: Callable[[], dict[Any, Any]],
+        wrap: Callable[[NDArray[Any]], object] | None,
+    ) -> Self: ...
+
+class View:
+    """A subclass provides `names`, `row`, `describe` and `warn_without_target`.
+
+    `packs` is (offsets, rows, starts, length, separated), and its arrays and `order` are int64.
+    """
+
+    def __new__(
+        cls,
+        chunk_lens: Sequence[int],
+        order: pa.Array | None,
+        packs: tuple[pa.Array, pa.Array, pa.Array | None, int, bool] | None,
+    ) -> Self: ...
+    def __len__(self) -> int: ...
+    def positions(self, indices: Iterable[Any]) -> _Integers:
+        """Checked indices, with negative ones resolved."""
+
+    def rows(self, indices: Iterable[Any]) -> list[Any]: ...
+    def collate(
+        self, recipe: Recipe, columns: tuple[Column, ...], indices: Iterable[Any], seed: int
+    ) -> Any: ...
+    def export(
+        self, column: Column, spec: tuple[Sequence[int], object, str], indices: Iterable[Any]
+    ) -> tuple[NDArray[Any], _Integers, _Integers, _Integers]:
+        """Values, offsets, piece lengths and their offsets, for (features, separator, dtype)."""
+
+    def list_lengths(self, column: Column, depth: int, allow_nulls: bool) -> _Integers: ...
+
+@final
+class Row:
+    """A mutable mapping that builds its values when they are first read."""
+
+    _view: Any
+    _position: int
+    _changed: bool
+
+def view_of(rows: object) -> Any:
+    """The view behind a list of unchanged rows of one view, else None."""
+
+def read_cells(
+    name: str, cells: Sequence[object], simplify: Callable[[Any], object], max_depth: int
+) -> list[tuple[NDArray[Any] | None, _Integers]] | None:
+    """By depth, the offsets or values and where the nulls are. None if they are not numbers."""
+
+def mix(parts: Sequence[int]) -> int: ...
+def permutation(len: int, seed: int) -> _Integers: ...
+def cut_batches(
+    lengths: _Integers,
+    order: _Integers,
+    rows: int | None,
+    tokens: int | None,
+    multiple: int,
+    summed: bool,
+) -> _Integers: ...
+def concat(lengths: _Integers, length: int, drop_last: bool, skip: int) -> _Packing: ...
+def best_fit(
+    lengths: _Integers, length: int, overflow: str, seed: int, describer: object
+) -> _Packing: ...

@@ -1,0 +1,306 @@
+"""Applies a collator's options to a schema: which outputs there are, and what each is made of."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _columns
+from padwise._columns import (
+    ATTENTION_MASK,
+    IGNORED_LABEL,
+    INPUT_IDS,
+    LABELS,
+    OFFSET_MAPPING,
+    POSITION_IDS,
+    SEQ_LENGTHS,
+    SPECIAL_TOKENS_MASK,
+    TARGET_GATES,
+    Column,
+)
+from padwise._errors import DataError
+from padwise._masking import MaskedLM, Vocabulary
+from padwise._options import ENCODERS_LEAK, Options
+from padwise._recipe import Draft, Group, Recipe
+from padwise._schema import Path
+from padwise._view import View
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Members:
+    """A group, and the inputs that its columns became."""
+
+    group: Group
+    lead: Column
+    inputs: dict[Path, int]
+
+    def companion(self, name: str) -> int | None:
+        return self.inputs.get(self.lead.companion_key(name))
+
+
+class Rules:
+    def __init__(self, options: Options, view: View) -> None:
+        self.options, self.packs = options, view.packs
+        names = _columns.choose(view.schema, options.columns)
+        schema = pa.schema(field for field in view.schema if field.name in names)
+        columns = _columns.classify(schema, options.stack)
+        if options.columns is None:
+            _columns.check_tokenized(columns.values(), options.has_tokenizer)
+        else:
+            columns = dict(sorted(columns.items(), key=lambda it: names.index(it[1].leaf.path[0])))
+        self.columns = columns
+        self._check_named_columns()
+        self.seq_lengths = columns.pop((SEQ_LENGTHS,), None)
+        self.is_packed = options.padding_free or self.seq_lengths is not None
+        needs_main = self.is_packed or options.objective or options.return_position_ids
+        self.main = self._find_main() if needs_main else None
+        self.draft = Draft()
+
+    def _check_named_columns(self) -> None:
+        """A misspelt name would leave its column with the defaults, unnoticed."""
+        options = self.options
+        known = [name for column in self.columns.values() for name in _spellings(column)]
+        known += [LABELS] if options.objective else []
+        by_column = (*options.pad_values, *options.max_lengths, *options.mask_names)
+        _columns.require(dict.fromkeys(known), [*options.stack, *(name for name, _ in by_column)])
+
+    def _find_main(self) -> Column:
+        main = _columns.main_column(self.columns)
+        rivals = [it.name for it in self.columns.values() if it.role == "tokens" and it is not main]
+        if self.options.objective and main.key != (INPUT_IDS,) and rivals:
+            raise DataError(
+                f"an objective needs one column of ids, but there are {main.name!r} and "
+                f"{rivals[0]!r}; name it {INPUT_IDS!r}, or choose it with columns=[...]"
+            )
+        if (self.is_packed and main.token_depth) or (self.options.objective and main.features):
+            raise DataError(f"column {main.name!r} must hold plain lists for these options")
+        labels = self.columns.get((LABELS,))
+        if labels and labels.role != "labels" and self.options.objective:
+            if not (labels.leaf.is_numeric and labels.leaf.depth):
+                raise DataError(
+                    f"column {labels.name!r} is no list of token labels, but the objective needs "
+                    f"the name {LABELS!r}; columns=[...] leaves it out"
+                )
+            self.columns[labels.key] = replace(labels, role="labels")
+        return main
+
+    def lead_of(self, column: Column) -> Column:
+        """The column that decides the grid of `column`."""
+        main, options = self.main, self.options
+        ids = self.columns.get(column.ids or ())
+        ids = ids if ids and ids.is_padded else None
+        if not column.is_padded:
+            return column
+        if main and options.padding_free and not column.token_depth:
+            return main
+        if column.role == "companion":
+            return ids or column
+        if main and (options.objective or self.is_packed) and main.accompanied_by(column):
+            return main
+        if main and column.role == "labels" and (options.objective or self.is_packed):
+            return ids or (main if len(column.key) == len(main.key) else column)
+        return column
+
+    def max_length(self, lead: Column) -> int | None:
+        return _setting(self.options.max_lengths, lead, self.options.max_length)
+
+    def recipe(self) -> Recipe:
+        followers: dict[Path, list[Column]] = {}
+        for column in self.columns.values():
+            followers.setdefault(self.lead_of(column).key, []).append(column)
+        for key, columns in followers.items():
+            lead = self.columns[key]
+            if lead.role == "objects":
+                self.draft.entry(key, lead)
+            else:
+                self._add_group(lead, [lead, *(it for it in columns if it is not lead)])
+        options = self.options
+        if self.is_packed and options.objective == "causal":
+            # With the cache on, transformers ignores the positions when it builds its mask.
+            self.draft.entry((_columns.USE_CACHE,), False)
+        return self.draft.finish(
+            pad_nulls=options.pad_nulls,
+            max_bytes=options.max_bytes,
+            return_tensors=options.return_tensors,
+        )
+
+    def _add_group(self, lead: Column, columns: list[Column]) -> None:
+        group = self.draft.group(self._padding(lead) if lead.is_padded else None)
+        members = _Members(
+            group, lead, {it.key: self._add_input(group, it, lead) for it in columns}
+        )
+        if lead.role == "tokens":
+            group.stored_mask = members.companion(ATTENTION_MASK)
+        is_main = lead is self.main
+        consumed = self._consumed(members) if is_main else set()
+        for column in columns:
+            if members.inputs[column.key] not in consumed:
+                self._add_values(members, column)
+        if is_main and self.options.objective:
+            self._add_objective(members)
+        if is_main and (self.is_packed or self.options.return_position_ids):
+            key, start = lead.companion_key(POSITION_IDS), self.options.position_ids_start or 0
+            self.draft.output(group, key, {"positions": start}, self.options.dtype)
+        if is_main and self.is_packed:
+            self._add_documents(members)
+
+    def _padding(self, lead: Column) -> dict[str, Any]:
+        options = self.options
+        return {
+            "max_length": self.max_length(lead),
+            "to_max_length": options.to_max_length,
+            "truncation": options.truncation,
+            "side": "right" if self.is_packed else options.padding_side,
+            "multiple": options.pad_to_multiple_of,
+            "joined": options.padding_free and lead is self.main,
+        }
+
+    def _add_input(self, group: Group, column: Column, lead: Column) -> int:
+        limit = self.max_length(lead)
+        if _setting(self.options.max_lengths, column, limit) != limit:
+            raise ValueError(
+                f"column {column.name!r} is cut with {lead.name!r}, so it cannot have a "
+                "max_length of its own"
+            )
+        separator = self.packs.columns[column.name][1] if self.packs else "repeat"
+        return self.draft.input(group, column.leaf, features=column.features, separator=separator)
+
+    def _consumed(self, members: _Members) -> set[int | None]:
+        """The inputs of the main group that are no outputs as they are."""
+        objective, names = self.options.objective, []
+        if self.is_packed:
+            names += [ATTENTION_MASK]
+        if self.is_packed or self.options.return_position_ids:
+            names += [POSITION_IDS]
+        if objective:
+            names += (
+                TARGET_GATES if objective == "causal" else (SPECIAL_TOKENS_MASK, OFFSET_MAPPING)
+            )
+        labels = members.inputs.get((LABELS,)) if objective else None
+        return {labels, *map(members.companion, names)}
+
+    def _add_values(self, members: _Members, column: Column) -> None:
+        group, index, options = members.group, members.inputs[column.key], self.options
+        key, content, dtype = column.key, "values", self._dtype(column)
+        if index == group.stored_mask:
+            renamed = _setting(options.mask_names, members.lead, None) or key[-1]
+            key, content, dtype = (*key[:-1], renamed), "stored_mask", options.mask_dtype
+        elif column.companion == ATTENTION_MASK:
+            dtype = options.mask_dtype
+        elif column.role == "labels":
+            content = "labels"
+        self.draft.output(group, key, {content: index}, dtype, self._pad(column, dtype))
+        if isinstance(column.leaf.type, pa.FixedShapeTensorType) and column.role == "stacked":
+            self.draft.shapes[key] = column.leaf.type.shape
+
+        mask = _setting(options.mask_names, column, column.default_mask)
+        has_stored = any(
+            it.ids == column.key and it.companion == ATTENTION_MASK for it in self.columns.values()
+        )
+        hides_documents = self.is_packed and column is self.main
+        if mask and column.is_padded and not has_stored and not hides_documents:
+            self.draft.output(group, (*key[:-1], mask), {"mask": index}, options.mask_dtype)
+
+    def _dtype(self, column: Column) -> str:
+        kind = column.leaf.kind
+        if kind == "int" or column.role in ("tokens", "labels"):
+            return self.options.dtype
+        if kind == "float" and column.companion in _columns.INDEX_COMPANIONS:
+            return self.options.dtype
+        return "float32" if kind == "float" else "bool"
+
+    def _pad(self, column: Column, dtype: str) -> float:
+        default = column.default_pad(self.options.pad_id, self.options.pad_token_type)
+        if dtype == "bool" and default == IGNORED_LABEL:
+            default = 0
+        pad = _setting(self.options.pad_values, column, default)
+        if pad is None:
+            raise ValueError(f"the tokenizer has no id to pad {column.name!r} with; pass pad_value")
+        if not _fits(pad, dtype):
+            raise ValueError(f"pad_value {pad} does not fit column {column.name!r}, of {dtype}")
+        return pad
+
+    def _add_objective(self, members: _Members) -> None:
+        options, group = self.options, members.group
+        stored = self.columns.get((LABELS,))
+        pad = dict(options.pad_values).get(LABELS, IGNORED_LABEL)
+        pad = self._pad(stored, options.dtype) if stored else pad
+        if not isinstance(options.objective, MaskedLM):
+            gates = [gate for gate in map(members.companion, TARGET_GATES) if gate is not None]
+            content = {"next_tokens": {"input": members.inputs.get((LABELS,), 0), "gates": gates}}
+            self.draft.output(group, (LABELS,), content, options.dtype, pad)
+            return
+        if self.is_packed and options.position_ids_start is None:
+            raise DataError(ENCODERS_LEAK)
+        assert options.vocabulary is not None
+        labels = self.draft.output(group, (LABELS,), "blank", options.dtype, pad)
+        group.masking = self._masking(options.objective, options.vocabulary, members, labels)
+
+    def _masking(
+        self, objective: MaskedLM, vocabulary: Vocabulary, members: _Members, labels: int
+    ) -> dict[str, Any]:
+        words, offsets = None, members.companion(OFFSET_MAPPING)
+        if offsets is not None and members.group.inputs[offsets]["features"] != (2,):
+            offsets = None
+        if objective.whole_word:
+            words = {
+                "starts": vocabulary.word_starts(offsets is not None),
+                "offsets_input": offsets,
+            }
+        return {
+            "ids_output": 0,
+            "labels_output": labels,
+            "probability": float(objective.probability),
+            "mask_share": float(objective.mask_replace_prob),
+            "random_share": float(objective.random_replace_prob),
+            "mask_id": vocabulary.mask_id,
+            "vocabulary": vocabulary.size,
+            "special_ids": vocabulary.special_ids,
+            "special_input": members.companion(SPECIAL_TOKENS_MASK),
+            "words": words,
+        }
+
+    def _add_documents(self, members: _Members) -> None:
+        group, lengths = members.group, self.seq_lengths
+        boundaries: object = "rows"
+        if lengths and self.packs:
+            boundaries = "pieces"
+        elif lengths:
+            if not lengths.leaf.is_numeric or lengths.leaf.depth != 1:
+                raise DataError(
+                    f"column {SEQ_LENGTHS!r} must list the lengths of each row's documents, but it "
+                    f"holds {lengths.leaf.type}; columns=[...] leaves it out"
+                )
+            boundaries = {"column": self.draft.column(lengths.leaf)}
+        # Packs without boundaries join documents on purpose.
+        positions = None if self.packs else members.companion(POSITION_IDS)
+        group.documents = {"boundaries": boundaries, "stored_positions": positions}
+        if self.options.return_flash_attn_kwargs:
+            for name in _columns.CU_SEQ_LENS:
+                self.draft.output(group, (name,), "document_offsets", "int32")
+            for name in _columns.MAX_LENGTHS:
+                self.draft.output(group, (name,), "longest_document", "int64")
+        if self.options.return_seq_idx:
+            self.draft.output(group, (_columns.SEQ_IDX,), "document_index", "int32")
+
+
+def _spellings(column: Column) -> tuple[str, ...]:
+    """The names by which an option can refer to a column, the most exact first."""
+    return column.name, ".".join(column.key), column.leaf.path[-1], column.key[-1]
+
+
+def _setting(by_column: Iterable[tuple[str, T]], column: Column, default: T) -> T:
+    values: Mapping[str, T] = dict(by_column)
+    return next((values[name] for name in _spellings(column) if name in values), default)
+
+
+def _fits(value: float, dtype: str) -> bool:
+    if dtype == "float32":
+        return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and value == int(value)
