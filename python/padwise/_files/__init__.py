@@ -2,7 +2,18 @@
 
 from padwise._files._file import File, Part
 from padwise._files._find import find
-from padwise._files._read import parts, read, read_part
+from padwise._files._read import is_mapped, parts, read, read_part, schema_of, with_same_columns
 from padwise._files._size import parse_size
 
-__all__ = ["File", "Part", "find", "parse_size", "parts", "read", "read_part"]
+__all__ = [
+    "File",
+    "Part",
+    "find",
+    "is_mapped",
+    "parse_size",
+    "parts",
+    "read",
+    "read_part",
+    "schema_of",
+    "with_same_columns",
+]

@@ -235,7 +235,10 @@ def _of_split(source: str, root: str, found: list[Found], split: str | None) -> 
 def _pattern(split: str | None, file: Entry) -> str:
     """A path or glob that picks the split of `file` without the `split` option."""
     at = file.base.lower().find(split.lower()) if split else -1
-    return f"{file.parent}/{file.base[: at + len(split)]}*" if split and at >= 0 else file.parent
+    if not split or at < 0:
+        return file.parent
+    # With the next character, so that train does not also pick train_sft.
+    return f"{file.parent}/{'*' if at else ''}{file.base[at : at + len(split) + 1]}*"
 
 
 def _choose(source: str, paths: Mapping[T, str], split: str | None) -> T:

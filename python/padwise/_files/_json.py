@@ -1,7 +1,8 @@
 """JSON Lines, and JSON that holds an array of rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 
 import pyarrow as pa
 
@@ -39,6 +40,11 @@ def read(
     return schema, _batches(content, columns, span)
 
 
+def guess_schema(content: Content) -> pa.Schema:
+    with _naming_lines(content, 0):
+        return _json_rows.guess_schema([row for rows in _first_blocks(content, 1) for row in rows])
+
+
 def _batches(
     content: Content, columns: Sequence[str] | None, span: range | None
 ) -> Iterator[pa.RecordBatch]:
@@ -57,7 +63,7 @@ def _require_keys(content: Content, columns: Sequence[str] | None) -> None:
         return
     keys: dict[str, None] = {}
     with _naming_lines(content, 0):
-        for _, row in _first_rows(content):
+        for _, row in chain.from_iterable(_first_blocks(content, _BLOCKS_TO_FIND_A_COLUMN)):
             keys.update(dict.fromkeys(row))
             if all(name in keys for name in columns):
                 return
@@ -65,14 +71,12 @@ def _require_keys(content: Content, columns: Sequence[str] | None) -> None:
         require_columns(content.file, columns, list(keys))
 
 
-def _first_rows(content: Content) -> Iterator[Row]:
+def _first_blocks(content: Content, count: int) -> Iterator[Iterable[Row]]:
     text = _json_text.chunks(content)
     if format_of(content) == "json":
-        blocks: Iterator[Iterator[Row]] = map(iter, _json_text.parse_document(text))
-    else:
-        blocks = (_json_text.parse_lines(*block) for block in _json_text.blocks(text))
-    for _, block in zip(range(_BLOCKS_TO_FIND_A_COLUMN), blocks, strict=False):
-        yield from block
+        return islice(_json_text.parse_document(text), count)
+    blocks = (block for block in _json_text.blocks(text) if any(map(bytes.strip, block[1])))
+    return (_json_text.parse_lines(*block) for block in islice(blocks, count))
 
 
 @contextmanager

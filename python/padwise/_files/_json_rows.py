@@ -11,15 +11,14 @@ from itertools import islice
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
+from padwise._files._json_ids import has_inexact_floats, with_integer_ids
 from padwise._files._json_text import MAX_DEPTH, TOO_DEEP, BadLine, Row, parse_lines
 
 MAX_KEYS = 1000
 
 _SAMPLE_ROWS = 8
-_EXACT_FLOATS = 2**53
 _TOO_WIDE = f"brings the number of different keys above {MAX_KEYS:,}; choose some with columns="
 
 
@@ -35,7 +34,12 @@ def from_lines(first: int, lines: list[bytes], columns: Sequence[str] | None) ->
 
 def from_rows(rows: list[Row], columns: Sequence[str] | None) -> pa.RecordBatch:
     names = _keys(rows) if columns is None else list(columns)
-    return pa.RecordBatch.from_arrays([_column(name, rows) for name in names], names)
+    return with_integer_ids(pa.record_batch({name: _column(name, rows) for name in names}), rows)
+
+
+def guess_schema(rows: list[Row]) -> pa.Schema:
+    arrays = {name: _convert([row.get(name) for _, row in rows]) for name in _keys(rows)}
+    return pa.schema({name: getattr(array, "type", pa.null()) for name, array in arrays.items()})
 
 
 def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordBatch | None:
@@ -59,17 +63,6 @@ def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordB
         return None
     batch = table.combine_chunks().to_batches()[0]
     return None if any(map(has_inexact_floats, batch.columns)) else batch
-
-
-def has_inexact_floats(array: pa.Array) -> bool:
-    """Whether there is a float so large that it could be a rounded integer."""
-    if pa.types.is_list(array.type):
-        return has_inexact_floats(array.flatten())
-    if pa.types.is_struct(array.type):
-        return any(map(has_inexact_floats, array.flatten()))
-    return (
-        pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= _EXACT_FLOATS
-    )
 
 
 def _keys(rows: list[Row]) -> list[str]:

@@ -32,8 +32,7 @@ def read(file: File, columns: Sequence[str] | None) -> tuple[pa.Schema, list[pa.
         batches = list(stream)
     require_rows(file, file.rows, sum(map(len, batches)))
     if batches and format in ("json lines", "json"):
-        names = list(dict.fromkeys(name for batch in batches for name in batch.schema.names))
-        batches = [_with_columns(batch, names) for batch in batches]
+        batches = with_same_columns(batches)
         schema = batches[0].schema
     return schema, batches
 
@@ -71,6 +70,27 @@ def read_part(
             names.update(dict.fromkeys(batch.schema.names))
             yield _with_columns(batch, list(names))
     require_rows(part.file, part.rows, rows)
+
+
+def schema_of(file: File, *, retries: int = 0) -> pa.Schema:
+    """For display. Of JSON it is a guess from the first rows, with null for an unknown type."""
+    with opened(file, Retry(retries)) as content:
+        format = format_of(content)
+        if format in ("json lines", "json"):
+            return _json.guess_schema(content)
+        return _FORMATS[format][1](content, None, None)[0]
+
+
+def is_mapped(part: Part, batch: pa.RecordBatch) -> bool:
+    """Whether a batch of `part` takes no memory of its own."""
+    is_arrow = part.format in ("arrow file", "arrow stream")
+    return is_arrow and part.file.is_local and _arrow.is_mapped(batch)
+
+
+def with_same_columns(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """The batches of one file, each with the columns of all."""
+    names = list(dict.fromkeys(name for batch in batches for name in batch.schema.names))
+    return [_with_columns(batch, names) for batch in batches]
 
 
 def _with_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:

@@ -61,7 +61,9 @@ def _what_else(text: str) -> str:
     line = text.splitlines()[0]
     if text.startswith("<"):
         return "is a web page or XML, not data; use the address of the raw file"
-    if line.replace("\t", " ").isprintable() and "\ufffd" not in line and set(line) & set(",;\t"):
+    if re.match(
+        r'[\w" .:-]*([,;\t]\S|\r?\n"?\[)', text
+    ):  # a header of several names, or one over a list
         return (
             f"looks like CSV (line 1 is {line[:60]!r}), where a list is only a string; "
             f"parse the lists, with json.loads for instance, and {_REWRITE}"

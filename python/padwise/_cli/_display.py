@@ -1,0 +1,65 @@
+"""A summary as text, and as a figure."""
+
+import importlib.util
+from collections.abc import Iterator
+
+from padwise._cli._summary import WAYS, Summary
+from padwise._cli._text import plain
+
+_BAR_WIDTH = 40
+_PERCENTILE_NAMES = {"0": "min", "50": "median", "100": "max"}
+
+
+def lines(summary: Summary) -> Iterator[str]:
+    yield f"{summary.rows:,} rows in {summary.files:,} file{'s' * (summary.files != 1)}"
+    yield "\nColumns"
+    width = max(len(plain(name)) for name in summary.columns)
+    for name, kind in summary.columns.items():
+        yield f"  {plain(name):<{width}}  {plain(kind)}"
+    yield f"\nLengths of {plain(summary.column)}: {summary.tokens:,} tokens" + (
+        f", {summary.empty_rows:,} empty rows" if summary.empty_rows else ""
+    )
+    if not summary.rows:
+        return
+    yield "  " + "  ".join(
+        f"{_PERCENTILE_NAMES.get(percent, f'p{percent}')} {value:,}"
+        for percent, value in summary.percentiles.items()
+    )
+    yield ""
+    tallest = max(each["rows"] for each in summary.histogram)
+    width = len(f"{summary.histogram[-1]['to']:,}")
+    for each in summary.histogram:
+        bar = "#" * -(-each["rows"] * _BAR_WIDTH // tallest)
+        span = f"{each['from']:>{width},} - {each['to']:>{width},}"
+        yield f"  {span}  {bar:<{_BAR_WIDTH}} {each['rows']:,}"
+    yield f"\n{_padding_title(summary)}"
+    for way, label in WAYS.items():
+        yield f"  {label:<16}{summary.padding[way]:>7.1%}"
+    if summary.truncated_rows:
+        yield f"  {summary.truncated_rows:,} longer rows count as truncated"
+
+
+def _padding_title(summary: Summary) -> str:
+    return f"Padding at length {summary.length:,}, in batches of {summary.batch_size:,}"
+
+
+def require_matplotlib() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("--plot needs matplotlib; install it, or leave --plot out")
+
+
+def plot(summary: Summary, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    lengths, padding = figure.subplots(1, 2, width_ratios=[3, 2])
+    labels = [f"{each['from']:,}-{each['to']:,}" for each in summary.histogram]
+    lengths.bar(range(len(labels)), [each["rows"] for each in summary.histogram], width=0.9)
+    lengths.set_xticks(range(len(labels)), labels, rotation=45, ha="right", rotation_mode="anchor")
+    lengths.set(xlabel="tokens", ylabel="rows")
+    lengths.set_title(f"Lengths of {plain(summary.column)}", parse_math=False)
+    bars = padding.barh(list(WAYS.values()), [100 * summary.padding[way] for way in WAYS])
+    padding.bar_label(bars, fmt="%.1f%%", padding=3)
+    padding.invert_yaxis()
+    padding.set(title=_padding_title(summary), xlabel="% of each batch", xlim=(0, 112))
+    figure.savefig(path, dpi=150)

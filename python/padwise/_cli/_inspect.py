@@ -1,0 +1,62 @@
+"""`padwise inspect`."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _columns, _files
+from padwise._cli import _display
+from padwise._cli._summary import Lengths, summarize
+from padwise._dataset import Dataset
+from padwise._errors import DataError
+from padwise._source import Piece
+
+RETRIES = 5
+
+
+def run(options: Namespace) -> None:
+    if options.plot:
+        _display.require_matplotlib()
+    files = _files.find(options.sources, split=options.split, retries=RETRIES)
+    schemas = (_files.schema_of(file, retries=RETRIES) for file in files)
+    schema = next(filter(len, schemas), None)
+    if schema is None:
+        raise DataError(f"{files[0].name} has no columns and no rows")
+    column = _measured(schema, options.column)
+    lengths = np.concatenate(
+        [np.empty(0, np.int64), *(each for file in files for each in _lengths(file, column))]
+    )
+    types = {
+        field.name: "unknown" if field.type == pa.null() else str(field.type) for field in schema
+    }
+    summary = summarize(len(files), types, column.name, lengths, options.batch_size, options.length)
+    if options.plot:
+        _display.plot(summary, options.plot)
+    print(
+        json.dumps(asdict(summary), indent=2)
+        if options.json
+        else "\n".join(_display.lines(summary))
+    )
+
+
+def _measured(schema: pa.Schema, name: str | None) -> _columns.Column:
+    columns = _columns.classify(schema, strict=False)
+    if name is None:
+        return _columns.main_column(columns)
+    by_name = {column.name: column for column in columns.values()}
+    _columns.require(by_name, [name])
+    return by_name[name]
+
+
+def _lengths(file: _files.File, column: _columns.Column) -> Iterator[Lengths]:
+    names = column.leaf.path[:1]
+    row = 0
+    for part in _files.parts(file, names, retries=RETRIES):
+        for batch in _files.read_part(part, names, retries=RETRIES):
+            piece = Piece([batch], name=file.name, first_row=row)
+            yield Dataset._from_pieces([piece]).lengths(column.name)
+            row += len(batch)

@@ -1,0 +1,101 @@
+"""Arguments in, and every failure out as one line."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from padwise._cli import _inspect, _pack
+from padwise._cli._text import plain, with_flags
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *details, **more: _tell("warning", str(message))
+        try:
+            options.run(options)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as under `head`. Python would fail again, flushing at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except KeyboardInterrupt:
+            _tell("error", "interrupted")
+            return 130
+        except Exception as error:
+            expected = isinstance(error, ValueError | OSError | ImportError)
+            _tell("error", str(error) if expected else f"{type(error).__name__}: {error}")
+            return 1
+    return 0
+
+
+def _tell(kind: str, message: str) -> None:
+    print(f"padwise: {kind}: {plain(with_flags(message))}", file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"padwise: error: {plain(message)}; see {self.prog} --help\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="padwise", description="Look at tokenized data, or pack it.")
+    parser.add_argument("--version", action="version", version=f"padwise {version('padwise')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        parser = commands.add_parser(name, help=summary, description=summary)
+        parser.add_argument(
+            "sources", nargs="+", metavar="SOURCE", help="file, folder, glob or URL"
+        )
+        parser.add_argument("--split", metavar="NAME", help="the split, if there are several")
+        return parser
+
+    inspect = command("inspect", "show the lengths of the rows, and what padding them would cost")
+    inspect.set_defaults(run=_inspect.run)
+    add = inspect.add_argument
+    add("--column", metavar="NAME", help="the column to measure (default: the main token column)")
+    add("--batch-size", type=_positive, default=32, metavar="N", help="rows a batch (default: 32)")
+    add("--length", type=_positive, metavar="N", help="fixed width (default: the longest row)")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--plot", metavar="FILE", help="also draw it, as PNG, SVG or PDF")
+
+    pack = command("pack", "pack the rows to one length, and save them")
+    pack.set_defaults(run=_pack.run)
+    add = pack.add_argument
+    add("destination", metavar="DEST", help="the folder to write")
+    add("--length", type=_positive, required=True, metavar="N", help="the most tokens in a pack")
+    add("--columns", nargs="+", metavar="NAME", help="the columns to read (default: all)")
+    add("--strategy", choices=["best_fit", "concat"], default="best_fit", help="default: best_fit")
+    add(
+        "--overflow",
+        choices=["error", "split", "truncate", "drop"],
+        default="error",
+        help="what best_fit does with a row longer than a pack (default: error)",
+    )
+    add("--separator", type=int, metavar="ID", help="a token to append to each row")
+    add(
+        "--boundaries",
+        action=argparse.BooleanOptionalAction,
+        help="store the documents' lengths (default: with best_fit only)",
+    )
+    add("--drop-last", action="store_true", help="drop the remainder that concat leaves")
+    add("--seed", type=int, default=0, metavar="N", help="decides which rows meet (default: 0)")
+    add("--format", choices=["arrow", "parquet"], default="arrow", help="default: arrow")
+    add("--max-shard-size", default="500MB", metavar="SIZE", help="default: 500MB")
+    add("--num-shards", type=_positive, metavar="N", help="this many shards, whatever their size")
+    add("--overwrite", action="store_true", help="replace a dataset saved at DEST")
+    add("--no-progress", dest="progress", action="store_false", help="show no progress bar")
+    return parser

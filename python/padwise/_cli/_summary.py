@@ -1,0 +1,106 @@
+"""What the lengths of the rows say about padding."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise import _native
+from padwise._batching import Batching
+from padwise._collator import Cost
+
+Lengths = NDArray[np.int64]
+
+_PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
+_BINS = 16
+
+WAYS = {
+    "fixed": "fixed width",
+    "dynamic": "dynamic padding",
+    "grouped": "length grouping",
+    "packed": "packing",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Its fields are the keys of `padwise inspect --json`."""
+
+    files: int
+    columns: dict[str, str]
+    column: str
+    rows: int
+    tokens: int
+    empty_rows: int
+    percentiles: dict[str, int]
+    histogram: list[dict[str, int]]
+    batch_size: int
+    length: int
+    truncated_rows: int
+    padding: dict[str, float]
+
+
+def summarize(
+    files: int,
+    columns: dict[str, str],
+    column: str,
+    lengths: Lengths,
+    batch_size: int,
+    length: int | None,
+) -> Summary:
+    length = length or int(lengths.max(initial=0))
+    return Summary(
+        files=files,
+        columns=columns,
+        column=column,
+        rows=len(lengths),
+        tokens=int(lengths.sum()),
+        empty_rows=int((lengths == 0).sum()),
+        percentiles=_percentiles(lengths) if len(lengths) else {},
+        histogram=_histogram(lengths) if len(lengths) else [],
+        batch_size=batch_size,
+        length=length,
+        truncated_rows=int((lengths > length).sum()),
+        padding=_padding(np.minimum(lengths, length), batch_size, length),
+    )
+
+
+def _percentiles(lengths: Lengths) -> dict[str, int]:
+    values = np.percentile(lengths, _PERCENTILES, method="inverted_cdf")
+    return {str(percent): int(value) for percent, value in zip(_PERCENTILES, values, strict=True)}
+
+
+def _histogram(lengths: Lengths) -> list[dict[str, int]]:
+    """Even bins, but a few very long rows share the last, so that they do not hide the rest."""
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    usual = int(np.percentile(lengths, 99, method="inverted_cdf"))
+    width = (usual - shortest) // _BINS + 1
+    counts = np.bincount(np.minimum((lengths - shortest) // width, _BINS))
+    starts = [shortest + index * width for index in range(len(counts))]
+    ends = [start - 1 for start in starts[1:]] + [longest]
+    return [
+        {"from": start, "to": end, "rows": int(count)}
+        for start, end, count in zip(starts, ends, counts, strict=True)
+    ]
+
+
+def _padding(lengths: Lengths, batch_size: int, length: int) -> dict[str, float]:
+    """The share of all cells that would be padding, over one shuffled epoch."""
+    tokens = int(lengths.sum())
+    if not tokens:
+        return dict.fromkeys(WAYS, 0.0)
+
+    def batched(group_by_length: bool) -> int:
+        batching = Batching.checked(batch_size, None, True, 0, group_by_length, False)
+        plan = batching.plan(Cost(lengths, 1, False), epoch=0)
+        widths = np.maximum.reduceat(lengths[plan.order], plan.offsets[:-1])
+        return int(widths @ np.diff(plan.offsets))
+
+    *_, pack_sizes = _native.best_fit(lengths, length, "error", 0, None)
+    cells = {
+        "fixed": len(lengths) * length,
+        "dynamic": batched(group_by_length=False),
+        "grouped": batched(group_by_length=True),
+        "packed": len(pack_sizes) * length,
+    }
+    return {way: 1 - tokens / cells[way] for way in WAYS}

@@ -1,0 +1,114 @@
+"""From record batches to a finished folder: its shards, and the files that list them."""
+
+import os
+import uuid
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from padwise import _arguments, _files, _schema
+from padwise._files import _manifest
+from padwise._save._shards import ShardWriter, Written, even_counts, write_shards
+from padwise._save._staging import staged
+from padwise._save._types import storable_schema
+
+
+def save(
+    open_batches: Callable[[], Iterable[pa.RecordBatch]],
+    path: str | os.PathLike[str],
+    *,
+    schema: pa.Schema | None,
+    row_bytes: NDArray[np.integer] | None,
+    format: str,
+    max_shard_size: int | str,
+    num_shards: int | None,
+    overwrite: bool,
+    progress: bool,
+) -> None:
+    """Saves the batches, which are opened once, after every argument has been checked.
+
+    `schema` and `row_bytes` are None where they are not known in advance. If the types then widen
+    along the way, or `num_shards` is given, the shards are written a second time.
+    """
+    _arguments.choice("format", format, ("arrow", "parquet"))
+    max_bytes = _files.parse_size(max_shard_size, "max_shard_size")
+    num_shards = _arguments.optional_integer("num_shards", num_shards, minimum=1)
+    _arguments.flag("overwrite", overwrite)
+    _arguments.flag("progress", progress)
+    rows = None if row_bytes is None else len(row_bytes)
+
+    def limit(rows: int | None) -> int | list[int]:
+        return max_bytes if num_shards is None or rows is None else even_counts(rows, num_shards)
+
+    with staged(path, overwrite) as folder, ExitStack() as stack:
+        source = iter(open_batches())
+        if hasattr(source, "close"):  # a stream's threads must not outlive a failed save
+            stack.callback(source.close)
+        common = _CommonSchema(schema, format)
+        batches: Iterable[pa.RecordBatch] = map(common.conform, source)
+        if progress:
+            batches = stack.enter_context(closing(_with_progress(batches, rows)))
+        shards = write_shards(batches, folder, "first", format, limit(rows))
+
+        widened = any(shard.schema != common.schema for shard in shards)
+        if widened or (num_shards is not None and rows is None):
+            batches = (_schema.conform(batch, common.schema) for batch in _consume(shards))
+            total = sum(shard.rows for shard in shards)
+            shards = write_shards(batches, folder, "second", format, limit(total))
+        if not shards:  # one empty shard keeps the schema
+            shards = [ShardWriter(folder / "empty", common.schema, format).finish()]
+        _list_shards(folder, shards, format)
+
+
+class _CommonSchema:
+    """The storable schema that holds every batch so far."""
+
+    def __init__(self, schema: pa.Schema | None, format: str) -> None:
+        self._format = format
+        self._known = schema is not None
+        self._rows = 0
+        self.schema = pa.schema([]) if schema is None else storable_schema(schema, format)
+
+    def conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if not self._known or batch.schema != self.schema:
+            own = storable_schema(batch.schema, self._format)
+            origins = [("the earlier rows", self.schema), (f"row {self._rows}", own)]
+            self.schema = _schema.unify(origins) if self._known else own
+            self._known = True
+        self._rows += batch.num_rows
+        return _schema.conform(batch, self.schema)
+
+
+def _with_progress(
+    batches: Iterable[pa.RecordBatch], rows: int | None
+) -> Generator[pa.RecordBatch, None, None]:
+    from tqdm.auto import tqdm
+
+    with tqdm(total=rows, desc="Saving", unit=" rows", unit_scale=True) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(batch.num_rows)
+
+
+def _consume(shards: list[Written]) -> Iterator[pa.RecordBatch]:
+    """Reads shards back, and deletes each when it is done, so that the disk holds one copy."""
+    for shard in shards:
+        (file,) = _files.find([shard.path])
+        yield from _files.read_part(_files.Part(file, file.size, shard.rows), None)
+        shard.path.unlink()
+
+
+def _list_shards(folder: Path, written: list[Written], format: str) -> None:
+    shards = []
+    for index, shard in enumerate(written):
+        path = shard.path.rename(folder / _manifest.shard_name(index, len(written), format))
+        shards.append(_manifest.Shard(path.name, shard.rows, path.stat().st_size))
+    (folder / _manifest.MANIFEST).write_text(_manifest.manifest_text(format, shards))
+    if format == "arrow":
+        # `datasets` keys its caches on the fingerprint, and takes the features from the shards.
+        (folder / _manifest.STATE).write_text(_manifest.state_text(shards, uuid.uuid4().hex[:16]))
+        (folder / _manifest.INFO).write_text("{}\n")

@@ -1,0 +1,161 @@
+"""Putting a finished folder in place, so that no failure leaves less than there was before.
+
+A save works in a hidden folder beside its destination:
+
+    lock    held by the saving process, and freed by the system however that process ends
+    new/    what is being written
+    old/    where folders cannot be swapped in one step: the previous data, between two renames
+"""
+
+import ctypes
+import errno
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from padwise._errors import DataError
+from padwise._files import _manifest
+
+_AT_FDCWD = -100
+_SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+
+
+def prepare(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    """The real path to save to, once it is clear that a save may go there."""
+    name = os.fsdecode(path)
+    if not name or "://" in name:
+        raise ValueError(f"path must name a local folder, not {name!r}; save, then upload")
+    destination = Path(name).expanduser().resolve()
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    _clear_leftovers(destination)
+    _require_replaceable(destination, overwrite)
+    return destination
+
+
+@contextmanager
+def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
+    """An empty folder to fill, which becomes `path` if the block ends without an error."""
+    destination = prepare(path, overwrite)
+    stage, lock = _claim_stage(destination)
+    with lock:
+        try:
+            (stage / "new").mkdir()
+            yield stage / "new"
+            for path in [*(stage / "new").iterdir(), stage / "new"]:
+                sync(path)
+            _require_replaceable(destination, overwrite)  # hours may have passed
+            _publish(stage, destination, overwrite)
+        finally:
+            _discard(stage, destination)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _require_replaceable(destination: Path, overwrite: bool) -> None:
+    if not destination.exists():
+        return
+    if not destination.is_dir():
+        raise FileExistsError(f"{destination} is a file; choose another path")
+    if os.path.ismount(destination):
+        raise FileExistsError(f"{destination} is a mount point; choose a folder within it")
+    if foreign := _foreign_names(destination):
+        raise FileExistsError(
+            f"{destination} holds {foreign[0]!r}, which is no part of a saved dataset, so it is "
+            "never overwritten; choose another path, or move that away"
+        )
+    if not overwrite and any(destination.iterdir()):
+        raise FileExistsError(f"{destination} holds a dataset; pass overwrite=True to replace it")
+
+
+def _foreign_names(folder: Path) -> list[str]:
+    """What overwriting `folder` would destroy, apart from one saved dataset."""
+    own = set()
+    for name, parse in (
+        (_manifest.MANIFEST, _manifest.parse_manifest),
+        (_manifest.STATE, _manifest.parse_state),
+    ):
+        with suppress(FileNotFoundError, IsADirectoryError, DataError):
+            shards = parse(name, (folder / name).read_bytes())
+            own |= {name, _manifest.INFO, ".DS_Store", *(shard.name for shard in shards)}
+    return sorted(
+        path.name
+        for path in folder.iterdir()
+        if path.is_dir() or not (path.name in own or (own and _manifest.is_leftover(path.name)))
+    )
+
+
+def _stage_prefix(destination: Path) -> str:
+    return f".padwise-saving-{zlib.crc32(os.fsencode(destination.name)):08x}-"
+
+
+def _claim_stage(destination: Path) -> tuple[Path, IO[bytes]]:
+    while True:
+        stage = Path(tempfile.mkdtemp(prefix=_stage_prefix(destination), dir=destination.parent))
+        try:
+            lock = (stage / "lock").open("ab")
+        except FileNotFoundError:
+            continue
+        with suppress(OSError):  # without locks the save still works, but nothing is cleared
+            _lock(lock, wait=True)
+        # Until it was locked, another save could take the stage for a leftover and remove it.
+        if (stage / "lock").exists():
+            return stage, lock
+        lock.close()
+
+
+def _lock(file: IO[bytes], wait: bool) -> None:
+    import fcntl  # not at the top, so that the rest of padwise imports where it is missing
+
+    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def _clear_leftovers(destination: Path) -> None:
+    """Removes the stages of killed saves. That of a live save is locked."""
+    for stage in destination.parent.glob(_stage_prefix(destination) + "*"):
+        with suppress(OSError), (stage / "lock").open("ab") as lock:
+            _lock(lock, wait=False)
+            _discard(stage, destination)
+
+
+def _discard(stage: Path, destination: Path) -> None:
+    if (stage / "old").exists():
+        # Renamed before it is deleted, so that half of it can never be put back.
+        (stage / "old").rename(stage / "replaced" if destination.exists() else destination)
+    shutil.rmtree(stage, ignore_errors=True)
+
+
+def _publish(stage: Path, destination: Path, overwrite: bool) -> None:
+    new = stage / "new"
+    if destination.exists():
+        shutil.copymode(destination, new)
+    if not (overwrite and destination.exists()):
+        new.rename(destination)  # fails, and replaces nothing, if another save has just finished
+    elif not _swap(new, destination):
+        destination.rename(stage / "old")
+        new.rename(destination)
+    sync(destination.parent)
+
+
+def _swap(first: Path, second: Path) -> bool:
+    """Exchanges two folders in one step. False where the file system cannot, as on NFS."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    one, other = os.fsencode(first), os.fsencode(second)
+    if hasattr(libc, "renameat2"):
+        return bool(libc.renameat2(_AT_FDCWD, one, _AT_FDCWD, other, _SWAP) == 0)
+    return hasattr(libc, "renamex_np") and libc.renamex_np(one, other, _SWAP) == 0
