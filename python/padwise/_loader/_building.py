@@ -1,0 +1,50 @@
+"""Builds a pass's batches, in the caller or ahead of it."""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from padwise._loader._schedules import Job, Runs
+from padwise._threads import Ahead, Crew
+
+# Passing a batch between threads costs more than a Collator needs to build a small one, so those
+# are passed in bundles. A bundle ends at whichever limit comes first.
+_BUNDLE_SECONDS = 0.0005
+_BUNDLE_BATCHES = 32
+
+# A batch, and the place that follows it.
+Built = tuple[Any, dict[str, Any]]
+
+
+def in_caller(runs: Runs, build: Callable[[Job], Any]) -> Iterator[Built]:
+    return ((build(job), job.place) for run in runs for job in run)
+
+
+def ahead(
+    crew: Crew, runs: Runs, build: Callable[[Job], Any], prefetch: int, bundled: bool
+) -> Iterator[Built]:
+    bundles = _bundles(runs, build, _BUNDLE_BATCHES if bundled else 1)
+    for bundle in Ahead[list[Built]](crew, bundles, limit=prefetch):
+        bundle.reverse()
+        while bundle:
+            yield bundle.pop()  # so that its memory can be reused as soon as the user drops it
+
+
+def _bundles(
+    runs: Runs, build: Callable[[Job], Any], most: int
+) -> Generator[list[Built], None, None]:
+    for run in runs:
+        while True:
+            bundle: list[Built] = []
+            deadline = time.perf_counter() + _BUNDLE_SECONDS
+            try:
+                for job in run:
+                    bundle.append((build(job), job.place))
+                    if len(bundle) == most or time.perf_counter() > deadline:
+                        break
+            except Exception:
+                yield bundle  # the batches before a bad one are good
+                raise
+            if not bundle:
+                break
+            yield bundle

@@ -1,0 +1,193 @@
+"""Every kind of source in one shape: units of known size, each of which can list its parts."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _columns, _datasets, _files, _inputs
+from padwise._dataset import Dataset
+from padwise._progress import checksum, dataset_checksum
+
+_PARTS_A_DATASET = 1024
+_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows that can be read without the others, the same each time."""
+
+    name: str
+    first_row: int
+    size: int
+    read: Callable[[], Iterable[pa.RecordBatch]]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A file, or what stands for one. Listing its parts may be slow, so it is left until needed."""
+
+    size: int
+    parts: Callable[[], Sequence[Part]]
+
+
+class Source(Protocol):
+    def units(self, readers: int, epoch: int, cancelled: threading.Event) -> list[Unit]:
+        """The same for each of the `readers`. `epoch` is 0 unless the stream is shuffled."""
+
+    def identity(self) -> str:
+        """Tells this source from others, as far as that is cheap, wherever it is stored."""
+
+
+def open_source(
+    source: Any,
+    columns: Sequence[str] | None,
+    batch_size: int,
+    storage_options: Mapping[str, Any] | None,
+    retries: int,
+) -> Source:
+    paths = source if isinstance(source, list | tuple) else [source]
+    if not paths:
+        raise ValueError("source is an empty list; give at least one path")
+    if all(isinstance(path, str | os.PathLike) for path in paths):
+        files = _files.find(paths, storage_options=storage_options, retries=retries)
+        return Files(files, columns, retries)
+    if _datasets.is_a(source, "IterableDataset"):
+        return HuggingFaceStream(source, columns, batch_size)
+    if _datasets.is_a(source, "IterableDatasetDict"):
+        raise ValueError(f"source has the splits {list(source)}; pass one of them")
+    if callable(source):
+        return Function(source, columns)
+    if isinstance(source, Iterator | pa.RecordBatchReader):
+        raise TypeError("source can be read only once; pass a function that makes it")
+    return Rows(Dataset(source, columns=columns), batch_size)
+
+
+@dataclass(frozen=True)
+class Files:
+    files: list[_files.File]
+    columns: Sequence[str] | None
+    retries: int
+
+    def units(self, readers: int, epoch: int, cancelled: threading.Event) -> list[Unit]:
+        return [Unit(f.size, functools.partial(self._parts, f, cancelled)) for f in self.files]
+
+    def _parts(self, file: _files.File, cancelled: threading.Event) -> list[Part]:
+        parts = _files.parts(file, self.columns, retries=self.retries, cancelled=cancelled)
+        return [
+            Part(
+                file.name if part.first_row is not None else f"part {at} of {file.name}",
+                part.first_row or 0,
+                part.size,
+                functools.partial(self._read, part, cancelled),
+            )
+            for at, part in enumerate(parts)
+        ]
+
+    def _read(self, part: _files.Part, cancelled: threading.Event) -> Iterator[pa.RecordBatch]:
+        for batch in _files.read_part(
+            part, self.columns, retries=self.retries, cancelled=cancelled
+        ):
+            has_index = self.columns is None and _columns.index_columns(batch.schema)
+            yield batch.select(_columns.choose(batch.schema, None)) if has_index else batch
+
+    def identity(self) -> str:
+        listing = repr([(os.path.basename(f.name.partition("?")[0]), f.size) for f in self.files])
+        # Shards of packed rows can agree in every name and size.
+        samples = b"".join(_sample(f) for f in (self.files[0], self.files[-1]) if f.is_local)
+        return f"{len(self.files)} files, {checksum(listing.encode() + samples)}"
+
+
+def _sample(file: _files.File) -> bytes:
+    with open(file.name, "rb") as handle:
+        handle.seek(max(0, file.size - _SAMPLE_BYTES) // 2)
+        return handle.read(_SAMPLE_BYTES)
+
+
+@dataclass(frozen=True)
+class Rows:
+    data: Dataset
+    batch_size: int
+
+    def units(self, readers: int, epoch: int, cancelled: threading.Event) -> list[Unit]:
+        return [Unit(len(self.data), self._parts)]
+
+    def _parts(self) -> list[Part]:
+        rows = range(len(self.data))
+        step = self.batch_size * (1 + len(rows) // (self.batch_size * _PARTS_A_DATASET))
+        spans = (rows[start : start + step] for start in rows[::step])
+        return [
+            Part("the dataset", span.start, len(span), functools.partial(self._read, span))
+            for span in spans
+        ]
+
+    def _read(self, span: range) -> Iterator[pa.RecordBatch]:
+        for start in span[:: self.batch_size]:
+            yield self.data._take(np.arange(start, min(start + self.batch_size, span.stop)))
+
+    def identity(self) -> str:
+        return dataset_checksum(self.data)
+
+
+@dataclass(frozen=True)
+class Function:
+    function: Callable[[], Iterable[Any]]
+    columns: Sequence[str] | None
+
+    def units(self, readers: int, epoch: int, cancelled: threading.Event) -> list[Unit]:
+        return [_whole("the source", self._read)]
+
+    def _read(self) -> Iterator[pa.RecordBatch]:
+        result = self.function()
+        # Iterating over one of these would give its columns.
+        is_one = isinstance(result, pa.Table | pa.RecordBatch | Mapping)
+        return _record_batches([result] if is_one else result, self.columns)
+
+    def identity(self) -> str:
+        return "a function"
+
+
+@dataclass(frozen=True)
+class HuggingFaceStream:
+    data: Any
+    columns: Sequence[str] | None
+    batch_size: int
+
+    def units(self, readers: int, epoch: int, cancelled: threading.Event) -> list[Unit]:
+        # Sharding changes what `take`, `skip` and `interleave_datasets` give, so one reader
+        # reads it as it is.
+        count = self.data.num_shards if readers > 1 else 1
+        return [
+            _whole(
+                f"shard {index} of the dataset" if count > 1 else "the dataset",
+                functools.partial(self._read, count, index, epoch),
+            )
+            for index in range(count)
+        ]
+
+    def _read(self, count: int, index: int, epoch: int) -> Iterator[pa.RecordBatch]:
+        data = self.data.shard(count, index) if count > 1 else self.data
+        if self.columns is not None and set(self.columns) <= set(data.column_names or ()):
+            data = data.select_columns(list(self.columns))
+        data = data.with_format("arrow")
+        data.set_epoch(self.data.epoch + epoch)
+        return _record_batches(data.iter(self.batch_size), self.columns)
+
+    def identity(self) -> str:
+        return f"an IterableDataset of {self.data.num_shards} shards, {self.data.column_names}"
+
+
+def _whole(name: str, read: Callable[[], Iterable[pa.RecordBatch]]) -> Unit:
+    return Unit(1, lambda: [Part(name, 0, 1, read)])
+
+
+def _record_batches(
+    tables: Iterable[Any], columns: Sequence[str] | None
+) -> Iterator[pa.RecordBatch]:
+    for table in tables:
+        yield from _inputs.arrow_batches(table, columns)
