@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
 from padwise._cli import _inspect, _pack
@@ -52,7 +51,6 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="padwise", description="Look at tokenized data, or pack it.")
-    parser.add_argument("--version", action="version", version=f"padwise {version('padwise')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

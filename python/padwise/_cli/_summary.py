@@ -96,7 +96,7 @@ def _padding(lengths: Lengths, batch_size: int, length: int) -> dict[str, float]
         widths = np.maximum.reduceat(lengths[plan.order], plan.offsets[:-1])
         return int(widths @ np.diff(plan.offsets))
 
-    *_, pack_sizes = _native.best_fit(lengths, length, "error", 0, None)
+    *_, pack_sizes = _native.best_fit(lengths, length, "truncate", 0, "", None)
     cells = {
         "fixed": len(lengths) * length,
         "dynamic": batched(group_by_length=False),

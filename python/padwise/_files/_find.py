@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any, TypeVar
 
 from padwise._errors import DataError
 from padwise._files import _manifest, _names
-from padwise._files._file import File, MissingFiles, is_url
+from padwise._files._file import File, MissingFiles, cut_off, is_url
 from padwise._files._manifest import INFO, MANIFEST, SPLITS, STATE, Shard
 from padwise._files._remote import Retry
 from padwise._files._store import Entry, Store
@@ -46,7 +47,11 @@ def find(
     names = [_absolute(source) for source in sources]
     remote = any(map(is_url, names))
     groups = _map(lambda name: _expand(store, name, split), names, remote)
-    return _map(lambda found: _checked(store, *found), [f for each in groups for f in each], remote)
+    files = _map(lambda found: _checked(store, *found), list(chain(*groups)), remote)
+    # Some shards may be empty, but nothing at all is what a failed export leaves.
+    if files and all(file.is_local and not file.size for file in files):
+        raise cut_off(files[0], "it is empty")
+    return files
 
 
 def _map(function: Callable[[T], U], items: Sequence[T], remote: bool) -> list[U]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import pyarrow as pa
 
@@ -10,6 +10,7 @@ from padwise._errors import DataError
 from padwise._files import _json_rows, _json_text
 from padwise._files._content import Content
 from padwise._files._file import Part, part_size, require_columns
+from padwise._files._json_ids import keeping_integers
 from padwise._files._json_text import BLOCK_BYTES, BadLine, Row
 from padwise._files._sniff import format_of
 
@@ -24,7 +25,8 @@ def parts(content: Content, columns: Sequence[str] | None) -> list[Part]:
     if file.size <= step or format_of(content) == "json" or not _json_text.is_utf8(content):
         return [Part(file, file.size, first_row=0)]
     _require_keys(content, columns)
-    spans = [range(at, min(at + step, file.size)) for at in range(0, file.size, step)]
+    count = -(-file.size // step)
+    spans = [range(*ends) for ends in pairwise(file.size * at // count for at in range(count + 1))]
     return [
         Part(file, len(span), None, None if span.start else 0, "json lines", span) for span in spans
     ]
@@ -54,7 +56,7 @@ def _batches(
     else:
         batches = (_json_rows.from_lines(*block, columns) for block in _json_text.blocks(text))
     with _naming_lines(content, span.start if span else 0):
-        yield from (batch for batch in batches if batch.num_rows)
+        yield from keeping_integers(filter(len, batches))
 
 
 def _require_keys(content: Content, columns: Sequence[str] | None) -> None:

@@ -1,5 +1,6 @@
 """JSON has one kind of number, and some writers spell the id 1 as 1.0."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ _EXACT_FLOATS = 2**53
 
 
 def with_integer_ids(batch: pa.RecordBatch, rows: list[Row]) -> pa.RecordBatch:
-    """`batch`, with lists of whole floats as integers wherever integers were meant."""
+    """`batch`, with whole floats as integers wherever integers were meant."""
     columns = _columns.classify(batch.schema, strict=False)
     arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
     for column in columns.values():
         leaf, name = column.leaf, column.name
-        if leaf.kind != "float" or not leaf.depth or len(leaf.path) > 1:
+        if leaf.kind != "float" or len(leaf.path) > 1:
             continue
         array = arrays[name]
         if not _is_whole(array):
@@ -29,11 +30,32 @@ def with_integer_ids(batch: pa.RecordBatch, rows: list[Row]) -> pa.RecordBatch:
             at = next(at for at in range(len(array)) if has_inexact_floats(array.slice(at, 1)))
             problem = "holds a float too large to be exact; write its ids as integers"
             raise BadLine(rows[at][0], f"column {name!r} {problem}")
-        kind = pa.int64()
-        for _ in range(leaf.depth):
-            kind = pa.list_(kind)
-        arrays[name] = array.cast(kind)
+        arrays[name] = _as_integers(array, leaf.depth)
     return pa.record_batch(arrays)
+
+
+def keeping_integers(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A column that held integers still does where a block has only whole floats."""
+    integers: set[str] = set()
+    for batch in batches:
+        arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for name, array in arrays.items():
+            leaf = _schema.Leaf.of((name,), array.type)
+            if leaf.values == pa.int64():
+                integers.add(name)
+            elif leaf.kind == "float" and name in integers:
+                if _is_whole(array) and not has_inexact_floats(array):
+                    arrays[name] = _as_integers(array, leaf.depth)
+                else:
+                    integers.remove(name)
+        yield pa.record_batch(arrays)
+
+
+def _as_integers(array: pa.Array, depth: int) -> pa.Array:
+    kind = pa.int64()
+    for _ in range(depth):
+        kind = pa.list_(kind)
+    return array.cast(kind)
 
 
 def has_inexact_floats(array: pa.Array) -> bool:
@@ -54,7 +76,7 @@ def _is_whole(array: pa.Array) -> bool:
 
 
 def _holds_ids(column: _columns.Column, batch: pa.RecordBatch) -> bool:
-    if column.key != (_columns.LABELS,):
+    if column.key != (_columns.LABELS,) or not column.leaf.depth:
         return column.role in ("tokens", "companion")
     # Float labels are multi-label targets if they have a fixed length of their own.
     lengths = _schema.list_lengths(batch[column.name])

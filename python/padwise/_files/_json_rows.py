@@ -59,7 +59,9 @@ def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordB
         table.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
-    if table.num_rows != sum(1 for line in lines if line and not line.isspace()):
+    # pyarrow also takes several objects on a line, and older versions a bare null.
+    starts = b"".join(line.lstrip()[:1] for line in lines)
+    if starts != b"{" * table.num_rows:
         return None
     batch = table.combine_chunks().to_batches()[0]
     return None if any(map(has_inexact_floats, batch.columns)) else batch

@@ -2,9 +2,12 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import pyarrow as pa
 
+from padwise import _schema
+from padwise._errors import DataError
 from padwise._files import _arrow, _json, _parquet
 from padwise._files._content import opened
 from padwise._files._file import File, Part, require_rows
@@ -23,8 +26,7 @@ _FORMATS = {
 def read(file: File, columns: Sequence[str] | None) -> tuple[pa.Schema, list[pa.RecordBatch]]:
     """All of a file. Uncompressed local Arrow is mapped, and anything else decoded.
 
-    The batches of a JSON file have the same columns, but each its own types. The schema is then
-    that of the first, and has no columns if there are no rows and none were chosen.
+    The schema of a JSON file with no rows has no columns, unless some were chosen.
     """
     with opened(file, Retry()) as content:
         format = format_of(content)
@@ -32,9 +34,21 @@ def read(file: File, columns: Sequence[str] | None) -> tuple[pa.Schema, list[pa.
         batches = list(stream)
     require_rows(file, file.rows, sum(map(len, batches)))
     if batches and format in ("json lines", "json"):
-        batches = with_same_columns(batches)
-        schema = batches[0].schema
+        return _unified(file, with_same_columns(batches))
     return schema, batches
+
+
+def _unified(file: File, blocks: list[pa.RecordBatch]) -> tuple[pa.Schema, list[pa.RecordBatch]]:
+    """Each block of JSON has its own types. Casting them also refuses to round an integer."""
+    starts = accumulate(map(len, blocks), initial=0)
+    try:
+        schema = _schema.unify(
+            (f"the rows from {start}", block.schema)
+            for block, start in zip(blocks, starts, strict=False)
+        )
+        return schema, [_schema.conform(block, schema) for block in blocks]
+    except DataError as error:
+        raise DataError(f"{file.name}: {error}") from None
 
 
 def parts(

@@ -14,7 +14,7 @@ from padwise import _arguments, _files, _schema
 from padwise._files import _manifest
 from padwise._save._shards import ShardWriter, Written, even_counts, write_shards
 from padwise._save._staging import staged
-from padwise._save._types import storable_schema
+from padwise._save._types import require_storable, storable_schema
 
 
 def save(
@@ -80,7 +80,9 @@ class _CommonSchema:
             self.schema = _schema.unify(origins) if self._known else own
             self._known = True
         self._rows += batch.num_rows
-        return _schema.conform(batch, self.schema)
+        batch = _schema.conform(batch, self.schema)
+        require_storable(batch, self._format)
+        return batch
 
 
 def _with_progress(

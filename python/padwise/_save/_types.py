@@ -1,6 +1,9 @@
 """The layout to store each column in, so that the format's usual reader can open it."""
 
+import functools
+
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyarrow import types
 
 from padwise import _schema
@@ -15,6 +18,35 @@ def storable_schema(schema: pa.Schema, format: str) -> pa.Schema:
     # What pandas noted of a frame's index is no longer true of these rows and columns.
     metadata = {key: value for key, value in (schema.metadata or {}).items() if key != b"pandas"}
     return pa.schema(fields, metadata)
+
+
+def require_storable(batch: pa.RecordBatch, format: str) -> None:
+    if format == "parquet" and not parquet_takes_null_fixed_lists():
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            if _has_null_fixed_list(array):
+                raise DataError(
+                    f"column {name!r} has a null in place of a fixed-size list, which this pyarrow "
+                    'cannot read back from Parquet; upgrade it, or save with format="arrow"'
+                )
+
+
+@functools.cache
+def parquet_takes_null_fixed_lists() -> bool:
+    sink = pa.BufferOutputStream()
+    try:
+        pq.write_table(pa.table({"x": pa.array([[1], None, [2]], pa.list_(pa.int8(), 1))}), sink)
+        pq.ParquetFile(sink.getvalue()).read(use_threads=False)
+    except pa.ArrowException:
+        return False
+    return True
+
+
+def _has_null_fixed_list(array: pa.Array) -> bool:
+    if types.is_struct(array.type):
+        return any(map(_has_null_fixed_list, array.flatten()))
+    if types.is_fixed_size_list(array.type) and array.null_count:
+        return True
+    return _schema.is_list(array.type) and _has_null_fixed_list(array.flatten())
 
 
 def _storable(kind: pa.DataType, column: str, format: str) -> pa.DataType:

@@ -1,0 +1,180 @@
+"""Finding and reading files over HTTP, from a server on the loopback address."""
+
+import functools
+import http.server
+import pickle
+import re
+import threading
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, sample_rows, write
+from padwise import DataError, _files
+from padwise._files import _remote
+
+MANY = pa.Table.from_pylist(sample_rows(3000))
+FORMATS = {
+    "parquet": parquet_bytes(MANY, chunk=1000),
+    "arrow file": arrow_bytes(MANY, pa.ipc.new_file, chunk=1000),
+    "arrow stream": arrow_bytes(MANY, chunk=1000),
+    "json lines": json_lines(MANY.to_pylist()),
+    "zstd": pa.compress(json_lines(MANY.to_pylist()).encode(), "zstd", asbytes=True),
+}
+
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def send_head(self):
+        server = self.server
+        server.requests += 1
+        if status := server.refuse(self):
+            return self.send_error(status)
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if not (wanted and server.ranges):
+            return super().send_head()
+        content = Path(self.translate_path(self.path)).read_bytes()
+        body = content[int(wanted[1]) : int(wanted[2]) + 1]
+        self.send_response(206)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body[: len(body) // 2] if server.drop() else body)
+        server.sent += len(body)
+        return None
+
+
+class Server(http.server.ThreadingHTTPServer):
+    ranges = True
+    requests = sent = 0
+
+    def refuse(self, request):
+        return None
+
+    def drop(self):
+        return False
+
+    def handle_error(self, request, address):
+        """Clients hang up on replies that they do not need."""
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(_remote, "_FIRST_DELAY", 0.001)
+    with Server(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def rows_at(url, columns=None, retries=0, **options):
+    return [
+        row
+        for file in _files.find([url], retries=retries, **options)
+        for part in pickle.loads(pickle.dumps(_files.parts(file, columns, retries=retries)))
+        for batch in _files.read_part(part, columns, retries=retries)
+        for row in batch.to_pylist()
+    ]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_failures_at_every_stage_are_retried(server, tmp_path, kind):
+    write(tmp_path / "a.data", FORMATS[kind])
+    server.refuse = lambda request: server.requests % 11 in (1, 2) and 503
+    server.drop = lambda: server.requests % 11 == 7
+    assert rows_at(f"{server.url}/a.data", retries=4) == MANY.to_pylist()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_server_without_ranges(server, tmp_path, kind):
+    write(tmp_path / "a.data", FORMATS[kind])
+    server.ranges = False
+    assert rows_at(f"{server.url}/a.data?signature=[*]") == MANY.to_pylist()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_lasting_failure_is_not_taken_for_damage_or_the_end(server, tmp_path, kind):
+    write(tmp_path / "a.data", FORMATS[kind])
+    part = _files.parts(*_files.find([f"{server.url}/a.data"]), None)[-1]
+    before = server.requests
+    list(_files.read_part(part, None))
+    last = 2 * server.requests - before
+    server.drop = lambda: server.requests >= last
+    with pytest.raises(OSError, match="could not read .*a.data in 3 attempt") as caught:
+        list(_files.read_part(part, None, retries=2))
+    assert caught.value.__cause__ is not None
+
+
+def test_a_retry_goes_on_from_where_it_stopped(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(_remote, "_LARGEST_REQUEST", 1000)
+    size = write(tmp_path / "a.arrow", FORMATS["arrow stream"]).stat().st_size
+    server.drop = lambda: server.requests % 20 == 0
+    assert rows_at(f"{server.url}/a.arrow", retries=1) == MANY.to_pylist()
+    assert server.sent < 1.3 * size
+
+
+def test_cancelling_ends_the_back_off(server, tmp_path, monkeypatch):
+    write(tmp_path / "a.parquet", ROWS)
+    part = _files.parts(*_files.find([f"{server.url}/a.parquet"]), None)[0]
+    monkeypatch.setattr(_remote, "_FIRST_DELAY", 10**6)
+    monkeypatch.setattr(_remote, "_LONGEST_DELAY", 10**6)
+    cancelled = threading.Event()
+    server.refuse = lambda request: cancelled.set() or 503
+    with pytest.raises(OSError, match="cancelled"):
+        list(_files.read_part(part, None, retries=5, cancelled=cancelled))
+
+
+@pytest.mark.parametrize(
+    "encode", [parquet_bytes, functools.partial(arrow_bytes, new=pa.ipc.new_file)]
+)
+def test_only_the_chosen_columns_are_fetched(server, tmp_path, encode):
+    rng = np.random.default_rng(0)
+    table = pa.table({"image": [rng.bytes(10**6) for _ in range(4)], "input_ids": [[1, 2]] * 4})
+    write(tmp_path / "a.data", encode(table, chunk=2))
+    assert rows_at(f"{server.url}/a.data", ["input_ids"]) == [{"input_ids": [1, 2]}] * 4
+    assert server.sent < 400_000
+
+
+def test_folders_globs_and_saved_datasets(server, tmp_path):
+    import datasets
+
+    write(tmp_path / "my files/a 1.parquet", ROWS[:20])
+    write(tmp_path / "my files/deeper/b.jsonl", json_lines(ROWS[20:]))
+    write(tmp_path / "my files/_SUCCESS", "")
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved", num_shards=2)
+    assert rows_at(f"{server.url}/my%20files/") == ROWS
+    assert rows_at(f"{server.url}/my%20files/**/*.jsonl") == ROWS[20:]
+    assert rows_at(f"{server.url}/saved") == ROWS
+    with pytest.raises(DataError, match="no file matches"):
+        rows_at(f"{server.url}/saved/*.parquet")
+
+    server.refuse = lambda request: "deeper" in request.path and 500
+    with pytest.raises(OSError, match="could not read .*deeper"):
+        rows_at(f"{server.url}/my%20files/")
+
+
+def test_storage_options_reach_the_server_and_stay_out_of_messages(server, tmp_path):
+    write(tmp_path / "a.parquet", ROWS)
+    url, options = f"{server.url}/a.parquet", {"headers": {"Authorization": "secret"}}
+    server.refuse = lambda request: request.headers["Authorization"] != "secret" and 401
+    assert rows_at(url, storage_options=options) == ROWS
+    assert "secret" not in repr(_files.find([url], storage_options=options))
+    with pytest.raises(PermissionError, match="storage_options"):
+        rows_at(url, retries=5)
+
+
+def test_a_missing_file_is_not_retried(server):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        rows_at(f"{server.url}/absent.parquet", retries=5)
+    assert server.requests <= 2
+
+
+def test_a_file_that_was_replaced(server, tmp_path):
+    write(tmp_path / "a.jsonl", json_lines())
+    (part,) = _files.parts(*_files.find([f"{server.url}/a.jsonl"]), None)
+    write(tmp_path / "a.jsonl", json_lines() * 2)
+    with pytest.raises(OSError, match="size has changed"):
+        list(_files.read_part(part, None))

@@ -1,0 +1,76 @@
+"""Folders that hold several splits."""
+
+import ast
+import re
+
+import padwise
+import pytest
+from file_samples import ROWS, ThroughDataset, both_readers, json_lines, write
+
+TRAIN, TEST = ROWS[:40], ROWS[40:]
+
+
+def hub_shards(folder):
+    write(folder / "README.md", "# A dataset")
+    write(folder / ".gitattributes", "*.parquet filter=lfs")
+    write(folder / "data/train-00000-of-00002-9f3a.parquet", TRAIN[:10])
+    write(folder / "data/train-00001-of-00002-77b0.parquet", TRAIN[10:])
+    write(folder / "data/test-00000-of-00001-0c1d.parquet", TEST)
+
+
+def subfolders(folder):
+    write(folder / "train/0.parquet", TRAIN)
+    write(folder / "test/0.parquet", TEST)
+
+
+def named_files(folder):
+    write(folder / "squad_train.jsonl", json_lines(TRAIN))
+    write(folder / "squad_test.jsonl", json_lines(TEST))
+
+
+def dataset_dict(folder):
+    from datasets import Dataset, DatasetDict
+
+    DatasetDict(train=Dataset.from_list(TRAIN), test=Dataset.from_list(TEST)).save_to_disk(folder)
+
+
+@pytest.fixture(params=[hub_shards, subfolders, named_files, dataset_dict])
+def folder(request, tmp_path):
+    request.param(tmp_path)
+    return tmp_path
+
+
+def test_split_chooses_one(folder):
+    assert ThroughDataset.rows(folder, split="train") == TRAIN
+    assert ThroughDataset.rows(folder, split="test") == TEST
+    with pytest.raises(padwise.DataError, match="no split 'dev', only 'train', 'test'"):
+        padwise.Dataset(folder, split="dev")
+
+
+@both_readers
+def test_with_none_chosen_the_error_gives_a_path_that_works(read, folder):
+    with pytest.raises(padwise.DataError, match="several splits: 'train', 'test'") as caught:
+        read.rows(folder)
+    suggested = ast.literal_eval(re.search(r"as in ('.*?'),", str(caught.value))[1])
+    assert read.rows(suggested) == TRAIN
+
+
+@both_readers
+def test_a_lone_split_needs_no_choice(read, tmp_path):
+    write(tmp_path / "data/train-00000-of-00001.parquet", TRAIN)
+    assert read.rows(tmp_path) == TRAIN
+
+
+def test_splits_with_names_of_their_own(tmp_path):
+    write(tmp_path / "data/train_sft-00000-of-00001.parquet", TRAIN)
+    write(tmp_path / "data/holdout-00000-of-00001.parquet", TEST)
+    assert ThroughDataset.rows(tmp_path, split="holdout") == TEST
+    with pytest.raises(padwise.DataError, match="several splits"):
+        padwise.Dataset(tmp_path)
+
+
+def test_split_is_not_ignored_where_there_are_none(tmp_path):
+    path = write(tmp_path / "latest.parquet", ROWS)
+    for source in (path, tmp_path):
+        with pytest.raises(padwise.DataError, match="has no splits"):
+            padwise.Dataset(source, split="test")

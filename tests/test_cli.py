@@ -1,0 +1,211 @@
+"""`padwise inspect` and `padwise pack`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import padwise
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+from padwise._cli import _pack, main
+
+LENGTHS = np.random.default_rng(0).lognormal(3, 0.8, 1000).astype(int).tolist()
+TABLE = pa.table(
+    {
+        "text": ["words"] * len(LENGTHS),
+        "input_ids": [list(range(row, row + size)) for row, size in enumerate(LENGTHS)],
+    }
+)
+WRITERS = {
+    "parquet": lambda table, path: pq.write_table(table, path, row_group_size=300),
+    "arrow": lambda table, path: pa.feather.write_feather(table, path, "uncompressed", None, 300),
+    "feather": lambda table, path: pa.feather.write_feather(table, path, "lz4", None, 300),
+    "jsonl": lambda table, path: Path(path).write_text(
+        "\n".join(map(json.dumps, table.to_pylist()))
+    ),
+}
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    WRITERS["parquet"](TABLE, "rows.parquet")
+
+    def run(command, status=0):
+        try:
+            assert main(command.split()) == status
+        except SystemExit as exit:
+            if exit.code != status:
+                raise
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_inspect_counts(run, kind):
+    WRITERS[kind](TABLE, "rows.data")
+    summary = json.loads(run("inspect rows.data --json").out)
+    assert list(summary["columns"]) == ["text", "input_ids"]
+    assert summary["columns"]["text"] == "string"
+    assert (summary["column"], summary["rows"], summary["tokens"]) == (
+        "input_ids",
+        1000,
+        sum(LENGTHS),
+    )
+    for percent, value in summary["percentiles"].items():
+        assert value == sorted(LENGTHS)[max(int(percent) * 10 - 1, 0)]
+    assert sum(each["rows"] for each in summary["histogram"]) == 1000
+    for each in summary["histogram"]:
+        assert each["rows"] == sum(each["from"] <= size <= each["to"] for size in LENGTHS)
+
+
+def test_inspect_gives_the_padding_of_real_batches(run):
+    summary = json.loads(run("inspect rows.parquet --json --length 100 --batch-size 16").out)
+    assert summary["truncated_rows"] == sum(size > 100 for size in LENGTHS) > 0
+    data = padwise.Dataset({"input_ids": [ids[:100] for ids in TABLE["input_ids"].to_pylist()]})
+
+    def padding(grouped=False, **options):
+        sampler = padwise.BatchSampler(
+            data.lengths(), batch_size=16, shuffle=True, group_by_length=grouped
+        )
+        batches = [
+            padwise.pad_batch(data, rows, return_tensors="np", **options) for rows in sampler
+        ]
+        return 1 - np.concatenate([batch["attention_mask"].ravel() for batch in batches]).mean()
+
+    assert summary["padding"] == pytest.approx(
+        {
+            "fixed": padding(padding="max_length", max_length=100),
+            "dynamic": padding(),
+            "grouped": padding(grouped=True),
+            "packed": 1 - data.pack(100).report.fill,
+        }
+    )
+
+
+def test_inspect_as_text(run):
+    out = run("inspect rows.parquet").out
+    for expected in ("1,000 rows", f"{sum(LENGTHS):,} tokens", "median", "####", "length grouping"):
+        assert expected in out
+
+
+def test_inspect_reads_no_other_column(run):
+    chunk = pq.read_metadata("rows.parquet").row_group(0).column(0)
+    with open("rows.parquet", "r+b") as file:
+        file.seek(chunk.data_page_offset)
+        file.write(b"\xff" * 8)
+    Path("odd.jsonl").write_text('{"input_ids": [1], "x": "a"}\n{"input_ids": [], "x": NaN}\n')
+    summary = json.loads(run("inspect odd.jsonl rows.parquet --json").out)
+    assert summary["tokens"] == sum(LENGTHS) + 1
+    assert summary["columns"]["x"] == "unknown"
+
+
+@pytest.mark.parametrize("ids", [[], [[], []]])
+def test_inspect_with_no_tokens(run, ids):
+    pq.write_table(pa.table({"input_ids": pa.array(ids, pa.list_(pa.int32()))}), "empty.parquet")
+    assert "0 tokens" in run("inspect empty.parquet --plot empty.png").out
+
+
+def test_names_print_as_plain_text(run):
+    name = "\x1b[2J\n\u202e$\\bad{$ [red]"
+    pq.write_table(pa.table({name: [[1, 2]], "meta": [{name: 1}]}), "odd.parquet")
+    out = run("inspect odd.parquet --plot odd.svg").out
+    assert out.count("\\x1b[2J\\n\\u202e$\\bad{$ [red]") == 3
+    assert out.replace("\n", "").isprintable()
+    assert "[red]" in Path("odd.svg").read_text()
+    assert json.loads(run("inspect odd.parquet --json").out)["column"] == name
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--overflow split --seed 3", {"overflow": "split", "seed": 3}),
+        ("--overflow drop --no-boundaries", {"overflow": "drop", "boundaries": False}),
+        (
+            "--strategy concat --separator 7 --drop-last --boundaries",
+            {"strategy": "concat", "separator": 7, "drop_last": True, "boundaries": True},
+        ),
+    ],
+)
+def test_pack_equals_the_library(run, kind, flags, options):
+    WRITERS[kind](TABLE, "rows.data")
+    out, err = run(f"pack rows.data out --length 64 {flags}")
+    expected = padwise.Dataset(TABLE, columns=["input_ids"]).pack(64, **options)
+    assert padwise.Dataset("out").to_arrow().to_pylist() == expected.to_arrow().to_pylist()
+    assert f"tokens dropped {expected.report.tokens_dropped:,} fill" in " ".join(out.split())
+    assert "100%" in err
+    assert "padwise: warning: " in err
+    assert "'text'" in err
+
+
+def test_pack_takes_the_options_of_save(run):
+    pack = "pack rows.parquet out --length 999 --columns input_ids --no-progress"
+    assert run(f"{pack} --format parquet --num-shards 3").err == ""
+    assert len(list(Path("out").glob("*.parquet"))) == 3
+    assert "pass --overwrite to" in run(pack, status=1).err
+    run(f"{pack} --overwrite --max-shard-size 20KB")
+    assert len(list(Path("out").glob("*.arrow"))) > 10
+    assert sorted(path.name for path in Path().iterdir()) == ["out", "rows.parquet"]
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_pack_holds_no_decoded_source_in_memory(run, tmp_path, kind):
+    WRITERS[kind](TABLE, "rows.data")
+    before = pa.total_allocated_bytes()
+    data = _pack._mapped(padwise._files.find(["rows.data"]), None, tmp_path, progress=False)
+    assert pa.total_allocated_bytes() - before < TABLE.nbytes / 10
+    assert data.to_arrow().to_pylist() == TABLE.to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("", 2, "COMMAND"),
+        ("pack rows.parquet out", 2, "--length"),
+        ("inspect rows.parquet --batch-size 0", 2, "positive"),
+        ("inspect absent", 1, "absent"),
+        ("inspect rows.parquet --column ids", 1, "no column 'ids'"),
+        ("inspect rows.parquet --column text", 1, "'text'"),
+        ("inspect rows.parquet --plot absent/a.png", 1, "absent/a.png"),
+        ("inspect rows.parquet --plot a.xyz", 1, "xyz"),
+        ("inspect splits", 1, "--split train"),
+        ("inspect splits --split test", 1, "split=test/a.jsonl, line 2"),
+        ("inspect splits --split train", 1, "tokeniz"),
+        ("pack splits out --length 8 --split train", 1, "tokeniz"),
+        ("pack rows.parquet out --length 8 --columns input_ids", 1, "--overflow"),
+        ("pack rows.parquet out --length 8 --max-shard-size big", 1, "--max-shard-size"),
+        ("pack rows.parquet splits --length 8 --overwrite", 1, "never overwritten"),
+    ],
+)
+def test_an_error_is_one_line(run, command, status, message):
+    for split, text in {"train": '{"text": "Hello"}', "test": '{"input_ids": [1]}\n{"inp'}.items():
+        Path(f"splits/split={split}").mkdir(parents=True)
+        Path(f"splits/split={split}/a.jsonl").write_text(text)
+    out, err = run(command, status)
+    assert out == ""
+    assert err.startswith("padwise: error: ")
+    assert err.count("\n") == 1
+    assert message in err
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("command", ["inspect rows.parquet", "pack rows.parquet out --length 999"])
+def test_neither_command_imports_torch(run, command):
+    python = [sys.executable, "-X", "importtime", "-m", "padwise"]
+    result = subprocess.run([*python, *command.split()], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "pyarrow" in imported
+    assert not imported & {"torch", "datasets", "transformers", "matplotlib"}
+
+
+def test_the_installed_command(run):
+    script = Path(sys.executable).with_name("padwise")
+    result = subprocess.run([script, "inspect", "absent"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.count("\n") == 1
