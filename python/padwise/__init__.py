@@ -1,5 +1,8 @@
 """Padded tensors straight from Arrow lists."""
 
+import importlib as _importlib
+import types as _types
+
 from padwise._batch import Batch
 from padwise._collator import Collator, pad_batch
 from padwise._dataset import Dataset
@@ -20,3 +23,10 @@ __all__ = [
     "Stream",
     "pad_batch",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    """The integrations load on first use, since they need optional packages."""
+    if name in ("hf", "ray"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -21,8 +21,9 @@ OFFSET_MAPPING = "offset_mapping"
 LABELS = "labels"
 LABEL_ALIASES = ("label", "label_ids")
 SEQ_LENGTHS = "seq_lengths"
+COMPLETION_MASK = "completion_mask"
 #: Under a causal objective, a token is a target only where these are not 0.
-TARGET_GATES = ("completion_mask", "assistant_masks")
+TARGET_GATES = (COMPLETION_MASK, "assistant_masks")
 #: Models index with these, so whole-number floats in them are taken as integers.
 INDEX_COMPANIONS = (TOKEN_TYPE_IDS, POSITION_IDS)
 
@@ -31,6 +32,12 @@ CU_SEQ_LENS = ("cu_seq_lens_q", "cu_seq_lens_k")
 MAX_LENGTHS = ("max_length_q", "max_length_k")
 SEQ_IDX = "seq_idx"
 USE_CACHE = "use_cache"
+
+# What only the stock collators of transformers and TRL know.
+DECODER_INPUT_IDS = "decoder_input_ids"
+PROMPT_IDS = "prompt_ids"
+COMPLETION_IDS = ("chosen_ids", "rejected_ids")
+REFERENCE_LOGPS = ("ref_chosen_logps", "ref_rejected_logps")
 
 _COMPANIONS = (
     ATTENTION_MASK,
@@ -189,7 +196,7 @@ def _column(leaf: Leaf, key: Path, found: Mapping[Path, Leaf]) -> Column:
     if leaf.kind == "null" and (name.endswith(INPUT_IDS) or companion):
         leaf = Leaf.of(leaf.path, pa.list_(pa.null()))
     elif leaf.kind == "null" and _is_labels(name):
-        leaf = Leaf.of(leaf.path, pa.int64())
+        return Column(leaf, key, "stacked")
     column = Column(leaf, key, "values")
     if not leaf.is_numeric:
         return replace(column, role="objects")

@@ -1,0 +1,76 @@
+"""Finds the converted form of a stock collator."""
+
+import dataclasses
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from padwise._collator import Collator
+from padwise.hf import _padded, _trl, _unpadded
+from padwise.hf._converted import Converted
+
+_TRANSFORMERS = "transformers.data.data_collator"
+
+_CLASSES: dict[tuple[str, str], type[Converted]] = {
+    (_TRANSFORMERS, "DefaultDataCollator"): _unpadded.Default,
+    (_TRANSFORMERS, "DataCollatorWithFlattening"): _unpadded.WithFlattening,
+    (_TRANSFORMERS, "DataCollatorWithPadding"): _padded.WithPadding,
+    (_TRANSFORMERS, "DataCollatorForSeq2Seq"): _padded.ForSeq2Seq,
+    (_TRANSFORMERS, "DataCollatorForTokenClassification"): _padded.ForTokenClassification,
+    (_TRANSFORMERS, "DataCollatorForLanguageModeling"): _padded.ForLanguageModeling,
+    (_TRANSFORMERS, "DataCollatorForMultipleChoice"): _padded.ForMultipleChoice,
+    ("trl.trainer.sft_trainer", "DataCollatorForLanguageModeling"): _trl.ForSupervision,
+    ("trl.trainer.dpo_trainer", "DataCollatorForPreference"): _trl.ForPreference,
+}
+#: The default collator also comes as functions. With each, the tensors that it returns.
+_FUNCTIONS = {
+    "default_data_collator": "pt",
+    "torch_default_data_collator": "pt",
+    "numpy_default_data_collator": "np",
+}
+
+
+def convert(collator: Any) -> Collator:
+    """A `collate_fn` that gives the batches of a stock collator of `transformers` or TRL.
+
+    It reads the settings of `collator` and its tokenizer now, and does not follow later changes.
+
+    Raises:
+        TypeError: If `collator` is of any other class, a subclass included.
+    """
+    for name, return_tensors in _FUNCTIONS.items():
+        if collator is _loaded(_TRANSFORMERS, name):
+            return _unpadded.Default(SimpleNamespace(return_tensors=return_tensors))
+    for (module, name), converted in _CLASSES.items():
+        if type(collator) is _loaded(module, name):
+            _check_is_plain(collator, converted)
+            return converted(collator)
+    kind = type(collator)
+    described = getattr(collator, "__qualname__", kind.__qualname__)
+    for base in kind.__mro__[1:]:
+        if (base.__module__, base.__name__) in _CLASSES:
+            raise TypeError(
+                f"cannot convert {described}: as a subclass of {base.__name__}, it may build "
+                "other batches; use the stock class, or padwise.Collator"
+            )
+    known = ", ".join(dict.fromkeys(name for _, name in _CLASSES))
+    raise TypeError(f"cannot convert {described}; the stock collators that can be are: {known}")
+
+
+def _loaded(module: str, name: str) -> object:
+    """Imports nothing: a collator's module is loaded already, and TRL may not be installed."""
+    return getattr(sys.modules.get(module), name, NotImplemented)
+
+
+def _check_is_plain(collator: Any, converted: type[Converted]) -> None:
+    """Another release's options, or a replaced method, would change batches unnoticed."""
+    kind, known = type(collator), (*converted.settings, "return_tensors")
+    for field in dataclasses.fields(collator):
+        if field.name not in known:
+            raise TypeError(
+                f"cannot convert this release's {kind.__name__}: "
+                f"padwise does not know its option {field.name!r}"
+            )
+    for name in vars(collator):
+        if name not in known and callable(getattr(kind, name, None)):
+            raise TypeError(f"cannot convert a {kind.__name__} whose {name}() has been replaced")

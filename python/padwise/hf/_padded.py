@@ -1,0 +1,278 @@
+"""The collators of `transformers` that are built on `tokenizer.pad`."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, ClassVar, SupportsIndex, Unpack
+
+import numpy as np
+
+from padwise import _arguments
+from padwise._batch import Batch
+from padwise._columns import (
+    ATTENTION_MASK,
+    DECODER_INPUT_IDS,
+    IGNORED_LABEL,
+    INPUT_IDS,
+    LABEL_ALIASES,
+    LABELS,
+    OFFSET_MAPPING,
+    SPECIAL_TOKENS_MASK,
+    TOKEN_TYPE_IDS,
+)
+from padwise._errors import DataError
+from padwise._masking import MaskedLM
+from padwise._options import Keywords
+from padwise._recipe import Group
+from padwise._view import View
+from padwise.hf._converted import Converted, Layout, Padding
+
+_LABEL = LABEL_ALIASES[0]
+
+
+class _TokenizerPadded(Converted):
+    """Pads the ids and the three columns that `tokenizer.pad` knows, and stacks all others."""
+
+    settings: ClassVar[tuple[str, ...]] = (
+        "tokenizer",
+        "padding",
+        "max_length",
+        "pad_to_multiple_of",
+    )
+
+    def __init__(self, stock: Any, **options: Unpack[Keywords]) -> None:
+        from transformers.tokenization_utils_base import LARGE_INTEGER
+
+        tokenizer = stock.tokenizer
+        _check_pads_plainly(tokenizer)
+        super().__init__(stock, **options)
+        self._ids = tokenizer.model_input_names[0]
+        self._has_mask = ATTENTION_MASK in tokenizer.model_input_names
+        self._pad_id, self._pad_type = tokenizer.pad_token_id, tokenizer.pad_token_type_id
+        self._multiple = _arguments.optional_integer(
+            "pad_to_multiple_of", stock.pad_to_multiple_of, 1
+        )
+        self._strategy = _strategy(getattr(stock, "padding", True))
+        if self._strategy == "longest":
+            self._padding = self._pad_to(None)
+        elif self._strategy == "max_length" and stock.max_length is not None:
+            self._padding = self._pad_to(stock.max_length)
+        elif self._strategy == "max_length" and tokenizer.model_max_length <= LARGE_INTEGER:
+            self._padding = self._pad_to(tokenizer.model_max_length)
+        if self._padding and self._pad_id is None:
+            raise ValueError(
+                f"{type(stock).__name__} needs a tokenizer with a pad token; "
+                "tokenizer.pad_token = tokenizer.eos_token gives it one"
+            )
+
+    def _pad_to(self, max_length: int | None) -> Padding:
+        """Rows may be longer than `max_length`, if the next multiple has room for them."""
+        padding = {"side": self._options.padding_side, "multiple": self._multiple}
+        if max_length is None:
+            return padding
+        width = _arguments.integer("max_length", max_length)
+        width += -width % (self._multiple or 1)
+        return {**padding, "max_length": width, "to_max_length": True}
+
+    def _pad(self, layout: Layout, without: Collection[str | None] = (), depth: int = 1) -> Group:
+        group = layout.group(self._padding)
+        layout.copy(group, self._ids, depth=depth, pad=self._pad_id or 0)
+        pads = {TOKEN_TYPE_IDS: self._pad_type, SPECIAL_TOKENS_MASK: 1}
+        if self._has_mask:
+            pads[ATTENTION_MASK] = 0
+        for name in layout.found:
+            if name in without or name == self._ids:
+                continue
+            if name in pads and self._padding:
+                layout.copy(group, name, depth=depth, pad=pads[name])
+            else:
+                layout.stack(name)
+        if self._has_mask and ATTENTION_MASK not in layout.found:
+            layout.output(group, (ATTENTION_MASK,), {"mask": 0}, "int64")
+        return group
+
+
+def _check_pads_plainly(tokenizer: Any) -> None:
+    from transformers import PreTrainedTokenizerBase
+
+    for name in ("pad", "_pad"):
+        method = getattr(getattr(tokenizer, name, None), "__func__", None)
+        if method is not getattr(PreTrainedTokenizerBase, name):
+            raise TypeError(
+                f"cannot convert a collator over {type(tokenizer).__name__}, "
+                "which pads by rules of its own"
+            )
+
+
+def _strategy(padding: Any) -> str:
+    from transformers.utils import PaddingStrategy
+
+    if isinstance(padding, bool):
+        return "longest" if padding else "do_not_pad"
+    return str(PaddingStrategy(padding).value)
+
+
+def _label_name(names: Collection[str]) -> str | None:
+    return next((name for name in (_LABEL, LABELS) if name in names), None)
+
+
+class WithPadding(_TokenizerPadded):
+    def _lay_out(self, layout: Layout) -> None:
+        self._pad(layout)
+
+    def _finish(self, batch: Batch) -> None:
+        for alias in LABEL_ALIASES:
+            if alias in batch:
+                batch[LABELS] = batch.pop(alias)
+
+
+class ForTokenClassification(_TokenizerPadded):
+    settings = (*_TokenizerPadded.settings, "label_pad_token_id")
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        self._label_pad = stock.label_pad_token_id
+
+    def _lay_out(self, layout: Layout) -> None:
+        name = _label_name(layout.found)
+        self._pad(layout, without=[name])
+        if name:
+            # A grid of their own, because a row may have fewer labels than tokens.
+            group = layout.group(self._padding or {"side": self._options.padding_side})
+            layout.copy(group, name, depth=1, dtype="int64", pad=self._label_pad)
+
+    def _finish(self, batch: Batch) -> None:
+        name = _label_name(batch)
+        if name is None or (missing := batch[self._ids].shape[1] - batch[name].shape[1]) == 0:
+            return
+        if missing < 0:
+            raise DataError(f"column {name!r} has a row that is longer than any in {self._ids!r}")
+        sides = (missing, 0) if self._options.padding_side == "left" else (0, missing)
+        labels = np.pad(np.asarray(batch[name]), [(0, 0), sides], constant_values=self._label_pad)
+        batch[name] = self._as_output(labels)
+
+
+class ForSeq2Seq(_TokenizerPadded):
+    settings = (*_TokenizerPadded.settings, "label_pad_token_id", "model")
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock)
+        self._label_pad = stock.label_pad_token_id
+        # Other models are let go, so that workers do not get a copy.
+        shifts = hasattr(stock.model, "prepare_decoder_input_ids_from_labels")
+        self._model = stock.model if shifts else None
+        # Unlike the ids, labels never fall back on the tokenizer's limit.
+        width = stock.max_length if self._strategy == "max_length" else None
+        self._label_padding = None if self._strategy == "do_not_pad" else self._pad_to(width)
+
+    def _lay_out(self, layout: Layout) -> None:
+        name = _label_name(layout.found)
+        self._pad(layout, without=[name, LABELS])
+        if name and name not in layout.unset:
+            group = layout.group(self._label_padding)
+            layout.copy(group, name, to=LABELS, depth=1, dtype="int64", pad=self._label_pad)
+
+    def _finish(self, batch: Batch) -> None:
+        labels = batch.setdefault(LABELS, None)
+        if labels is not None and self._model is not None:
+            shift = self._model.prepare_decoder_input_ids_from_labels
+            batch[DECODER_INPUT_IDS] = shift(labels=labels)
+
+
+class ForMultipleChoice(_TokenizerPadded):
+    supports_numpy = False
+
+    def _lay_out(self, layout: Layout) -> None:
+        name = _label_name(layout.found) or LABELS
+        self._pad(layout, without=[name, LABELS], depth=2)
+        layout.stack(name, to=LABELS, dtype="int64")
+
+    def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
+        positions = view.positions(indices)
+        batch = super()._run(view, positions, seed)
+        # The core would make up the missing choices out of padding.
+        rows = view.select(positions)
+        choices = rows.lengths(view.columns[(self._ids,)])
+        if len(odd := np.flatnonzero(choices != choices[:1])):
+            row = view.describe(int(view.source_rows(positions)[odd[0]]))
+            raise DataError(
+                f"column {self._ids!r}, {row}: has {choices[odd[0]]} choices, "
+                f"but the first row of its batch has {choices[0]}"
+            )
+        return batch
+
+    def _finish(self, batch: Batch) -> None:
+        outer = batch[self._ids].shape[:2]
+        for name, tensor in batch.items():
+            if name != LABELS and tensor.shape[:2] != outer:
+                raise DataError(f"column {name!r} needs a value for each choice; remove it")
+            if name != LABELS and tensor.ndim != 3:
+                batch[name] = tensor.reshape(*outer, -1)
+
+
+class ForLanguageModeling(_TokenizerPadded):
+    settings = (
+        "tokenizer",
+        "mlm",
+        "whole_word_mask",
+        "mlm_probability",
+        "mask_replace_prob",
+        "random_replace_prob",
+        "pad_to_multiple_of",
+        "seed",
+    )
+
+    def __init__(self, stock: Any) -> None:
+        objective = None
+        if stock.mlm:
+            objective = MaskedLM(
+                stock.mlm_probability,
+                mask_replace_prob=stock.mask_replace_prob,
+                random_replace_prob=stock.random_replace_prob,
+                seed=stock.seed,
+            )
+        super().__init__(stock, objective=objective)
+        self._whole_word = stock.whole_word_mask
+        # Fewer than MaskedLM spares: added tokens count only if the tokenizer lists them here.
+        self._special_ids = list(stock.tokenizer.all_special_ids)
+
+    def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
+        if not (isinstance(data, list) and data and _is_bare_row(data[0])):
+            return super()._run_on(data, indices)
+        batch = super()._run_on({INPUT_IDS: data}, indices)
+        batch.pop(ATTENTION_MASK, None)
+        return batch
+
+    def _lay_out(self, layout: Layout) -> None:
+        group = self._pad(layout, without=[LABELS, SPECIAL_TOKENS_MASK, OFFSET_MAPPING])
+        objective, vocabulary = self._options.objective, self._options.vocabulary
+        if not isinstance(objective, MaskedLM) or vocabulary is None:
+            layout.output(group, (LABELS,), {"values": 0}, "int64", IGNORED_LABEL)
+            return
+        # A stored mask replaces the ids as the test for special tokens.
+        has_mask = SPECIAL_TOKENS_MASK in layout.found
+        words = None
+        if self._whole_word:
+            offsets = layout.read(group, OFFSET_MAPPING, 2, features=(2,))
+            words = {"starts": [], "offsets_input": offsets, "split_overlaps": True}
+        group.masking = {
+            "ids_output": 0,
+            "labels_output": layout.output(group, (LABELS,), "blank", "int64", IGNORED_LABEL),
+            "probability": float(objective.probability),
+            "mask_share": float(objective.mask_replace_prob),
+            "random_share": float(objective.random_replace_prob),
+            "mask_id": vocabulary.mask_id,
+            "vocabulary": vocabulary.size,
+            "special_ids": [] if has_mask else self._special_ids,
+            "special_input": layout.read(group, SPECIAL_TOKENS_MASK, 1) if has_mask else None,
+            "words": words,
+        }
+
+    def _finish(self, batch: Batch) -> None:
+        if self._options.objective is None:
+            # Real tokens too: an end-of-text token that doubles as padding is never a target.
+            labels = np.asarray(batch[LABELS])
+            np.copyto(labels, IGNORED_LABEL, where=labels == self._pad_id)
+
+
+def _is_bare_row(row: object) -> bool:
+    """Whether `row` is a sequence of ids, and not a dict that holds one."""
+    return isinstance(row, list | tuple) or getattr(row, "ndim", 0) == 1

@@ -1,0 +1,194 @@
+"""`speed_up`. The only module that uses private parts of `transformers.Trainer`.
+
+A trainer makes every `DataLoader` in `_get_dataloader`, so that is all that is replaced. Its
+datasets and its collator stay what they were, for TRL, callbacks and model cards to use.
+"""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from padwise import _columns, _datasets
+from padwise._collator import Collator
+from padwise._dataset import Dataset
+from padwise._schema import Leaf
+from padwise.hf._convert import convert
+
+Trainer = TypeVar("Trainer")
+
+#: A trainer that overrides one of these loads its data in a way that is not known here.
+_LOADING_METHODS = (
+    "get_train_dataloader",
+    "get_eval_dataloader",
+    "get_test_dataloader",
+    "_get_dataloader",
+    "_get_train_sampler",
+    "_get_eval_sampler",
+    "_get_collator_with_removed_columns",
+)
+_SAMPLING_BY_LENGTH = ("group_by_length", "batch_rebalance")
+
+
+def speed_up(trainer: Trainer) -> Trainer:
+    """Makes a `Trainer` fetch and collate on the Arrow path, with the same batches, and returns it.
+
+    This also holds for datasets that are passed to `evaluate` or `predict` later.
+
+    Raises:
+        TypeError: If the trainer, its collator or the type of a dataset is not known.
+        ValueError: If a dataset cannot be read as the trainer would, say for its transform.
+            The trainer is unchanged after either.
+    """
+    _check_loads_plainly(trainer)
+    # The trainer caches its signature when it first removes columns.
+    trial: Any = copy.copy(trainer)
+    _collator(trial)
+    evaluated = trial.eval_dataset
+    evaluated = evaluated.values() if isinstance(evaluated, dict) else [evaluated]
+    for dataset in (trial.train_dataset, *evaluated):
+        if dataset is not None:
+            _open(trial, dataset, None)
+    attributes = vars(trainer)
+    attributes["_get_dataloader"] = functools.partial(_get_dataloader, trainer)
+    attributes.pop("_eval_dataloaders", None)
+    return trainer
+
+
+def _check_loads_plainly(trainer: object) -> None:
+    import transformers
+
+    kind = type(trainer)
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"speed_up needs a transformers.Trainer, not {kind.__name__}")
+    for name in _LOADING_METHODS:
+        stock, method = getattr(transformers.Trainer, name, None), getattr(trainer, name, None)
+        if stock is None:
+            raise TypeError(f"speed_up does not know transformers {transformers.__version__}")
+        is_ours = getattr(method, "func", None) is _get_dataloader
+        if not is_ours and getattr(method, "__func__", None) is not stock:
+            raise TypeError(
+                f"cannot speed up {kind.__name__}, which loads data with its own {name}(); "
+                "use padwise.Dataset and padwise.hf.convert there"
+            )
+
+
+def _get_dataloader(
+    trainer: Any,
+    dataset: Any,
+    description: str,
+    batch_size: int,
+    sampler_fn: Callable[[Any], Any] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    stock = collator = trainer.data_collator
+    try:
+        rows, dataset, collator = _open(trainer, dataset, description)
+    except (TypeError, ValueError) as error:
+        # Something that came after `speed_up`. The trainer may still be able to use it.
+        warnings.warn(
+            f"padwise leaves the {description.lower()} set on the slow path: {error}", stacklevel=3
+        )
+    else:
+        if sampler_fn is not None and _samples_by_length(trainer.args):
+            sampler_fn = functools.partial(_sampler, trainer, sampler_fn, rows)
+    trainer.data_collator = collator
+    try:
+        return type(trainer)._get_dataloader(
+            trainer, dataset, description, batch_size, sampler_fn, *args, **kwargs
+        )
+    finally:
+        trainer.data_collator = stock
+
+
+def _collator(trainer: Any) -> Collator:
+    collator = trainer.data_collator
+    return collator if isinstance(collator, Collator) else convert(collator)
+
+
+def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dataset, Collator]:
+    """The dataset as the trainer would use it, the same on the Arrow path, and its collator."""
+    collator = _collator(trainer)
+    if isinstance(dataset, Dataset):
+        rows = fast = dataset
+    elif _datasets.is_a(dataset, "Dataset"):
+        rows = trainer._remove_unused_columns(dataset, description=description)
+        fast = Dataset(rows)
+        _check_format(rows.format)
+        if collator is trainer.data_collator:
+            _warn_of_removed(set(dataset.column_names) - set(rows.column_names), collator)
+    else:
+        raise TypeError(
+            f"speed_up needs a datasets.Dataset or a padwise.Dataset, not {type(dataset).__name__}"
+        )
+    if collator is not trainer.data_collator:
+        _try_out(collator, fast, getattr(trainer.data_collator, "padding", None) == "max_length")
+    return rows, fast, collator
+
+
+def _check_format(form: Mapping[str, Any]) -> None:
+    if form["type"] not in (None, "torch", "numpy") or form["format_kwargs"]:
+        raise ValueError(
+            f"the dataset's format ({form['type']}, {form['format_kwargs']}) changes its rows; "
+            "remove it with .with_format(None)"
+        )
+
+
+def _warn_of_removed(removed: set[str], collator: Collator) -> None:
+    gates = _columns.TARGET_GATES if collator._options.objective == "causal" else ()
+    if needed := sorted(removed & {_columns.SEQ_LENGTHS, *gates}):
+        warnings.warn(
+            f"the trainer removes {', '.join(map(repr, needed))} before the Collator can use it; "
+            "give the trainer padwise.Dataset(dataset), or set remove_unused_columns=False",
+            stacklevel=4,
+        )
+
+
+def _try_out(collator: Collator, dataset: Dataset, has_fixed_width: bool) -> None:
+    """Raises now what would be raised in the middle of training, where that is cheap to know."""
+    view = dataset._view
+    collator._recipe(view)
+    if has_fixed_width and len(view):
+        # In a batch of its own, the stock collator lets a row exceed the width.
+        for column in view.columns.values():
+            if column.role in ("tokens", "labels"):
+                collator._collate(dataset, view.token_counts(column).argmax(keepdims=True), seed=0)
+
+
+def _samples_by_length(args: Any) -> bool:
+    strategy = getattr(args, "train_sampling_strategy", None)
+    return strategy in _SAMPLING_BY_LENGTH or bool(getattr(args, "group_by_length", False))
+
+
+def _sampler(trainer: Any, sampler_fn: Callable[[Any], Any], rows: Any, fast: Dataset) -> Any:
+    """The trainer's own sampler, made without the pass over all rows that measures them."""
+    processor, stored = trainer.processing_class, trainer.args.length_column_name
+    ids = _columns.INPUT_IDS if processor is None else processor.model_input_names[0]
+    leaves = {field.name: Leaf.of((field.name,), field.type) for field in fast.schema}
+    if rows is not fast and stored in leaves:
+        if leaves[stored].kind != "int" or leaves[stored].depth:
+            return sampler_fn(rows)
+        lengths = Dataset(fast, columns=[stored]).to_arrow()[stored].to_numpy()
+    elif ids in leaves:
+        lengths = fast.lengths(ids)
+    else:
+        return sampler_fn(rows)
+    return sampler_fn(_Lengths(ids, lengths.tolist()))
+
+
+class _Lengths:
+    """Stands in for a dataset, to a sampler that asks only for `len(row[column])`."""
+
+    def __init__(self, column: str, lengths: Sequence[int]) -> None:
+        self._column, self._lengths = column, lengths
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __getitem__(self, index: int) -> dict[str, range]:
+        return {self._column: range(self._lengths[index])}
+
+    def __iter__(self) -> Iterator[dict[str, range]]:
+        return ({self._column: range(length)} for length in self._lengths)
