@@ -67,11 +67,13 @@ pub fn best_fit<'py>(
     length: NonZeroUsize,
     overflow: Any,
     seed: u64,
+    column: &str,
     describer: Any,
 ) -> PyResult<Arrays<'py>> {
     let (py, lengths, overflow) = (lengths.py(), lengths.as_slice()?, depythonize(&overflow)?);
     let packing = py.detach(|| core::best_fit(lengths, length, overflow, seed));
-    Ok(arrays(py, packing.map_err(|it| raise_in(&describer, it))?))
+    let packing = packing.map_err(|error| raise_in(&describer, error.in_column(column)))?;
+    Ok(arrays(py, packing))
 }
 
 fn arrays(py: Python<'_>, packing: Packing) -> Arrays<'_> {

@@ -1,9 +1,11 @@
 //! The one kernel: carries out plans, writing each value once.
 
+use bytemuck::cast_slice_mut;
 use multiversion::multiversion;
 
 use crate::number::{Element, with_element};
 use crate::plan::{Plan, Source, Span};
+use crate::second_thread::share;
 use crate::values::{Values, with_numbers};
 use crate::{Error, Fault, Number, Result, Tensor};
 
@@ -11,36 +13,86 @@ use crate::{Error, Fault, Number, Result, Tensor};
 const PREFETCH_SPANS: usize = 4;
 /// How much of a span to ask for. The hardware follows a longer one by itself.
 const PREFETCH_BYTES: usize = 1024;
+/// Batches from this size on are shared with the second thread.
+const SHARED_BYTES: usize = 1 << 20;
+/// How much of such a batch a thread takes at a time.
+const PART_BYTES: usize = 128 << 10;
+
+/// A stretch of one output, which starts at element `start`, and the spans in it.
+struct Part<'a> {
+    plan: &'a Plan<'a>,
+    spans: &'a [Span<'a>],
+    start: usize,
+    out: &'a mut [u8],
+}
 
 pub(crate) fn fill(plans: &[Plan]) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::with_capacity(plans.len());
     for plan in plans {
-        let mut tensor = Tensor::new(plan)?;
-        with_element!(plan.dtype, T => write::<T>(plan, tensor.elements_mut()))
-            .map_err(|error| error.in_column(plan.column))?;
-        tensors.push(tensor);
+        tensors.push(Tensor::new(plan)?);
+    }
+    let mut wholes = plans.iter().zip(&mut tensors).map(|(plan, tensor)| Part {
+        plan,
+        spans: &plan.spans,
+        start: 0,
+        out: tensor.elements_mut(),
+    });
+    if plans.iter().map(Plan::bytes).sum::<usize>() < SHARED_BYTES {
+        wholes.try_for_each(Part::write)?;
+    } else {
+        share(wholes.flat_map(Part::split).collect(), Part::write)?;
     }
     Ok(tensors)
 }
 
+impl<'a> Part<'a> {
+    /// Cuts between spans, about every `PART_BYTES`.
+    fn split(mut self) -> Vec<Self> {
+        let (size, mut parts) = (self.plan.dtype.size(), Vec::new());
+        loop {
+            let count = (self.spans).partition_point(|it| it.at < self.start + PART_BYTES / size);
+            let Some(next) = self.spans.get(count) else {
+                parts.push(self);
+                return parts;
+            };
+            let (out, rest) = self.out.split_at_mut((next.at - self.start) * size);
+            let (spans, later) = self.spans.split_at(count);
+            parts.push(Self { spans, out, ..self });
+            (self.spans, self.start, self.out) = (later, next.at, rest);
+        }
+    }
+
+    fn write(self) -> Result<()> {
+        let Self {
+            plan,
+            spans,
+            start,
+            out,
+        } = self;
+        with_element!(plan.dtype, T => write::<T>(plan, spans, start, cast_slice_mut(out)))
+            .map_err(|error| error.in_column(plan.column))
+    }
+}
+
 #[multiversion(targets("x86_64+avx2"))]
-fn write<T: Element>(plan: &Plan, out: &mut [T]) -> Result<()> {
+fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -> Result<()> {
     let (pad, true) = T::exactly(plan.pad) else {
         let (value, dtype) = (plan.pad, plan.dtype);
         return Err(Fault::DoesNotFit { value, dtype }.into());
     };
-    let spans = &plan.spans;
     spans.iter().take(PREFETCH_SPANS).for_each(prefetch);
     let mut written = 0;
     for (index, span) in spans.iter().enumerate() {
         if let Some(ahead) = spans.get(index + PREFETCH_SPANS) {
             prefetch(ahead);
         }
-        out[written..span.at].fill(pad);
-        let target = &mut out[span.range()];
+        let at = span.at - start;
+        out[written..at].fill(pad);
+        written = at + span.len;
+        let target = &mut out[at..written];
         let fits = match span.source {
-            Source::Stored(values, start) => {
-                with_numbers!(values, start..start + span.len, numbers => convert(numbers, target))
+            Source::Stored(values, first) => {
+                with_numbers!(values, first..first + span.len, numbers => convert(numbers, target))
             }
             Source::Constant(value) => {
                 let (value, fits) = T::exactly(value);
@@ -55,7 +107,6 @@ fn write<T: Element>(plan: &Plan, out: &mut [T]) -> Result<()> {
         if !fits {
             return Err(misfit::<T>(plan, span));
         }
-        written = span.range().end;
     }
     out[written..].fill(pad);
     Ok(())

@@ -25,6 +25,7 @@ mod plan;
 mod pool;
 mod random;
 pub mod recipe;
+mod second_thread;
 mod tensor;
 mod values;
 mod view;

@@ -3,7 +3,7 @@
 use crate::number::Element;
 use crate::plan::Span;
 use crate::random::Random;
-use crate::recipe::Masking;
+use crate::recipe::{Masking, Words};
 use crate::{DType, Fault, Number, Result, Tensor};
 
 /// Chooses among the tokens in `maskable`, moves them to `labels`, and hides them in `ids`.
@@ -52,9 +52,9 @@ impl Masker<'_> {
         for span in self.maskable {
             let (mut at, end) = (span.at, span.range().end);
             while at < end {
-                let word_end = if masking.words.is_some() {
+                let word_end = if let Some(words) = &masking.words {
                     let breaks = |&next: &usize| {
-                        self.starts_word(next, ids[next].into()) || is_special(ids[next - 1])
+                        self.starts_word(words, next, ids[next].into()) || is_special(ids[next - 1])
                     };
                     (at + 1..end).find(breaks).unwrap_or(end)
                 } else {
@@ -79,15 +79,14 @@ impl Masker<'_> {
         Ok(())
     }
 
-    fn starts_word(&self, token: usize, id: i64) -> bool {
-        let starts = self.masking.words.as_ref().map(|words| &words.starts);
-        let marked = starts.and_then(|starts| starts.get(usize::try_from(id).ok()?));
-        // Tokens that are bytes of one character overlap, so only a gap or a step back counts.
+    fn starts_word(&self, words: &Words, token: usize, id: i64) -> bool {
+        let marked = usize::try_from(id).is_ok_and(|id| words.starts.get(id) == Some(&true));
         let detached = |offsets: &[[i64; 2]]| {
             let [start, end] = offsets[token - 1];
-            !(start..=end).contains(&offsets[token][0])
+            let earliest = if words.split_overlaps { end } else { start };
+            !(earliest..=end).contains(&offsets[token][0])
         };
-        marked == Some(&true) || self.offsets.is_some_and(detached)
+        marked || self.offsets.is_some_and(detached)
     }
 
     fn disguise<T: Element>(&self, id: T, random: &mut Random) -> Result<T> {

@@ -97,7 +97,7 @@ pub fn best_fit(
     offsets.push(0);
     // To save memory, each entry names the pack's shape until it is replaced by its size.
     for size in &mut sizes {
-        let mut shape = &shapes[std::mem::take(size) as usize];
+        let (first, mut shape) = (rows.len(), &shapes[std::mem::take(size) as usize]);
         while shape.copies > 0 {
             for piece in pieces.take(shape.len, shape.copies) {
                 rows.push(pieces.rows[piece].into());
@@ -106,6 +106,9 @@ pub fn best_fit(
             *size += (shape.len * shape.copies) as i64;
             shape = &shapes[shape.parent];
         }
+        // A shape lists its pieces from the last that was added.
+        rows[first..].reverse();
+        starts.get_mut(first..).unwrap_or_default().reverse();
         offsets.push(rows.len() as i64);
     }
     Ok(Packing {

@@ -170,4 +170,7 @@ pub struct Words {
     pub starts: Vec<bool>,
     /// An input of character ranges. A token that does not touch the one before starts a word.
     pub offsets_input: Option<usize>,
+    /// Whether one that overlaps the one before does too, as the bytes of one character do.
+    #[serde(default)]
+    pub split_overlaps: bool,
 }

@@ -1,0 +1,153 @@
+//! One more thread for large batches, since one core cannot saturate memory.
+//!
+//! The caller never waits for it to start, so a busy machine costs nothing. That, and working
+//! after a fork, is what a thread pool such as rayon's would not give.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread};
+
+use crate::Result;
+
+type Work<'a> = &'a (dyn Fn() + Sync);
+
+/// Locked by the one caller that has the thread's help. If a fork happens meanwhile, it stays
+/// locked in the child, which then works alone.
+static HELPER: Mutex<Option<Helper>> = Mutex::new(None);
+
+struct Helper {
+    /// A forked child inherits this struct but not the thread.
+    process: u32,
+    /// `None` where there is one core, or no thread could be started.
+    thread: Option<Thread>,
+    /// The thread keeps this locked for as long as it runs the work.
+    offer: Arc<Mutex<Option<Work<'static>>>>,
+}
+
+/// Calls `work` on every item, on one or two threads, and returns the error of the first that fails.
+pub(crate) fn share<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+    let left = Mutex::new(items.len());
+    let items = Mutex::new(items.into_iter().enumerate());
+    let errors = Mutex::new(Vec::new());
+    let next = || lock(&items).next();
+    with_help(&|| {
+        while let Some((index, item)) = next() {
+            if let Err(error) = work(item) {
+                lock(&errors).push((index, error));
+            }
+            *lock(&left) -= 1;
+        }
+    });
+    assert_eq!(*lock(&left), 0, "the second thread panicked");
+    let first = lock(&errors).drain(..).min_by_key(|(index, _)| *index);
+    first.map_or(Ok(()), |(_, error)| Err(error))
+}
+
+/// Runs `work` here, and on the second thread too if that gets to it in time.
+fn with_help(work: Work) {
+    let Ok(mut helper) = HELPER.try_lock() else {
+        return work();
+    };
+    let process = std::process::id();
+    // The parent's thread may have held its lock, so what was inherited is not even dropped.
+    std::mem::forget(helper.take_if(|helper| helper.process != process));
+    let Helper { thread, offer, .. } = helper.get_or_insert_with(|| Helper::start(process));
+    let Some(thread) = thread else {
+        return work();
+    };
+    let _withdraw = Withdraw(offer);
+    #[allow(unsafe_code)]
+    // SAFETY: only the lifetime changes. The thread uses the reference only while it holds the lock
+    // on `offer`, and `_withdraw` takes that lock and clears it before this function returns or
+    // unwinds.
+    let offered = unsafe { std::mem::transmute::<Work, Work<'static>>(work) };
+    *lock(offer) = Some(offered);
+    thread.unpark();
+    work();
+}
+
+struct Withdraw<'a>(&'a Mutex<Option<Work<'static>>>);
+
+impl Drop for Withdraw<'_> {
+    fn drop(&mut self) {
+        // The thread is on its last item, which takes less time than falling asleep would.
+        let soon = (0..2000).find_map(|_| {
+            self.0
+                .try_lock()
+                .inspect_err(|_| std::hint::spin_loop())
+                .ok()
+        });
+        *soon.unwrap_or_else(|| lock(self.0)) = None;
+    }
+}
+
+impl Helper {
+    fn start(process: u32) -> Self {
+        let offer = Arc::new(Mutex::new(None::<Work>));
+        let offers = Arc::clone(&offer);
+        let serve = move || {
+            loop {
+                thread::park();
+                let mut offer = lock(&offers);
+                if let Some(work) = offer.take() {
+                    // `share` notices the unfinished item.
+                    let _ = catch_unwind(AssertUnwindSafe(work));
+                }
+            }
+        };
+        let has_cores = thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+        let builder = thread::Builder::new().name("padwise-fill".to_owned());
+        let handle = has_cores.then(|| builder.spawn(serve).ok()).flatten();
+        Self {
+            process,
+            thread: handle.map(|handle| handle.thread().clone()),
+            offer,
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Fault;
+
+    #[test]
+    fn concurrent_callers_each_get_all_items_done_once() {
+        let call = || {
+            for _ in 0..200 {
+                let mut counts = [0; 64];
+                let add = |count: &mut i32| {
+                    *count += 1;
+                    thread::yield_now();
+                    Ok(())
+                };
+                share(counts.iter_mut().collect(), add).unwrap();
+                assert_eq!(counts, [1; 64]);
+            }
+        };
+        thread::scope(|scope| [scope.spawn(call), scope.spawn(call)].len());
+    }
+
+    #[test]
+    fn the_first_error_wins() {
+        let fail = |row| {
+            if row < 7 {
+                Ok(())
+            } else {
+                Err(Fault::Null.at(row))
+            }
+        };
+        assert_eq!(share((0..500).collect(), fail).unwrap_err().row(), Some(7));
+    }
+
+    #[test]
+    fn a_panic_on_either_thread_reaches_the_caller() {
+        let work = |item| if item == 400 { panic!() } else { Ok(()) };
+        let call = || share((0..500).collect(), work);
+        assert!(catch_unwind(call).is_err());
+    }
+}

@@ -1,0 +1,180 @@
+//! Arbitrary columns and options, and what collating them must give. Shared with the fuzzer.
+
+mod column;
+mod reference;
+
+use std::num::NonZeroUsize;
+
+use arbitrary::{Arbitrary, Result, Unstructured};
+use padwise_core::recipe::{
+    Boundaries, Content, Documents, Group, Input, Output, Padding, Part, Separator, Side,
+};
+use padwise_core::{Column, DType, Fault, Number, Packs, Recipe, Value, View};
+
+use column::{Kind, Raw, Tree};
+use reference::{Grid, IGNORED, PAD, SEPARATOR};
+
+/// Collates the case that `bytes` describe, and returns whether it made a batch.
+///
+/// # Panics
+///
+/// If the core and the reference disagree, on the batch or on whether there is one.
+pub fn check(bytes: &[u8]) -> bool {
+    Case::arbitrary(&mut Unstructured::new(bytes)).is_ok_and(|case| case.check())
+}
+
+#[derive(Debug)]
+pub struct Case {
+    chunks: Vec<Raw>,
+    depth: usize,
+    features: Vec<usize>,
+    indices: Vec<usize>,
+    padding: Padding,
+    /// The length of concatenated packs, and whether a separator follows each row.
+    packs: Option<(NonZeroUsize, bool)>,
+    pad_nulls: bool,
+    narrow: bool,
+}
+
+impl Case {
+    fn arbitrary(u: &mut Unstructured) -> Result<Self> {
+        let (depth, kinds) = (u.int_in_range(1..=3)?, Kind::levels(u)?);
+        let features = match kinds[depth - 1] {
+            Kind::Fixed(size) if depth > 1 && u.arbitrary()? => vec![size],
+            _ => Vec::new(),
+        };
+        let plain = depth - features.len() == 1;
+        let side = |left| if left { Side::Left } else { Side::Right };
+        let joined = plain && u.ratio(1, 4)?;
+        let padding = Padding {
+            max_length: Option::<u8>::arbitrary(u)?.map(|it| usize::from(it % 9)),
+            to_max_length: !joined && u.arbitrary()?,
+            truncation: Option::arbitrary(u)?.map(side),
+            side: side(!joined && u.arbitrary()?),
+            multiple: Option::<u8>::arbitrary(u)?.map(|it| usize::from(it % 5 + 1)),
+            joined,
+        };
+        let length = NonZeroUsize::MIN.saturating_add(u.int_in_range(0..=9)?);
+        let packs = (plain && u.ratio(1, 3)?).then_some((length, u.arbitrary()?));
+        let (pad_nulls, narrow) = u.arbitrary()?;
+        let indices = (0..u.int_in_range(0..=5)?).map(|_| u.int_in_range(0..=30));
+        let indices = indices.collect::<Result<_>>()?;
+        let chunks = (0..u.int_in_range(1..=3)?).map(|_| Raw::arbitrary(u, &kinds[..depth], 0));
+        Ok(Self {
+            chunks: chunks.collect::<Result<_>>()?,
+            depth,
+            features,
+            indices,
+            padding,
+            packs,
+            pad_nulls,
+            narrow,
+        })
+    }
+
+    fn check(&self) -> bool {
+        let rows = self.chunks.iter().flat_map(Raw::rows).collect::<Vec<_>>();
+        let rows = match self.packs {
+            Some((length, separated)) => reference::concat(rows, length.get(), separated),
+            None => Some(rows),
+        };
+        let count = rows.as_ref().map_or(0, Vec::len);
+        let positions = self.indices.iter().filter_map(|it| it.checked_rem(count));
+        let positions: Vec<_> = positions.collect();
+        let expected = rows.and_then(|rows| {
+            let chosen: Vec<Tree> = positions.iter().map(|&it| rows[it].clone()).collect();
+            reference::collate(self, &chosen)
+        });
+        let actual = self.collate(&positions);
+        assert_eq!(
+            actual.as_ref().ok(),
+            expected.as_ref(),
+            "{actual:?} {self:?}"
+        );
+        actual.is_ok()
+    }
+
+    fn collate(&self, positions: &[usize]) -> padwise_core::Result<Vec<Grid>> {
+        let arrays: Vec<_> = self.chunks.iter().map(Raw::to_arrow).collect();
+        let lens: Vec<_> = arrays.iter().map(|array| array.len()).collect();
+        let column = Column::new("x", &arrays)?;
+        let mut view = View::new(&lens, None, None);
+        if let Some((length, separated)) = self.packs {
+            let mut lengths = padwise_core::lengths(&column, &view, 0, false)?;
+            for len in &mut lengths {
+                *len += i64::from(separated && *len > 0);
+            }
+            let packing = padwise_core::concat(&lengths, length, false, 0)?;
+            let packs = Packs {
+                offsets: packing.offsets.into(),
+                rows: packing.rows.into(),
+                starts: packing.starts.map(Into::into),
+                length: length.get(),
+                separated,
+            };
+            view = View::new(&lens, Some(packs), None);
+        }
+        let batch = padwise_core::collate(&self.recipe(), &[&column], &view, positions, 0)?;
+        let grids = batch.values.iter().map(|value| match value {
+            Value::Tensor(tensor) => Ok(Grid {
+                shape: tensor.shape().to_vec(),
+                values: match tensor.dtype() {
+                    DType::Int32 => tensor
+                        .elements::<i32>()
+                        .iter()
+                        .map(|&it| it.into())
+                        .collect(),
+                    _ => tensor.elements().to_vec(),
+                },
+            }),
+            Value::Integer(_) => Err(Fault::Corrupt("no integer was asked for").into()),
+        });
+        grids.collect()
+    }
+
+    /// Values, mask, positions and, if tokens are single values, labels.
+    fn recipe(&self) -> Recipe {
+        let output = |content, pad| Output {
+            dtype: if self.narrow {
+                DType::Int32
+            } else {
+                DType::Int64
+            },
+            pad: Number::Signed(pad),
+            content,
+        };
+        let mut outputs = vec![
+            output(Content::Values(0), PAD),
+            output(Content::Mask(0), 0),
+            output(Content::Positions(0), 0),
+        ];
+        if self.features.is_empty() {
+            let (input, gates) = (0, Vec::new());
+            outputs.push(output(Content::NextTokens { input, gates }, IGNORED));
+        }
+        let part = Part {
+            column: 0,
+            constant: None,
+        };
+        let group = Group {
+            inputs: vec![Input {
+                blocks: vec![vec![part]],
+                features: self.features.clone(),
+                separator: Separator::Value(SEPARATOR),
+            }],
+            padding: Some(self.padding),
+            stored_mask: None,
+            documents: self.padding.joined.then_some(Documents {
+                boundaries: Boundaries::Rows,
+                stored_positions: None,
+            }),
+            masking: None,
+            outputs,
+        };
+        Recipe {
+            groups: vec![group],
+            pad_nulls: self.pad_nulls,
+            max_bytes: 1 << 30,
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Collating one value at a time. `None` means that the core must refuse the batch.
+
+use padwise_core::recipe::Side;
+
+use super::Case;
+use super::column::Tree;
+
+pub const PAD: i64 = 1000;
+pub const SEPARATOR: i64 = 2000;
+pub const IGNORED: i64 = -100;
+
+#[derive(Debug, PartialEq)]
+pub struct Grid {
+    pub shape: Vec<usize>,
+    pub values: Vec<i64>,
+}
+
+#[derive(Clone)]
+struct Token {
+    values: Vec<Option<i64>>,
+    real: bool,
+    /// Whether a document starts here. Only joined rows have documents.
+    first: bool,
+}
+
+pub fn concat(rows: Vec<Tree>, length: usize, separated: bool) -> Option<Vec<Tree>> {
+    let mut tokens = Vec::new();
+    for row in rows {
+        let Tree::List(row) = row else { return None };
+        let separator = (separated && !row.is_empty()).then_some(Tree::Value(SEPARATOR));
+        tokens.extend(row.into_iter().chain(separator));
+    }
+    let packs = tokens.chunks(length).map(|pack| Tree::List(pack.to_vec()));
+    Some(packs.collect())
+}
+
+pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
+    let rules = case.padding;
+    let (mut shape, mut lists) = (vec![rows.len()], rows.to_vec());
+    for depth in 0..case.depth - 1 - case.features.len() {
+        let members = all(&lists, |list| members(case, list))?;
+        let longest = members.iter().map(Vec::len).max().unwrap_or(0);
+        let axis = case.chunks[0].fixed_size(depth).unwrap_or(longest);
+        shape.push(axis);
+        lists.clear();
+        for mut list in members {
+            list.resize(axis, Tree::List(Vec::new()));
+            lists.extend(list);
+        }
+    }
+    let mut lines = all(&lists, |list| line(case, list))?;
+    if rules.joined {
+        (shape, lines) = (vec![1], vec![lines.concat()]);
+        lines[0].iter().all(|token| token.real).then_some(())?;
+    }
+    let longest = lines.iter().map(Vec::len).max().unwrap_or(0);
+    let width = rules.max_length.filter(|_| rules.to_max_length);
+    let width = (width.unwrap_or(longest)).next_multiple_of(rules.multiple.unwrap_or(1));
+    shape.push(width);
+
+    let [mut values, mut mask, mut positions, mut labels] = [const { Vec::new() }; 4];
+    for line in lines {
+        let padding = (0..width - line.len()).map(|index| Token {
+            values: vec![None; case.features.iter().product()],
+            real: false,
+            first: rules.joined && index == 0,
+        });
+        let line: Vec<_> = match rules.side {
+            Side::Left => padding.chain(line).collect(),
+            Side::Right => line.into_iter().chain(padding).collect(),
+        };
+        let (mut position, mut follows_real) = (0, true);
+        for token in line {
+            position *= i64::from(!token.first);
+            let counts = token.real || rules.joined;
+            let is_target = token.real && follows_real && !token.first;
+            values.extend(token.values.iter().map(|value| value.unwrap_or(PAD)));
+            mask.push(token.real.into());
+            positions.push(if counts { position } else { 0 });
+            let label = token.values.first().copied().flatten();
+            labels.push(label.filter(|_| is_target).unwrap_or(IGNORED));
+            (position, follows_real) = (position + i64::from(counts), token.real);
+        }
+    }
+    if case.narrow {
+        all(&values, |&value| i32::try_from(value).ok())?;
+    }
+    let grid = |values, features: &[usize]| Grid {
+        shape: [&shape, features].concat(),
+        values,
+    };
+    let mut grids = vec![
+        grid(values, &case.features),
+        grid(mask, &[]),
+        grid(positions, &[]),
+    ];
+    grids.extend(case.features.is_empty().then(|| grid(labels, &[])));
+    Some(grids)
+}
+
+fn all<T, U>(items: &[T], convert: impl Fn(&T) -> Option<U>) -> Option<Vec<U>> {
+    items.iter().map(convert).collect()
+}
+
+fn members(case: &Case, list: &Tree) -> Option<Vec<Tree>> {
+    match list {
+        Tree::List(members) => Some(members.clone()),
+        Tree::Null if case.pad_nulls => Some(Vec::new()),
+        _ => None,
+    }
+}
+
+fn line(case: &Case, list: &Tree) -> Option<Vec<Token>> {
+    let mut tokens = all(&members(case, list)?, |tree| token(case, tree))?;
+    let extra = (tokens.len()).saturating_sub(case.padding.max_length.unwrap_or(usize::MAX));
+    match case.padding.truncation {
+        None if extra > 0 => return None,
+        Some(Side::Left) => drop(tokens.drain(..extra)),
+        _ => tokens.truncate(tokens.len() - extra),
+    }
+    if let Some(token) = tokens.first_mut() {
+        token.first = case.padding.joined;
+    }
+    Some(tokens)
+}
+
+fn token(case: &Case, tree: &Tree) -> Option<Token> {
+    let value = |tree: &Tree| match tree {
+        Tree::Value(value) => Some(Some(*value)),
+        _ => case.pad_nulls.then_some(None),
+    };
+    let values = match tree {
+        Tree::Corrupt => return None,
+        Tree::List(features) => all(features, value)?,
+        single => vec![value(single)?; case.features.iter().product()],
+    };
+    Some(Token {
+        real: !values.is_empty() && values.iter().all(Option::is_some),
+        values,
+        first: false,
+    })
+}
