@@ -1,6 +1,9 @@
 """The dict that collating returns."""
 
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
+
+from padwise import _handover
 
 
 class Batch(dict[str, Any]):
@@ -25,3 +28,6 @@ class Batch(dict[str, Any]):
             return value
 
         return Batch(move(self))
+
+
+ForkingPickler.register(Batch, _handover.reduce_batch)

@@ -1,7 +1,7 @@
 """`Collator` and `pad_batch`."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias, Unpack
 
 import numpy as np
@@ -63,7 +63,7 @@ class Collator:
     def _collate(self, dataset: _inputs.HasView, indices: Integers, seed: int | None) -> Batch:
         return self._run(dataset._view, indices, seed)
 
-    def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
+    def _run(self, view: View, indices: Any, seed: int | None = None) -> Batch:
         native, columns, draft = view.prepared.get(self._token) or self._prepare(view)
         if seed is None:
             seed = self._seeds.draw() if self._seeds else 0
@@ -112,4 +112,4 @@ def pad_batch(
     return collator(data) if indices is None else collator._run_on(data, indices)
 
 
-_cached_collator = functools.lru_cache(maxsize=32, typed=True)(Collator)
+_cached_collator: Callable[..., Collator] = functools.lru_cache(maxsize=32, typed=True)(Collator)

@@ -112,7 +112,8 @@ def row_bytes(array: pa.Array) -> Integers:
         views = np.frombuffer(array.buffers()[1], np.int32, rows * 4, array.offset * 16)
         return np.asarray(8 + views[::4].clip(0), np.int64)
     if types.is_dictionary(type) and len(array.dictionary):
-        return row_bytes(array.dictionary).take(array.indices.fill_null(0).to_numpy(), mode="clip")
+        indices = np.array(array.indices.fill_null(0), np.int64)
+        return row_bytes(array.dictionary).take(indices, mode="clip")
     each = _width(type) if types.is_primitive(type) else -(-array.nbytes // max(rows, 1))
     return np.full(rows, each, np.int64)
 

@@ -81,7 +81,7 @@ def _holds_whole_columns(mapping: Mapping[str, Any]) -> bool:
         for cells in mapping.values()
     ):
         return False
-    firsts = [next(iter(cells), []) for cells in mapping.values()]
+    firsts: list[object] = [next(iter(cells), []) for cells in mapping.values()]
     return any(first is None or hasattr(first, "__len__") for first in firsts)
 
 

@@ -156,19 +156,18 @@ def plan(view: Rows, options: PackOptions, names: Sequence[str], skip: int) -> P
             f"the rows are packed already: packing them again would lose the boundaries in "
             f"{_columns.SEQ_LENGTHS!r}; pack the original documents, or pass boundaries=False"
         )
-    lengths = document_lengths(view, options.separator)
+    main, lengths = _main(view), document_lengths(view, options.separator)
     if options.strategy == "concat":
         offsets, rows, starts, sizes = _native.concat(
             lengths, options.length, options.drop_last, skip
         )
     else:
         offsets, rows, starts, sizes = _native.best_fit(
-            lengths, options.length, options.overflow, options.seed, _Positions(view)
+            lengths, options.length, options.overflow, options.seed, main.name, _Positions(view)
         )
     tokens_in, kept = max(int(lengths.sum()) - skip, 0), int(sizes.sum())
     report = PackReport.of(len(lengths), len(sizes), tokens_in, kept, options.length)
     del lengths
-    main = _main(view)
     columns = {
         column.name: (column, column.at_separator(options.separator, main))
         for column in view.columns.values()

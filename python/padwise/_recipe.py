@@ -1,5 +1,6 @@
 """A recipe: what the core makes of a schema's columns, and how that becomes a batch."""
 
+import importlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,9 +74,7 @@ class Draft:
         paths = [key for group in self.groups for key in self._keys.get(id(group), [])]
         is_final = paths == list(self.entries) and all(len(key) == 1 for key in paths)
         is_final = is_final and not self.shapes
-        wrap = None
-        if return_tensors == "pt":
-            from torch import from_numpy as wrap
+        wrap = importlib.import_module("torch").from_numpy if return_tensors == "pt" else None
         native = _native.Recipe(spec, [key[0] for key in paths] if is_final else paths, Batch, wrap)
         return Recipe(native, tuple(self.leaves), None if is_final else self)
 
@@ -91,7 +90,7 @@ class Recipe:
         return tuple(map(view.stored, self.leaves))
 
 
-def assemble(draft: Draft, outputs: dict[Path, Any], view: View, indices: Iterable[Any]) -> Batch:
+def assemble(draft: Draft, outputs: dict[Any, Any], view: View, indices: Iterable[Any]) -> Batch:
     """Nests the core's outputs, and adds what is no tensor."""
     batch = Batch()
     for key, entry in draft.entries.items():

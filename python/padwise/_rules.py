@@ -25,7 +25,7 @@ from padwise._errors import DataError
 from padwise._masking import MaskedLM, Vocabulary
 from padwise._options import ENCODERS_LEAK, Options
 from padwise._recipe import Draft, Group, Recipe
-from padwise._schema import Path
+from padwise._schema import Leaf, Path
 from padwise._view import View
 
 T = TypeVar("T")
@@ -81,6 +81,8 @@ class Rules:
             raise DataError(f"column {main.name!r} must hold plain lists for these options")
         labels = self.columns.get((LABELS,))
         if labels and labels.role != "labels" and self.options.objective:
+            if labels.leaf.values == pa.null():
+                labels = replace(labels, leaf=Leaf.of(labels.leaf.path, pa.list_(pa.null())))
             if not (labels.leaf.is_numeric and labels.leaf.depth):
                 raise DataError(
                     f"column {labels.name!r} is no list of token labels, but the objective needs "
@@ -208,7 +210,7 @@ class Rules:
 
     def _dtype(self, column: Column) -> str:
         kind = column.leaf.kind
-        if kind == "int" or column.role in ("tokens", "labels"):
+        if kind in ("int", "null") or column.role in ("tokens", "labels"):
             return self.options.dtype
         if kind == "float" and column.companion in _columns.INDEX_COMPANIONS:
             return self.options.dtype

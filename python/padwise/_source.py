@@ -122,8 +122,10 @@ class Source:
             array = member(chunk[leaf.path[0]], leaf.path)
             if last_type is None or array.type != last_type:
                 last_type, found = array.type, Leaf.of(leaf.path, array.type)
-                readable = found.is_numeric and found.depth == leaf.depth
-            yield array if readable else _schema.cast(array, leaf.type, leaf.name)
+                readable = found.depth == leaf.depth and (found.is_numeric or found.kind == "null")
+            if not readable:
+                array = _schema.cast(array, leaf.type, leaf.name)
+            yield _with_offsets(array) if leaf.depth > 1 or not len(array) else array
 
     def describe(self, row: int) -> str:
         """Names a row as the user knows it."""
@@ -141,6 +143,16 @@ class Source:
         in_file = f"row {piece.first_row + row} of {piece.name}"
         is_whole_file = piece.reopen is not None
         return f"row {given} ({in_file})" if is_whole_file and given != row else in_file
+
+
+def _with_offsets(array: pa.Array) -> pa.Array:
+    """Arrow lets an empty list array leave out its offsets, but arrow-rs cannot import that."""
+    if not len(array):
+        return pa.nulls(0, array.type)
+    if not _schema.is_list(array.type) or (values := _with_offsets(inner := array.values)) is inner:
+        return array
+    buffers, rows = array.buffers()[: array.type.num_buffers], len(array)
+    return pa.Array.from_buffers(array.type, rows, buffers, offset=array.offset, children=[values])
 
 
 def member(array: pa.Array, path: Path) -> pa.Array:

@@ -1,0 +1,227 @@
+"""Fetch plus collate, shuffled, from a memory-mapped dataset of 1,000-row chunks.
+
+Every peer turns the same lists of indices into int64 ids and mask as torch tensors, and is checked
+against the stock collator first. `take` + NumPy and Numba read one chunk in memory, which suits
+them best. Each round takes batches that no earlier round took, so rows are never in the cache.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from harness import BIG, WORKLOADS, Workload, in_turns, mapped_dataset, report, token_lists
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers import AutoTokenizer, DataCollatorWithPadding
+
+import padwise
+
+Collate = Callable[[list[int]], Any]
+
+TOKENS = 40_000_000
+ROUNDS = 7
+#: How many tokens a round collates, for the slow peers and the fast ones.
+SLOW_TOKENS, FAST_TOKENS = 400_000, 8_000_000
+
+STOCK = "datasets + DataCollatorWithPadding"
+PAD_SEQUENCE = 'with_format("torch") + pad_sequence'
+SWAPPED = "datasets + padwise.Collator"
+TAKE = "pyarrow take + NumPy"
+NUMBA = "Numba loop"
+PADWISE = "padwise"
+FILL = "ndarray.fill of the output bytes"
+
+
+@numba.njit
+def numba_pad(offsets: Any, values: Any, indices: Any) -> tuple[Any, Any]:
+    width = 0
+    for row in indices:
+        width = max(width, offsets[row + 1] - offsets[row])
+    ids = np.empty((len(indices), width), np.int64)
+    mask = np.empty((len(indices), width), np.int64)
+    for line, row in enumerate(indices):
+        tokens = values[offsets[row] : offsets[row + 1]]
+        for at in range(len(tokens)):
+            ids[line, at] = tokens[at]
+        ids[line, len(tokens) :] = 0
+        mask[line, : len(tokens)] = 1
+        mask[line, len(tokens) :] = 0
+    return ids, mask
+
+
+def tensors(ids: Any, mask: Any) -> dict[str, torch.Tensor]:
+    return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+
+
+def take_and_scatter(lists: pa.ListArray, indices: list[int]) -> dict[str, torch.Tensor]:
+    taken = lists.take(np.asarray(indices))
+    lengths = np.diff(taken.offsets.to_numpy())
+    real = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(real.shape, np.int64)
+    ids[real] = taken.values.to_numpy()
+    return tensors(ids, real.astype(np.int64))
+
+
+def pad_tensors(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    ids = pad_sequence(rows, batch_first=True)
+    lengths = torch.tensor([len(row) for row in rows])
+    return {
+        "input_ids": ids,
+        "attention_mask": (torch.arange(ids.shape[1]) < lengths[:, None]).long(),
+    }
+
+
+def peers_for(lists: pa.ListArray, mapped: Any, tokenizer: Any) -> dict[str, Collate]:
+    stock, collator = DataCollatorWithPadding(tokenizer), padwise.Collator(tokenizer)
+    data, as_torch = padwise.Dataset(mapped), mapped.with_format("torch")
+    offsets, values = lists.offsets.to_numpy(), lists.values.to_numpy()
+    # Maps every page, as the first epoch does. benches/scale.py times that epoch.
+    for _ in DataLoader(data, 1000, collate_fn=collator):
+        pass
+    return {
+        STOCK: lambda indices: stock(mapped.__getitems__(indices)),
+        PAD_SEQUENCE: lambda indices: pad_tensors(list(as_torch[indices]["input_ids"])),
+        SWAPPED: lambda indices: collator(mapped.__getitems__(indices)),
+        TAKE: lambda indices: take_and_scatter(lists, indices),
+        NUMBA: lambda indices: tensors(*numba_pad(offsets, values, np.asarray(indices))),
+        PADWISE: lambda indices: collator(data.__getitems__(indices)),
+    }
+
+
+def compare(workload: Workload, tokenizer: Any, folder: Path) -> None:
+    rows, size = TOKENS // workload.median, workload.batch_size
+    lists = token_lists(rows, workload.median, workload.cap)
+    mapped = mapped_dataset(pa.table({"input_ids": lists}), folder / f"{workload.name}.arrow")
+    order = np.random.default_rng(0).permutation(rows)[: rows - rows % size].reshape(-1, size)
+    peers = peers_for(lists, mapped, tokenizer)
+    expected = dict(peers[STOCK](order[0].tolist()))
+    for peer in peers.values():
+        torch.testing.assert_close(dict(peer(order[0].tolist())), expected, rtol=0, atol=0)
+
+    counts = {
+        name: (SLOW_TOKENS if name in (STOCK, PAD_SEQUENCE, SWAPPED) else FAST_TOKENS)
+        // (size * workload.median)
+        for name in (*peers, FILL)
+    }
+    fresh = itertools.cycle(order)
+    lengths = np.diff(lists.offsets.to_numpy())
+    memory = np.ones(2 * size * workload.cap, np.int64)
+
+    def rounds(name: str) -> Iterator[list[Any]]:
+        for _ in range(ROUNDS):
+            batches = itertools.islice(fresh, counts[name])
+            if name == FILL:
+                yield [memory[: 2 * size * lengths[batch].max()] for batch in batches]
+            else:
+                yield [batch.tolist() for batch in batches]
+
+    def runner(name: str) -> Callable[[], None]:
+        work, peer = list(rounds(name)), peers.get(name, lambda output: output.fill(1))
+        turns = iter(work)
+
+        def run() -> None:
+            for batch in next(turns):
+                peer(batch)
+
+        return run
+
+    seconds = in_turns({name: runner(name) for name in counts}, ROUNDS)
+    each = {name: seconds[name] / counts[name] for name in counts}
+    print(f"{workload.name}: {size} rows a batch, median {workload.median}, cap {workload.cap}")
+    for name, time in each.items():
+        report(name, time * 1e6, "us")
+    small, ours = workload.name in ("short", "sft"), each[PADWISE]
+    report("speed over the stock path", each[STOCK] / ours, "x", at_least=120 if small else 300)
+    report("speed over take + NumPy", each[TAKE] / ours, "x", at_least=3)
+    report("speed over Numba", each[NUMBA] / ours, "x", at_least=0.9 if small else 1.3)
+    report("time over the fill", ours / each[FILL], "x", at_most=None if small else 2)
+    report("swapping only the collate_fn, over the stock path", each[STOCK] / each[SWAPPED], "x")
+
+
+class FrameDataset(torch.utils.data.Dataset[Any]):
+    """Reads the columns' arrays, which is several times faster than `iloc`."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self.queries, self.passages = frame["query"].to_numpy(), frame["passages"].to_numpy()
+
+    def __len__(self) -> int:
+        return len(self.queries)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        as_long = [torch.tensor(ids, dtype=torch.long) for ids in self.passages[index]]
+        return torch.tensor(self.queries[index], dtype=torch.long), as_long
+
+
+def pad_nested(rows: list[Any]) -> dict[str, torch.Tensor]:
+    query = pad_tensors([row[0] for row in rows])
+    passages = pad_tensors([passage for row in rows for passage in row[1]])
+    return {
+        "query": query["input_ids"],
+        "query_mask": query["attention_mask"],
+        "passages": passages["input_ids"].view(len(rows), 3, -1),
+        "passages_mask": passages["attention_mask"].view(len(rows), 3, -1),
+    }
+
+
+def nested_job(folder: Path, rows: int = 100_000) -> None:
+    passages = token_lists(3 * rows, BIG.median, BIG.cap, seed=1)
+    table = pa.table(
+        {
+            "query": token_lists(rows, BIG.median, BIG.cap),
+            "passages": pa.ListArray.from_arrays(np.arange(0, 3 * rows + 1, 3), passages),
+        }
+    )
+    data = padwise.Dataset(mapped_dataset(table, folder / "nested.arrow"))
+    frame = FrameDataset(table.to_pandas())
+    expected = pad_nested([frame[index] for index in range(50)])
+    torch.testing.assert_close(dict(padwise.pad_batch(data, range(50))), expected)
+    seconds = in_turns(
+        {
+            "pandas + pad_sequence": epoch(frame, pad_nested, 1000),
+            PADWISE: epoch(data, padwise.Collator(), 1000),
+        },
+        rounds=3,
+    )
+    print(f"nested: an epoch of {rows:,} rows of one text and three more, through a DataLoader")
+    for name, time in seconds.items():
+        report(name, time * 1e3, "ms")
+    ratio = seconds["pandas + pad_sequence"] / seconds[PADWISE]
+    report("speed over pandas + pad_sequence", ratio, "x", at_least=15)
+
+
+def epoch(data: Any, collate_fn: Any, batch_size: int, **options: Any) -> Callable[[], int]:
+    loader = DataLoader(data, batch_size, shuffle=True, collate_fn=collate_fn, **options)
+    return lambda: sum(1 for _ in loader)
+
+
+def worker_handover(folder: Path) -> None:
+    """A plain dict of the same tensors travels torch's way, through shared memory."""
+    print("a batch from one DataLoader worker")
+    collator = padwise.Collator()
+    for workload in WORKLOADS:
+        size = workload.batch_size
+        batches = 40 if workload is BIG else 200
+        data = padwise.Dataset(folder / f"{workload.name}.arrow").select(range(size * batches))
+        worker = {"num_workers": 1, "persistent_workers": True}
+        seconds = in_turns(
+            {
+                "dict": epoch(data, lambda rows: dict(collator(rows)), size, **worker),
+                "Batch": epoch(data, collator, size, **worker),
+            }
+        )
+        report(f"{workload.name}: as a Batch", seconds["Batch"] / batches * 1e6, "us")
+        report(f"{workload.name}: speed over a plain dict", seconds["dict"] / seconds["Batch"], "x")
+
+
+def main(folder: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    for workload in WORKLOADS:
+        compare(workload, tokenizer, folder)
+    nested_job(folder)
+    worker_handover(folder)

@@ -1,0 +1,27 @@
+"""Runs the named benchmarks, or all of them, each in a process of its own."""
+
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+BENCHMARKS = ("collating", "scale", "training", "packing", "saving", "loading", "files")
+HERE = Path(__file__).resolve().parent
+
+
+def main(names: list[str]) -> None:
+    if len(names) > 1:
+        for name in names:
+            subprocess.run([sys.executable, __file__, name], check=True)
+        return
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    sys.path.append(str(HERE.parent / "examples"))
+    print(f"\n== {names[0]}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        importlib.import_module(names[0]).main(Path(folder))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(BENCHMARKS))

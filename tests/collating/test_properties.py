@@ -1,0 +1,111 @@
+"""Random data, layouts and options against the naive reference."""
+
+import pickle
+import random
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import padwise
+import reference
+from layouts import random_column, random_table
+from reference import lists
+
+pytestmark = pytest.mark.filterwarnings("ignore:truncation left a row")
+CASES = 150
+
+
+def random_options(rng):
+    options = {
+        "pad_value": rng.choice([0, 2, 50]),
+        "padding_side": rng.choice(["left", "right"]),
+        "pad_to_multiple_of": rng.choice([None, None, 1, 3, 8]),
+        "dtype": rng.choice(["int64", "int32"]),
+        "mask_dtype": rng.choice(["int64", "int32", "bool"]),
+        "return_tensors": rng.choice(["pt", "np"]),
+    }
+    if rng.random() < 0.5:
+        options["max_length"] = rng.randint(1, 14)
+        options["truncation"] = True
+        options["truncation_side"] = rng.choice(["left", "right"])
+        options["padding"] = rng.choice(["longest", "max_length"])
+    return options
+
+
+def random_rows(rng, *, nulls=False, zeros=True):
+    choices = {name: [0, 1, 1] for name in reference.COMPANION_PADS} | {"labels": [-100, 3, 4, 5]}
+    choices["attention_mask"] = [0, 1, 1, 1] if zeros else [1]
+    choices = {name: values for name, values in choices.items() if rng.random() < 0.4}
+    choices = {"input_ids": range(10), **choices}
+    rows = []
+    for _ in range(rng.randint(1, 9)):
+        length = rng.choice([0, 1, rng.randint(0, 12), rng.randint(0, 40)])
+        row = {name: rng.choices(values, k=length) for name, values in choices.items()}
+        if nulls:
+            row = {
+                name: [None if rng.random() < 0.1 else it for it in values]
+                or ([] if name == "labels" else None)
+                for name, values in row.items()
+            }
+        rows.append(row)
+    return rows
+
+
+def check(rng, rows, options):
+    table = random_table(rng, rows)
+    indices = rng.choices(range(len(rows)), k=rng.randint(1, 8))
+    expected = reference.collate([rows[index] for index in indices], **options)
+    collator = padwise.Collator(**options)
+    dataset = pickle.loads(pickle.dumps(padwise.Dataset(table)))
+    assert lists(padwise.pad_batch(table, indices, **options)) == expected
+    assert lists(collator(dataset.__getitems__(indices))) == expected
+    assert lists(collator([rows[index] for index in indices])) == expected
+    assert dataset.select(indices).to_arrow().to_pylist() == [rows[index] for index in indices]
+
+
+@pytest.mark.parametrize("nulls", ["raise", "pad"])
+@pytest.mark.parametrize("objective", [None, "causal"])
+def test_padded_batches(objective, nulls):
+    for seed in range(CASES):
+        rng = random.Random(seed)
+        options = random_options(rng) | {"objective": objective, "nulls": nulls}
+        options["return_position_ids"] = rng.random() < 0.5
+        options["position_ids_start"] = rng.choice([None, 2])
+        check(rng, random_rows(rng, nulls=nulls == "pad"), options)
+
+
+@pytest.mark.parametrize(("listed", "padding_free"), [(True, False), (False, True), (True, True)])
+def test_packed_batches(listed, padding_free):
+    for seed in range(CASES):
+        rng = random.Random(seed)
+        options = random_options(rng) | {"padding_free": padding_free}
+        options |= {"padding": "longest"} if padding_free else {}
+        options["objective"] = rng.choice([None, "causal"])
+        options["position_ids_start"] = rng.choice([None, 2])
+        rows = random_rows(rng, zeros=False)
+        for row in rows if listed else []:
+            length = len(row["input_ids"])
+            cuts = sorted(rng.choices(range(length + 1), k=rng.randint(0, 3)))
+            row["seq_lengths"] = np.diff([0, *cuts, length]).tolist()
+        check(rng, rows, options)
+
+
+def random_nested(rng, depth):
+    if rng.random() < 0.08:
+        return None
+    return [random_nested(rng, depth - 1) for _ in range(rng.randint(0, 4))] if depth else 7
+
+
+@pytest.mark.parametrize("depth", [2, 3, 4])
+def test_nested_lists(depth):
+    for seed in range(CASES):
+        rng = random.Random(seed)
+        options = random_options(rng) | {"nulls": "pad"}
+        rows = [random_nested(rng, depth) for _ in range(rng.randint(1, 5))]
+        table = pa.table({"x": random_column(rng, rows, depth)})
+        values, mask = reference.pad_nested(rows, depth, options["pad_value"], options)
+        batch = padwise.pad_batch(table, **options)
+        assert batch["x"].shape == batch["x_mask"].shape == values.shape
+        assert lists(batch) == {"x": values.tolist(), "x_mask": mask.tolist()}
+        assert padwise.Dataset(table).to_arrow()["x"].to_pylist() == rows

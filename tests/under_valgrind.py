@@ -1,0 +1,68 @@
+"""`make valgrind`: runs every `unsafe` path, and fails on any report with our code on its stack.
+
+CPython, NumPy and the loader have reports of their own, which are why the exit code is no use.
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+
+def exercise():
+    import numpy as np
+    import pyarrow as pa
+
+    import padwise
+    import reference
+    from layouts import random_column, random_table, raw_list
+
+    for seed in range(60):
+        rng = random.Random(seed)
+        rows = [{"input_ids": [7] * rng.randint(0, 300)} for _ in range(rng.randint(1, 8))]
+        options = {"objective": "causal", "padding_free": seed % 2 == 0, "return_tensors": "np"}
+        data = padwise.Dataset(random_table(rng, rows))
+        batch = padwise.Collator(**options)(data.__getitems__(range(len(rows))))
+        exported = data.shuffle(seed).pack(64, overflow="split", separator=1).to_arrow()
+        # What was handed out must outlive the source.
+        del data
+        assert reference.lists(batch) == reference.collate(rows, **options)
+        assert reference.lists(padwise.pad_batch(rows, **options)) == reference.lists(batch)
+        exported.validate(full=True)
+        nested = random_column(rng, [[[1, None], None], [], None], 2)
+        assert padwise.pad_batch(nested, nulls="pad", return_tensors="np")["input_ids"].sum() == 1
+    for _ in range(3):
+        large = padwise.pad_batch({"x": np.ones((1000, 500), np.int32)}, return_tensors="np")
+        assert large["x"].sum() == large["x_mask"].sum() == 500_000
+    for offsets in ([0, 1, 1000, 3], [0, 1, -5, 3], [0, 1, 1000]):
+        try:
+            padwise.pad_batch(raw_list(offsets, [1, 2, 3], pa.int64()), return_tensors="np")
+        except padwise.DataError:
+            continue
+        raise AssertionError(f"{offsets} were accepted")
+
+
+def main():
+    allocators = {"PYTHONMALLOC": "malloc", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "valgrind.xml"
+        valgrind = ["valgrind", "--xml=yes", f"--xml-file={log}", "--fair-sched=yes"]
+        command = [*valgrind, "--show-leak-kinds=definite", sys.executable, __file__, "exercise"]
+        subprocess.run(command, env=os.environ | allocators, check=True)
+        reports = ElementTree.parse(log).findall("error")
+    ours = [
+        report
+        for report in reports
+        if any("padwise/_native" in (frame.findtext("obj") or "") for frame in report.iter("frame"))
+    ]
+    for report in ours:
+        print(ElementTree.tostring(report, "unicode"))
+    print(f"{len(ours)} of {len(reports)} reports involve padwise")
+    sys.exit(bool(ours))
+
+
+if __name__ == "__main__":
+    exercise() if sys.argv[1:] else main()
