@@ -1,0 +1,63 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later, Rust and make are assumed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+FUZZ_SECONDS ?= 600
+
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PYO3_PYTHON := $(BIN)/python
+
+.PHONY: demo test lint format bench build wheel fuzz valgrind
+
+demo: $(VENV)/.demo build
+	$(BIN)/python examples/demo.py
+
+test: lint build
+	cargo test --locked --package padwise-core
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.test
+	cargo fmt --all --check
+	rustfmt --check --edition 2024 rust/fuzz/fuzz_targets/*.rs
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --manifest-path rust/fuzz/Cargo.toml --target-dir target -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+format: $(VENV)/.test
+	cargo fmt --all
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+# `make bench ONLY="collating packing"` runs some of them.
+bench: $(VENV)/.test build
+	$(BIN)/python benches/run.py $(ONLY)
+
+build: $(VENV)/.base
+	PATH="$(BIN):$$PATH" $(BIN)/maturin develop --release --locked --uv --quiet
+
+# Linking with zig makes a Linux wheel run on older systems than the one that built it.
+wheel: $(VENV)/.base
+	$(INSTALL) ziglang
+	PATH="$(BIN):$$PATH" $(BIN)/maturin build --release --locked --sdist --out dist \
+		$(if $(filter Linux,$(shell uname)),--zig --compatibility manylinux_2_28)
+
+fuzz:
+	cargo fuzz --version || cargo install --locked cargo-fuzz
+	cargo fuzz run --fuzz-dir rust/fuzz --sanitizer none plan_and_fill -- \
+		-max_total_time=$(FUZZ_SECONDS) -max_len=1024
+
+valgrind: build
+	$(BIN)/python tests/under_valgrind.py
+
+$(VENV)/.base: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) maturin --requirements pyproject.toml
+	touch $@
+
+$(VENV)/.demo $(VENV)/.test: $(VENV)/.base
+	$(INSTALL) --group $(subst .,,$(@F))
+	touch $@
