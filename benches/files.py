@@ -13,10 +13,11 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import padwise
 import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import BERT, report, token_lists
+
+import padwise
 
 ROWS = 10_000
 LINE_TOKENS = 1_000_000

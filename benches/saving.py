@@ -2,20 +2,23 @@
 
 padwise waits until its files are on the disk, and `save_to_disk` does not. The disk's share is
 shown by writing and syncing as many bytes from one buffer, with no other work. Each peer runs
-once at the full size, since one run of the slowest takes most of a minute.
+once at the full size, since the runs are long.
 """
 
+import multiprocessing
 import os
 import shutil
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import datasets
 import numpy as np
-import padwise
 import pyarrow as pa
 from harness import BERT, CHUNK_ROWS, anonymous_growth, report, token_lists
+
+import padwise
 
 BLOCK_ROWS = 100_000
 BLOCKS = 30  # about 3 GB
@@ -50,19 +53,26 @@ def seconds_to(save: Callable[[Path], object], target: Path) -> float:
 
 
 def main(folder: Path) -> None:
-    datasets.disable_progress_bars()
-    small, large, target = folder / "small.arrow", folder / "large.arrow", folder / "saved"
+    small, large = folder / "small.arrow", folder / "large.arrow"
     write_source(small, BLOCKS // 10)
     write_source(large, BLOCKS)
+    # In a new process, so that memory which this one has freed cannot hide any growth.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(compare, small, large, folder / "saved").result()
+
+
+def compare(small: Path, large: Path, target: Path) -> None:
+    datasets.disable_progress_bars()
     size = large.stat().st_size
     order = np.random.default_rng(0).permutation(BLOCKS * BLOCK_ROWS)
     tenth, view = padwise.Dataset(small).shuffle(0), padwise.Dataset(large).select(order)
     stock_view = datasets.Dataset.from_file(str(large)).select(order, keep_in_memory=True)
 
+    # First, so that neither peer is the one to touch the page cache's memory for the first time.
+    disk = seconds_to(lambda path: write_plain(path, size), target)
     with anonymous_growth() as growth:
         ours = seconds_to(lambda path: view.save(path, progress=False), target)
     ours_tenth = seconds_to(lambda path: tenth.save(path, progress=False), target)
-    disk = seconds_to(lambda path: write_plain(path, size), target)
     stock = seconds_to(stock_view.save_to_disk, target)
 
     print(f"Saving a shuffled view of {len(view):,} rows, {size / 1e9:.1f} GB")

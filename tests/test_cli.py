@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import padwise
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+
+import padwise
 from padwise._cli import _pack, main
 
 LENGTHS = np.random.default_rng(0).lognormal(3, 0.8, 1000).astype(int).tolist()

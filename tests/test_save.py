@@ -6,10 +6,11 @@ from pathlib import Path
 
 import datasets
 import numpy as np
-import padwise
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
+import padwise
 from padwise import DataError
 from padwise._save._types import parquet_takes_null_fixed_lists
 

@@ -1,5 +1,6 @@
 """A full disk, a kill, another save or a mistaken path loses nothing. Each is really caused."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -7,9 +8,10 @@ import signal
 import subprocess
 import sys
 
-import padwise
 import pytest
-from padwise._save import _staging
+
+import padwise
+from padwise._save import _shards, _staging
 
 OLD, NEW = [[1, 2], [3]], [[4], [5, 6], [7]]
 
@@ -120,6 +122,18 @@ def test_a_failing_source(saved, format):
             stream_of_new(lambda: 1 / 0).save(path, format=format, overwrite=True)
     assert ids_at(saved) == OLD
     assert names(saved.parent) == ["saved"]
+
+
+def test_an_error_that_the_disk_reports_once_is_not_lost(saved, monkeypatch):
+    def fail_once(descriptor):
+        monkeypatch.undo()
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(_shards, "_SYNC_BYTES", 0)
+    monkeypatch.setattr(os, "fsync", fail_once)
+    with pytest.raises(OSError, match="Input/output"):
+        dataset(NEW).save(saved, overwrite=True)
+    assert ids_at(saved) == OLD
 
 
 def test_a_live_save_is_not_cleared_by_another(saved):

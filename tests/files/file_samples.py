@@ -2,10 +2,11 @@
 
 import json
 
-import padwise
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
+import padwise
 
 
 def sample_rows(count=60, start=0):

@@ -6,7 +6,6 @@ import lzma
 import os
 import random
 
-import padwise
 import pyarrow as pa
 import pytest
 from file_samples import (
@@ -19,6 +18,8 @@ from file_samples import (
     sample_rows,
     write,
 )
+
+import padwise
 from padwise import DataError, _files
 
 LINES = json_lines().encode()
@@ -129,8 +130,10 @@ def test_a_fractional_id(read, tmp_path):
 @both_readers
 def test_a_bad_row_of_an_array_is_named(read, tmp_path):
     text = "[\n" + json_lines(end=",\n") + '{"input_ids":\n[1,,2]}\n]'
-    with pytest.raises(DataError, match="a.json, line 63: is not valid JSON"):
+    with pytest.raises(DataError, match="a.json, row 60, line 63: is not valid JSON"):
         read.rows(write(tmp_path / "a.json", text))
+    with pytest.raises(DataError, match="b.json, row 60, line 1: column 'input_ids' mixes"):
+        read.rows(write(tmp_path / "b.json", json.dumps([*ROWS, {"input_ids": "[1]"}])))
 
 
 @both_readers

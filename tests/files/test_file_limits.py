@@ -7,6 +7,7 @@ import sys
 import pyarrow as pa
 import pytest
 from file_samples import both_readers, json_lines, write
+
 from padwise import DataError
 
 # The cap comes after the imports and a first read, so that it bounds the reading alone.

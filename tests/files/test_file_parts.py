@@ -5,11 +5,12 @@ import pickle
 import random
 from dataclasses import replace
 
-import padwise
 import psutil
 import pyarrow as pa
 import pytest
 from file_samples import TABLE, arrow_bytes, json_lines, parquet_bytes, sample_rows, write
+
+import padwise
 from padwise import _files
 from padwise._files import _json_text
 
@@ -84,6 +85,15 @@ def test_json_lines_mean_what_python_reads(tmp_path, seed):
     (file,) = _files.find([write(tmp_path / "a.jsonl", json_lines(rows))])
     assert rows_of(*_files.parts(file, None)) == rows
     assert rows_of(*_files.parts(file, None), ["x"]) == [{"x": row["x"]} for row in rows]
+
+
+@pytest.mark.parametrize("columns", [None, ["input_ids"]])
+def test_python_parses_only_a_sample_of_regular_lines(tmp_path, monkeypatch, columns):
+    parsed = []
+    monkeypatch.setattr(_json_text, "_as_row", lambda row: parsed.append(row) or row)
+    path = write(tmp_path / "a.jsonl", json_lines(MANY.to_pylist()))
+    assert len(padwise.Dataset(path, columns=columns)) == len(MANY)
+    assert 0 < len(parsed) < 20
 
 
 def test_a_large_row_group_is_read_in_small_batches(tmp_path):

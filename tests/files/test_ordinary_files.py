@@ -7,7 +7,6 @@ import lzma
 import math
 
 import numpy as np
-import padwise
 import pyarrow as pa
 import pytest
 from file_samples import (
@@ -20,6 +19,8 @@ from file_samples import (
     sample_rows,
     write,
 )
+
+import padwise
 
 pytestmark = both_readers
 

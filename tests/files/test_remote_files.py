@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, sample_rows, write
+
 from padwise import DataError, _files
 from padwise._files import _remote
 

@@ -3,9 +3,10 @@
 import ast
 import re
 
-import padwise
 import pytest
 from file_samples import ROWS, ThroughDataset, both_readers, json_lines, write
+
+import padwise
 
 TRAIN, TEST = ROWS[:40], ROWS[40:]
 

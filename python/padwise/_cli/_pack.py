@@ -69,7 +69,7 @@ def _mapped(
             unit="B",
             unit_scale=True,
             leave=False,
-            disable=not progress,
+            disable=None if progress else True,
             delay=1,
         ) as bar,
     ):

@@ -86,10 +86,13 @@ def _naming_lines(content: Content, start: int) -> Iterator[None]:
     try:
         yield
     except BadLine as bad:
-        if start > _BYTES_WORTH_COUNTING:
-            where = f"line {bad.line} of those from byte {start}"
+        line, row = bad.place
+        if row is not None:
+            where = f"row {row}, line {line}"
+        elif start > _BYTES_WORTH_COUNTING:
+            where = f"line {line} of those from byte {start}"
         else:
-            where = f"line {bad.line + _lines_starting_before(content, start)}"
+            where = f"line {line + _lines_starting_before(content, start)}"
         raise DataError(f"{content.file.name}, {where}: {bad.problem}") from None
 
 

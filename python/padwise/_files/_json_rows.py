@@ -69,13 +69,13 @@ def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordB
 
 def _keys(rows: list[Row]) -> list[str]:
     keys: dict[str, Any] = {}
-    for line, row in rows:
+    for place, row in rows:
         if not row.keys() <= keys.keys():
             keys.update(row)
             if len(keys) > MAX_KEYS:
-                raise BadLine(line, _TOO_WIDE)
+                raise BadLine(place, _TOO_WIDE)
             if not all(key == key.encode(errors="replace").decode() for key in row):
-                raise BadLine(line, "has a key that is not UTF-8; save the file as UTF-8")
+                raise BadLine(place, "has a key that is not UTF-8; save the file as UTF-8")
     if rows and not keys:
         raise BadLine(rows[0][0], "is an empty object; remove such rows")
     return list(keys)

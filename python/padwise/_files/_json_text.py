@@ -1,10 +1,11 @@
 """Cutting JSON text into rows: lines of JSON Lines, or the objects of one array."""
 
 import codecs
+import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from padwise._files._content import Content
 from padwise._files._sniff import encoding_of
@@ -17,15 +18,20 @@ TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it"
 _TOO_LONG = f"is longer than {MAX_LINE_BYTES >> 20} MiB; write one row a line, and split long ones"
 _SPACE = re.compile(r"[ \t\r\n]*")
 
-Row = tuple[int, dict[str, Any]]
-"""A line number, and the object that starts on that line."""
+
+class Place(NamedTuple):
+    line: int
+    """Counted from 1, where the reading began."""
+    row: int | None = None
+    """Counted from 0, in an array. A whole array may be on one line."""
+
+
+Row = tuple[Place, dict[str, Any]]
 
 
 class BadLine(Exception):
-    """A fault in a line, counted from where the reading began."""
-
-    def __init__(self, line: int, problem: str) -> None:
-        self.line = line
+    def __init__(self, place: Place, problem: str) -> None:
+        self.place = place
         self.problem = problem
 
 
@@ -76,7 +82,7 @@ def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
     for chunk in text:
         head, newline, tail = chunk.rpartition(b"\n")
         if len(pending) + (chunk.find(b"\n") if newline else len(chunk)) > MAX_LINE_BYTES:
-            raise BadLine(number, _TOO_LONG)
+            raise BadLine(Place(number), _TOO_LONG)
         if newline:
             lines = b"".join((pending, head, newline)).splitlines()
             pending.clear()
@@ -93,9 +99,9 @@ def parse_lines(first: int, lines: list[bytes]) -> Iterator[Row]:
         text = line.decode("utf-8", "surrogateescape").lstrip("\ufeff")
         if text.strip():
             try:
-                yield number, _as_row(_DECODER.decode(text))
+                yield Place(number), _as_row(_DECODER.decode(text))
             except (ValueError, RecursionError) as error:
-                raise BadLine(number, _describe(error)) from None
+                raise BadLine(Place(number), _describe(error)) from None
 
 
 def parse_document(text: Iterator[bytes]) -> Iterator[list[Row]]:
@@ -119,6 +125,7 @@ class _Scanner:
         self._text = ""
         self._at = 0
         self._line = 1
+        self._row_numbers = itertools.count()
 
     def rows(self) -> Iterator[Row]:
         if not self._skip("["):
@@ -130,13 +137,17 @@ class _Scanner:
             while self._skip(","):
                 yield self._row()
             if not self._skip("]"):
-                raise BadLine(self._line, "lacks a comma or the closing ]; is the file cut off?")
+                raise BadLine(
+                    Place(self._line), "lacks a comma or the closing ]; is the file cut off?"
+                )
         if self._peek():
-            raise BadLine(self._line, "follows the end of the array; write one object a line")
+            raise BadLine(
+                Place(self._line), "follows the end of the array; write one object a line"
+            )
 
     def _row(self) -> Row:
         self._peek()
-        line = self._line
+        place = Place(self._line, next(self._row_numbers))
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -145,15 +156,15 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 held = len(self._text) - self._at
                 if held > MAX_LINE_BYTES:
-                    raise BadLine(line, f"starts a row that is not valid or {_TOO_LONG}") from None
+                    raise BadLine(place, f"starts a row that is not valid or {_TOO_LONG}") from None
                 within = self._text.count("\n", self._at, error.pos)
                 # The row may only be incomplete. Doubling keeps the repeated work linear.
                 if not self._extend(min(held, MAX_LINE_BYTES - held)):
-                    raise BadLine(line + within, _describe(error)) from None
+                    raise BadLine(Place(place.line + within, place.row), _describe(error)) from None
             except (ValueError, RecursionError) as error:
-                raise BadLine(line, _describe(error)) from None
+                raise BadLine(place, _describe(error)) from None
         self._advance(end)
-        return line, row
+        return place, row
 
     def _peek(self) -> str:
         """The next character that is not white space, or nothing at the end."""

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -85,7 +84,8 @@ class Retry:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def run(self, url: str, request: Callable[[], T]) -> T:
-        for failures in itertools.count():
+        failures = 0
+        while True:
             self.check(url)
             try:
                 return request()
@@ -102,7 +102,7 @@ class Retry:
                         f"{type(cause).__name__}: {cause}"
                     ) from cause
             self.cancelled.wait(min(_FIRST_DELAY * 2 ** min(failures, 16), _LONGEST_DELAY))
-        raise AssertionError("unreachable")
+            failures += 1
 
     def check(self, url: str) -> None:
         if self.cancelled.is_set():

@@ -1,8 +1,8 @@
 """Writing record batches into shard files of a given size or number of rows."""
 
 import bisect
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from padwise._save._staging import sync
 
 # The size to aim for in each Arrow record batch and each Parquet row group.
 _GROUP_BYTES = {"arrow": 4 * 2**20, "parquet": 16 * 2**20}
+_SYNC_BYTES = 32 * 2**20
 _END_MARK_BYTES = 8
 
 
@@ -25,8 +26,33 @@ class Written:
     rows: int
 
 
+class _Background:
+    """Runs one job at a time beside the caller. Its error comes out of the next call."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "padwise-save")
+        self._job: Future[None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._job is None or self._job.done()
+
+    def start(self, job: Callable[..., None], *arguments: object) -> None:
+        if self._job:
+            self._job.result()
+        self._job = self._thread.submit(job, *arguments)
+
+    def finish(self) -> None:
+        self._thread.shutdown()
+        if self._job:
+            self._job.result()
+
+
 class ShardWriter:
-    """One file. Small batches are joined, since readers pay for each."""
+    """One file. Small batches are joined, since readers pay for each.
+
+    Making the next batch, writing the last, and syncing those before all overlap.
+    """
 
     def __init__(self, path: Path, schema: pa.Schema, format: str) -> None:
         self.path = path
@@ -37,6 +63,8 @@ class ShardWriter:
         self._group_bytes = _GROUP_BYTES[format]
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0
+        self._synced_bytes = 0
+        self._writing, self._syncing = _Background(), _Background()
         self._sink = pa.OSFile(str(path), "wb")
         self._writer: Any
         if format == "arrow":
@@ -58,20 +86,27 @@ class ShardWriter:
 
     def finish(self) -> Written:
         self._flush()
-        self._writer.close()
-        self._sink.close()
+        for close in self._closers():
+            close()
         return Written(self.path, self.schema, self.rows)
 
     def abandon(self) -> None:
-        for part in (self._writer, self._sink):
+        for close in self._closers():
             with suppress(OSError, pa.ArrowException):  # the disk may be full
-                part.close()
+                close()
         self._writer.is_open = False  # or a ParquetWriter fails again when it is collected
+
+    def _closers(self) -> list[Callable[[], None]]:
+        return [self._writing.finish, self._syncing.finish, self._writer.close, self._sink.close]
 
     def _flush(self) -> None:
         if self._pending:
-            self._writer.write_table(pa.Table.from_batches(self._pending).combine_chunks())
+            table = pa.Table.from_batches(self._pending).combine_chunks()
+            self._writing.start(self._writer.write_table, table)
         self._pending, self._pending_bytes = [], 0
+        if self.bytes - self._synced_bytes > _SYNC_BYTES and self._syncing.is_idle:
+            self._synced_bytes = self.bytes
+            self._syncing.start(sync, self.path)
 
 
 def rows_within(batch: pa.RecordBatch, room: int) -> int:
@@ -109,28 +144,21 @@ def write_shards(
             return limit[len(written)] - shard.rows
         return max(rows_within(batch, limit - shard.bytes), shard.rows == 0)
 
-    # Each shard goes to the disk while the next is being written.
-    with ThreadPoolExecutor(1, "padwise-save") as disk:
-        syncs = []
-        try:
-            for batch in batches:
-                while batch.num_rows:
-                    if shard is None:
-                        shard = ShardWriter(folder / f"{stem}-{len(written)}", batch.schema, format)
-                    rows = min(room(shard, batch), batch.num_rows)
-                    shard.write(batch.slice(0, rows))
-                    batch = batch.slice(rows)
-                    if batch.num_rows:
-                        written.append(shard.finish())
-                        syncs.append(disk.submit(sync, shard.path))
-                        shard = None
-            if shard is not None:
-                written.append(shard.finish())
-        except BaseException:
-            disk.shutdown(wait=False, cancel_futures=True)
-            if shard is not None:
-                shard.abandon()
-            raise
-        for each in syncs:
-            each.result()
+    try:
+        for batch in batches:
+            while batch.num_rows:
+                if shard is None:
+                    shard = ShardWriter(folder / f"{stem}-{len(written)}", batch.schema, format)
+                rows = min(room(shard, batch), batch.num_rows)
+                shard.write(batch.slice(0, rows))
+                batch = batch.slice(rows)
+                if batch.num_rows:
+                    written.append(shard.finish())
+                    shard = None
+        if shard is not None:
+            written.append(shard.finish())
+    except BaseException:
+        if shard is not None:
+            shard.abandon()
+        raise
     return written
