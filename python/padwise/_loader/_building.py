@@ -9,8 +9,8 @@ from padwise._threads import Ahead, Crew
 
 # Passing a batch between threads costs more than a Collator needs to build a small one, so those
 # are passed in bundles. A bundle ends at whichever limit comes first.
-_BUNDLE_SECONDS = 0.0005
-_BUNDLE_BATCHES = 32
+_BUNDLE_SECONDS = 0.0004
+_BUNDLE_BATCHES = 16
 
 # A batch, and the place that follows it.
 Built = tuple[Any, dict[str, Any]]

@@ -60,7 +60,7 @@ class Portion:
         row = self.part.first_row
         for index, batch in enumerate(self.part.read()):
             start, stop = 0, len(batch)
-            if (self.start, self.stop) != (0, 1):
+            if self.stop - self.start < 1:
                 # Rounding at a new place each time shares out even batches of one row evenly.
                 rounding = (Fraction(1, 2) + index * _GOLDEN) % 1
                 start = math.floor(self.start * len(batch) + rounding)

@@ -25,6 +25,7 @@ class Part:
     name: str
     first_row: int
     size: int
+    """In rows or in bytes: it is only compared with the other parts of its unit."""
     read: Callable[[], Iterable[pa.RecordBatch]]
 
 
@@ -83,7 +84,7 @@ class Files:
             Part(
                 file.name if part.first_row is not None else f"part {at} of {file.name}",
                 part.first_row or 0,
-                part.size,
+                part.size if part.rows is None else part.rows,
                 functools.partial(self._read, part, cancelled),
             )
             for at, part in enumerate(parts)

@@ -195,7 +195,7 @@ class Stream:
             _reading.chunks(crew, _shares.routes(units, share, lanes, seed), rows, mark),
             lambda chunk: (self._transformed(chunk), chunk.mark),
             limit=self._lookahead,
-            weigh=lambda done: _CHUNK_OVERHEAD + sum(batch.nbytes for batch in done[0].batches),
+            weigh=lambda done: _CHUNK_OVERHEAD + sum(map(_bytes_of, done[0].batches)),
             threads=self._num_threads,
         )
         schemas = _Schemas()
@@ -232,6 +232,13 @@ class _Schemas:
         elif schema != self._common:
             self._common = _schema.unify([("the rows before", self._common), (origin, schema)])
         return self._common
+
+
+def _bytes_of(batch: pa.RecordBatch) -> int:
+    try:
+        return int(batch.nbytes)
+    except pa.ArrowException:  # older pyarrow cannot measure a slice of a view type
+        return int(batch.get_total_buffer_size())
 
 
 def _register_with_torch() -> None:
