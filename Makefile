@@ -8,7 +8,7 @@ FUZZ_SECONDS ?= 600
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint format bench build wheel fuzz valgrind
+.PHONY: demo test test-oldest lint format bench build wheel fuzz valgrind
 
 demo: $(VENV)/.demo build
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,12 @@ demo: $(VENV)/.demo build
 test: lint build
 	cargo test --locked --package padwise-core
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The integrations follow their libraries closely, so they are tested on current versions only.
+test-oldest:
+	$(MAKE) VENV=.venv-oldest .venv-oldest/.oldest build
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
+		--ignore tests/hf --ignore tests/test_ray.py -k "not hugging-face"
 
 lint: $(VENV)/.test
 	cargo fmt --all --check
@@ -46,7 +52,7 @@ wheel: $(VENV)/.base
 
 fuzz:
 	cargo fuzz --version || cargo install --locked cargo-fuzz
-	cargo fuzz run --fuzz-dir rust/fuzz --sanitizer none plan_and_fill -- \
+	cargo fuzz run --fuzz-dir rust/fuzz --sanitizer none --codegen-units 16 plan_and_fill -- \
 		-max_total_time=$(FUZZ_SECONDS) -max_len=1024
 
 valgrind: build
@@ -58,6 +64,6 @@ $(VENV)/.base: pyproject.toml
 	$(INSTALL) maturin --requirements pyproject.toml
 	touch $@
 
-$(VENV)/.demo $(VENV)/.test: $(VENV)/.base
+$(VENV)/.demo $(VENV)/.test $(VENV)/.oldest: $(VENV)/.base
 	$(INSTALL) --group $(subst .,,$(@F))
 	touch $@

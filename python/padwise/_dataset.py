@@ -182,12 +182,11 @@ class Dataset(_inputs.HasView):
             overwrite: Whether to replace a dataset that is saved at `path`.
             progress: Whether to show a progress bar.
         """
-        row_bytes = self._view.row_bytes()
         _save.save(
-            lambda: self._view.batches(_SAVED_BATCH_BYTES, row_bytes),
+            lambda: self._view.batches(_SAVED_BATCH_BYTES),
             path,
             schema=self.schema,
-            row_bytes=row_bytes,
+            rows=len(self),
             format=format,
             max_shard_size=max_shard_size,
             num_shards=num_shards,
@@ -200,6 +199,3 @@ class Dataset(_inputs.HasView):
 
     def _batches(self, max_bytes: int) -> Iterator[pa.RecordBatch]:
         return self._view.batches(max_bytes)
-
-    def _row_bytes(self) -> Integers:
-        return self._view.row_bytes()

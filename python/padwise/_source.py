@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from padwise import _native, _schema
+from padwise._cached import cached_property
 from padwise._errors import DataError
 from padwise._schema import Leaf, Path
 
@@ -27,7 +28,7 @@ class Piece:
     #: Reads the batches again, so that a pickle need not hold them.
     reopen: Callable[[], Sequence[pa.RecordBatch]] | None = field(default=None, repr=False)
 
-    @functools.cached_property
+    @cached_property
     def rows(self) -> int:
         return sum(batch.num_rows for batch in self.batches)
 
@@ -104,7 +105,7 @@ class Source:
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.pieces, self.order, self.objects)
 
-    @functools.cached_property
+    @cached_property
     def starts(self) -> Integers:
         """The first row of each chunk, then the number of rows."""
         return np.cumsum([0, *self.chunk_lens], dtype=np.int64)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from padwise import _columns, _export, _native, _schema
+from padwise._cached import cached_property
 from padwise._columns import Column
 from padwise._errors import DataError
 from padwise._packing import Packs
@@ -61,15 +62,15 @@ class View(_native.View):
             pieces = [piece.select(names) for piece in pieces]
         return pieces, order
 
-    @functools.cached_property
+    @cached_property
     def schema(self) -> pa.Schema:
         return self.packs.schema(self.source.schema.metadata) if self.packs else self.source.schema
 
-    @functools.cached_property
+    @cached_property
     def names(self) -> dict[str, None]:
         return dict.fromkeys(self.schema.names)
 
-    @functools.cached_property
+    @cached_property
     def columns(self) -> Mapping[Path, Column]:
         return _columns.classify(self.schema, strict=False)
 
@@ -162,12 +163,9 @@ class View(_native.View):
                 sizes[start : start + len(array)] += _export.row_bytes(array)
         return self._ordered(sizes)
 
-    def batches(
-        self, max_bytes: int = 64 << 20, row_bytes: Integers | None = None
-    ) -> Iterator[pa.RecordBatch]:
+    def batches(self, max_bytes: int = 64 << 20) -> Iterator[pa.RecordBatch]:
         """All rows, in batches of about `max_bytes` at most, or of one row. At least one batch."""
-        sizes = self.row_bytes() if row_bytes is None else row_bytes
-        start = 0
+        sizes, start = self.row_bytes(), 0
         while True:
             ahead = np.cumsum(sizes[start : start + _MAX_BATCH_ROWS])
             end = min(start + max(int(ahead.searchsorted(max_bytes, "right")), 1), len(sizes))

@@ -6,11 +6,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from typing import IO
 
 import pyarrow as pa
 
+from padwise._cached import cached_property
 from padwise._errors import DataError
 from padwise._files import _remote
 from padwise._files._file import File, cut_off

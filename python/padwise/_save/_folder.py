@@ -6,9 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from padwise import _arguments, _files, _schema
 from padwise._files import _manifest
@@ -22,7 +20,7 @@ def save(
     path: str | os.PathLike[str],
     *,
     schema: pa.Schema | None,
-    row_bytes: NDArray[np.integer] | None,
+    rows: int | None,
     format: str,
     max_shard_size: int | str,
     num_shards: int | None,
@@ -31,7 +29,7 @@ def save(
 ) -> None:
     """Saves the batches, which are opened once, after every argument has been checked.
 
-    `schema` and `row_bytes` are None where they are not known in advance. If the types then widen
+    `schema` and `rows` are None where they are not known in advance. If the types then widen
     along the way, or `num_shards` is given, the shards are written a second time.
     """
     _arguments.choice("format", format, ("arrow", "parquet"))
@@ -39,7 +37,6 @@ def save(
     num_shards = _arguments.optional_integer("num_shards", num_shards, minimum=1)
     _arguments.flag("overwrite", overwrite)
     _arguments.flag("progress", progress)
-    rows = None if row_bytes is None else len(row_bytes)
 
     def limit(rows: int | None) -> int | list[int]:
         return max_bytes if num_shards is None or rows is None else even_counts(rows, num_shards)

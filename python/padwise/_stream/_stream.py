@@ -155,7 +155,7 @@ class Stream:
             self.batches,
             path,
             schema=None,
-            row_bytes=None,
+            rows=None,
             format=format,
             max_shard_size=max_shard_size,
             num_shards=num_shards,
