@@ -123,6 +123,12 @@ def test_tables_whose_types_differ():
     assert Dataset(tables).to_arrow()["input_ids"].to_pylist() == ROWS * 3 + [[], None]
 
 
+def test_integers_are_not_rounded_to_join_floats():
+    mixed = Dataset([pa.table({"x": [[1.0]]}), pa.table({"x": [[2**53 + 1]]})])
+    with pytest.raises(DataError, match="'x', row 1: .*does not fit float64"):
+        mixed.to_arrow()
+
+
 def test_more_values_than_int32_can_count():
     count = 2**31 + 8
     # Pages that are never touched take no memory.

@@ -10,9 +10,6 @@ use crate::view::Integers;
 
 type Any<'py> = Bound<'py, PyAny>;
 
-/// Above this, a float cannot hold every integer.
-const EXACT_IN_FLOAT: u64 = 1 << f64::MANTISSA_DIGITS;
-
 /// For each depth, its offsets (or at the last, its values) and the positions of its nulls.
 #[pyfunction]
 pub fn read_cells<'py>(
@@ -253,7 +250,7 @@ impl Level {
 }
 
 fn to_float(value: i64) -> Result<f64, Stop> {
-    (value.unsigned_abs() <= EXACT_IN_FLOAT)
+    (value.unsigned_abs() <= padwise_core::EXACT_IN_F64)
         .then_some(value as f64)
         .ok_or(Stop::TooLarge)
 }

@@ -35,7 +35,7 @@ pub use collate::{Batch, Value, collate};
 pub use column::Column;
 pub use error::{Error, Fault, Result};
 pub use export::{Lists, export, lengths};
-pub use number::{DType, Number};
+pub use number::{DType, EXACT_IN_F64, Number};
 pub use pack::{Overflow, Packing, best_fit, concat};
 pub use random::{mix, permutation};
 pub use recipe::Recipe;

@@ -130,6 +130,9 @@ macro_rules! integers {
 integers!(Signed: i8, i16, i32, i64);
 integers!(Unsigned: u8, u16, u32, u64);
 
+/// Up to this, an `f64` holds every integer.
+pub const EXACT_IN_F64: u64 = 1 << f64::MANTISSA_DIGITS;
+
 macro_rules! floats {
     ($($type:ty: $narrow:expr),*) => {$(
         impl Element for $type {
@@ -138,16 +141,17 @@ macro_rules! floats {
                 Number::Float(self.into())
             }
 
-            /// Rounding is what floats do; turning into an infinity is not fitting.
+            /// Narrow floats may round, short of infinity. `f64` stores data, so it may not.
             #[inline(always)]
             fn exactly(number: Number) -> (Self, bool) {
-                let wide = match number {
-                    Number::Signed(value) => value as f64,
-                    Number::Unsigned(value) => value as f64,
-                    Number::Float(value) => value,
+                let (wide, exact) = match number {
+                    Number::Signed(value) => (value as f64, value.unsigned_abs() <= EXACT_IN_F64),
+                    Number::Unsigned(value) => (value as f64, value <= EXACT_IN_F64),
+                    Number::Float(value) => (value, true),
                 };
                 let narrow: Self = $narrow(wide);
-                (narrow, narrow.is_finite() == wide.is_finite())
+                let may_round = size_of::<Self>() < size_of::<f64>();
+                (narrow, (exact || may_round) && narrow.is_finite() == wide.is_finite())
             }
         }
     )*};
@@ -198,6 +202,7 @@ mod tests {
         assert_eq!(f32::exactly(Number::Float(0.1)), (0.1, true));
         assert!(f32::exactly(Number::Float(f64::NAN)).1);
         assert!(!f32::exactly(Number::Float(1e300)).1);
+        assert!(!f64::exactly(Number::Signed((1 << 53) + 1)).1);
     }
 
     #[test]
