@@ -113,7 +113,7 @@ def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dat
     collator = _collator(trainer)
     if isinstance(dataset, Dataset):
         rows = fast = dataset
-    elif _datasets.is_a(dataset, "Dataset"):
+    elif _datasets.is_a(dataset, "Dataset") and type(dataset).__module__.startswith("datasets."):
         rows = trainer._remove_unused_columns(dataset, description=description)
         fast = Dataset(rows)
         _check_format(rows.format)
@@ -121,7 +121,8 @@ def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dat
             _warn_of_removed(set(dataset.column_names) - set(rows.column_names), collator)
     else:
         raise TypeError(
-            f"speed_up needs a datasets.Dataset or a padwise.Dataset, not {type(dataset).__name__}"
+            "speed_up needs a plain datasets.Dataset or a padwise.Dataset, "
+            f"not {type(dataset).__name__}"
         )
     if collator is not trainer.data_collator:
         _try_out(collator, fast, getattr(trainer.data_collator, "padding", None) == "max_length")
@@ -154,7 +155,8 @@ def _try_out(collator: Collator, dataset: Dataset, has_fixed_width: bool) -> Non
         # In a batch of its own, the stock collator lets a row exceed the width.
         for column in view.columns.values():
             if column.role in ("tokens", "labels"):
-                collator._collate(dataset, view.token_counts(column).argmax(keepdims=True), seed=0)
+                longest = view.token_counts(column).argmax()
+                collator._collate(dataset, view.positions([longest]), seed=0)
 
 
 def _samples_by_length(args: Any) -> bool:

@@ -1,0 +1,39 @@
+"""Collates the batches of Ray Data."""
+
+from typing import Any, Unpack
+
+import pyarrow as pa
+from ray.data.collate_fn import ArrowBatchCollateFn
+
+from padwise import _collator
+from padwise._batch import Batch
+from padwise._options import Keywords
+
+__all__ = ["Collator"]
+
+
+class Collator(ArrowBatchCollateFn):  # type: ignore[misc]
+    """A `collate_fn` for `iter_torch_batches`, with the arguments of `padwise.Collator`.
+
+    Ray hands Arrow tables to a `collate_fn` of this base class, and NumPy arrays to any other.
+    """
+
+    def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:
+        self.tokenizer = tokenizer
+        self._collator = _collator.Collator(tokenizer, **options)
+
+    def __call__(self, batch: pa.Table) -> Batch:
+        return self._collator({name: _as_lists(batch[name]) for name in batch.column_names})
+
+
+def _as_lists(column: pa.ChunkedArray) -> Any:
+    """Ray stores NumPy arrays in types of its own, which keep their shapes apart from them."""
+    if not getattr(column.type, "extension_name", "").startswith("ray."):
+        return column
+    shape = getattr(column.type, "shape", None)
+    if shape is None:
+        return column.to_pylist()  # Pickled objects.
+    if len(shape) != 1:
+        return [row for chunk in column.chunks for row in chunk.to_numpy(zero_copy_only=False)]
+    flat = pa.chunked_array([chunk.storage for chunk in column.chunks], column.type.storage_type)
+    return flat.flatten()[0] if shape[0] is None else flat
