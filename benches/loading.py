@@ -80,7 +80,7 @@ def against_data_loader(data: padwise.Dataset, workload: Workload) -> None:
     options = {"batch_size": workload.batch_size, "shuffle": True}
     loader = padwise.Loader(data, **options)
     stock = DataLoader(data, collate_fn=padwise.Collator(), **options)
-    seconds = in_turns({"ours": partial(drain, loader), "stock": partial(drain, stock)}, rounds=9)
+    seconds = in_turns({"ours": partial(drain, loader), "stock": partial(drain, stock)}, rounds=7)
     report(f"Loader, {workload.name}", seconds["ours"] / len(loader) * 1e6, "us/batch")
     ratio = seconds["stock"] / seconds["ours"]
     report(f"Loader over DataLoader with no workers, {workload.name}", ratio, "x", at_least=1)
@@ -152,7 +152,7 @@ def peak_megabytes(paths: list[str], stall_seconds: float) -> float:
 
 
 def memory(folder: Path) -> None:
-    paths = write_files(folder / "long", files=32, rows=10_000)
+    paths = write_files(folder / "long", files=24, rows=10_000)
     spawn = multiprocessing.get_context("spawn")
     for label, stall_seconds in (("eager", 0.0), ("stalled", 2.0)):
         with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +18,7 @@ _OPEN_FILES = 4
 Place = list[int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Chunk:
     batch: pa.RecordBatch
     name: str
@@ -33,9 +33,9 @@ def chunks(
     """Up to `rows` rows from each route in turn."""
     turn = mark["turn"] if mark else 0
     places: list[Place | None] = list(mark["routes"]) if mark else [[0, 0, 0] for _ in routes]
-    open_files = max(2, _OPEN_FILES // len(routes))
+    threads = max(1, _OPEN_FILES // len(routes))
     turns = deque(
-        (at, _slices(_follow(crew, routes[at], place, open_files), rows))
+        (at, _slices(_follow(crew, routes[at], place, threads), rows))
         for at in [*range(turn, len(routes)), *range(turn)]
         if (place := places[at]) is not None
     )
@@ -51,23 +51,42 @@ def chunks(
         turns.append((at, route))
 
 
-def _follow(crew: Crew, route: Sequence[Visit], place: Place, open_files: int) -> Iterator[Chunk]:
-    """Begins to read at once, so that the routes wait for their first files together."""
-    readers = (
-        Ahead[Chunk](crew, _read(crew, route[at], max(place, [at, 0, 0])), limit=1)
-        for at in range(place[0], len(route))
+def _follow(crew: Crew, route: Sequence[Visit], place: Place, threads: int) -> Iterator[Chunk]:
+    """Begins to read at once, so that the routes wait for their first files together.
+
+    The threads take the visits in turn. They last for the whole route, because an allocator is
+    slow to reuse the memory of threads that have ended.
+    """
+    visits = range(place[0], len(route))
+    readers = [
+        iter(
+            Ahead[Chunk | None](
+                crew,
+                _read_each(crew, route, visits[turn::threads], place),
+                # One chunk may wait, but the end of a visit does not hold up the next.
+                limit=2,
+                weigh=lambda chunk: 1 if chunk is None else 2,
+            )
+        )
+        for turn in range(min(threads, len(visits)))
+    ]
+    return (
+        chunk
+        for reader in islice(cycle(readers), len(visits))
+        for chunk in iter(reader.__next__, None)
     )
-    reading = deque(islice(readers, open_files))
-
-    def in_order() -> Iterator[Chunk]:
-        while reading:
-            yield from reading.popleft()
-            reading.extend(islice(readers, 1))
-
-    return in_order()
 
 
-def _read(crew: Crew, visit: Visit, place: Place) -> Generator[Chunk, None, None]:
+def _read_each(
+    crew: Crew, route: Sequence[Visit], visits: range, place: Place
+) -> Generator[Chunk | None, None, None]:
+    """None follows the chunks of each visit."""
+    for at in visits:
+        yield from _read(crew, route[at], max(place, [at, 0, 0]))
+        yield None
+
+
+def _read(crew: Crew, visit: Visit, place: Place) -> Iterator[Chunk]:
     at, first_portion, skip = place
     for index, portion in islice(enumerate(visit.portions()), first_portion, None):
         taken = 0
