@@ -4,6 +4,7 @@ import collections
 import copy
 import inspect
 import pickle
+import weakref
 
 import datasets
 import numpy as np
@@ -189,6 +190,14 @@ def test_workers(words, tmp_path):
     assert_same_batch(
         collate(data.__getitems__([3, 1])), loader.collate_fn(loader.dataset.__getitems__([3, 1]))
     )
+
+
+def test_a_trainer_can_be_copied_and_is_freed_at_once(words, tmp_path):
+    trainer = speed_up(classifier(words, tmp_path))
+    copied, alive = copy.deepcopy(trainer), weakref.ref(trainer)
+    del trainer
+    assert alive() is None
+    assert isinstance(copied.get_train_dataloader().dataset, padwise.Dataset)
 
 
 def evaluations(trainer, other):

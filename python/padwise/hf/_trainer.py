@@ -7,6 +7,7 @@ datasets and its collator stay what they were, for TRL, callbacks and model card
 import copy
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -51,7 +52,7 @@ def speed_up(trainer: Trainer) -> Trainer:
         if dataset is not None:
             _open(trial, dataset, None)
     attributes = vars(trainer)
-    attributes["_get_dataloader"] = functools.partial(_get_dataloader, trainer)
+    attributes["_get_dataloader"] = _Replacement(trainer)
     attributes.pop("_eval_dataloaders", None)
     return trainer
 
@@ -66,12 +67,27 @@ def _check_loads_plainly(trainer: object) -> None:
         stock, method = getattr(transformers.Trainer, name, None), getattr(trainer, name, None)
         if stock is None:
             raise TypeError(f"speed_up does not know transformers {transformers.__version__}")
-        is_ours = getattr(method, "func", None) is _get_dataloader
-        if not is_ours and getattr(method, "__func__", None) is not stock:
+        if not isinstance(method, _Replacement) and getattr(method, "__func__", None) is not stock:
             raise TypeError(
                 f"cannot speed up {kind.__name__}, which loads data with its own {name}(); "
                 "use padwise.Dataset and padwise.hf.convert there"
             )
+
+
+class _Replacement:
+    """`_get_dataloader` as a method of one trainer.
+
+    It holds the trainer weakly: in a cycle, the model and the workers would outlive `del trainer`.
+    """
+
+    def __init__(self, trainer: object) -> None:
+        self._trainer = weakref.ref(trainer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Replacement, (self._trainer(),)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _get_dataloader(self._trainer(), *args, **kwargs)
 
 
 def _get_dataloader(
@@ -89,7 +105,7 @@ def _get_dataloader(
     except (TypeError, ValueError) as error:
         # Something that came after `speed_up`. The trainer may still be able to use it.
         warnings.warn(
-            f"padwise leaves the {description.lower()} set on the slow path: {error}", stacklevel=3
+            f"padwise leaves the {description.lower()} set on the slow path: {error}", stacklevel=4
         )
     else:
         if sampler_fn is not None and _samples_by_length(trainer.args):
