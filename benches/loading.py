@@ -11,6 +11,7 @@
 - GPU: one epoch delivered to the device, beside `DataLoader(pin_memory=True)`.
 """
 
+import gc
 import multiprocessing
 import sys
 import time
@@ -125,6 +126,7 @@ def waiting(folder: Path, tokenizer: Any) -> None:
     urls = [f"stalling://{path}" for path in paths]
 
     def percent_waiting(batches: Iterable[Any]) -> float:
+        gc.collect()  # as in_turns does, so that no run pays for the garbage of the one before
         StallingFiles.opened.clear()
         start, working = time.perf_counter(), 0.0
         for _batch in batches:
