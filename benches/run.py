@@ -17,6 +17,8 @@ def main(names: list[str]) -> None:
             subprocess.run([sys.executable, __file__, name], check=True)
         return
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     sys.path.append(str(HERE.parent / "examples"))
     print(f"\n== {names[0]}", flush=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -103,6 +103,10 @@ def test_changes_to_light_rows_are_honoured(dataset):
     batch = Collator()(rows)
     assert (batch["input_ids"].tolist(), "name" in batch) == ([[0, 7], [1, 1]], False)
     assert dataset[0] == ROWS[0]
+    (row,) = dataset.__getitems__([1])
+    row.update(input_ids=np.array(row["input_ids"]) + 1, label=1.0)
+    batch = Collator()([row])
+    assert (batch["input_ids"].tolist(), batch["labels"].dtype) == ([[2, 2]], torch.float32)
 
 
 VIEWS = {
@@ -154,6 +158,27 @@ def test_hugging_face_sources():
         Dataset(data.to_iterable_dataset())
     with pytest.raises(DataError, match="'label' is in source 0 but not in source 1"):
         Dataset([data, data.remove_columns("label")])
+
+
+def test_classes_that_are_numbered_differently_are_not_joined():
+    data = datasets.Dataset.from_dict({"label": [0, 1]})
+    one, other = (
+        data.cast_column("label", datasets.ClassLabel(names=list(it))) for it in ("ab", "ba")
+    )
+    assert len(Dataset([one, one])) == 4
+    with pytest.raises(DataError, match="'label' numbers its classes differently"):
+        Dataset([one, other])
+
+
+def test_arrays_of_a_declared_shape_are_not_cut():
+    features = {
+        "box": datasets.Array2D((2, 2), "int32"),
+        "frames": datasets.Array2D((None, 2), "int32"),
+    }
+    rows = [[[1, 2], [3, 4]]]
+    data = datasets.Dataset.from_dict({"box": rows, "frames": rows}, datasets.Features(features))
+    batch = lists(pad_batch(data, max_length=1, truncation=True))
+    assert batch == {"box": rows, "frames": [[[1, 2]]], "frames_mask": [[1]]}
 
 
 def test_errors_name_the_row_as_the_user_knows_it(tmp_path):

@@ -151,6 +151,22 @@ def test_what_each_column_holds_at_a_separator():
     }
 
 
+def test_separators_in_columns_of_unusual_names_and_types():
+    ids = pa.ListArray.from_arrays([0, 2], pa.array(np.float16([1, 2])))
+    (pack,) = Dataset({"input_ids": ids, "labels": [[1.0, 2.0]]}).pack(4, separator=50257)
+    assert pack["input_ids"] == pack["labels"] == [1, 2, 50257]
+    (pack,) = Dataset({"ids": [[1, 2]], "position_ids": [[0, 1]]}).pack(4, separator=9)
+    assert pack["position_ids"] == [0, 1, 2]
+
+
+def test_boundaries_are_never_lost_in_silence():
+    with pytest.warns(UserWarning, match="attend to each other"):
+        pad_batch(Dataset({"input_ids": [[1], [2]]}).pack(4), columns=["input_ids"])
+    packed_before = Dataset({"input_ids": [[1, 2, 3, 4]], "position_ids": [[0, 1, 0, 1]]})
+    with pytest.raises(DataError, match="row 0: positions restart"):
+        pad_batch(packed_before.pack(8))
+
+
 def test_other_columns_are_left_out_with_one_warning():
     data = Dataset({"input_ids": [[1, 2]], "label": [0], "text": ["a"], "other": [[1]]})
     with pytest.warns(UserWarning, match="'label', 'text', 'other'") as caught:

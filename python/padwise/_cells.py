@@ -45,7 +45,13 @@ def to_table(columns: Mapping[str, Any], objects: Objects | None, parent: Path =
     for name, cells in columns.items():
         if not isinstance(name, str):
             raise TypeError(f"column names must be strings, not {name!r}")
-        arrays[name] = _to_array((*parent, name), cells, objects)
+        try:
+            arrays[name] = _to_array((*parent, name), cells, objects)
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            raise DataError(
+                f"column {'.'.join((*parent, name))!r} cannot be held in Arrow ({error}); "
+                "columns=[...] leaves it out"
+            ) from error
     if len({len(array) for array in arrays.values()}) > 1:
         rows = ", ".join(f"{name!r} has {len(array)}" for name, array in arrays.items())
         raise DataError(f"the columns differ in their number of rows: {rows}")
@@ -59,17 +65,18 @@ def _to_array(path: Path, cells: Any, objects: Objects | None) -> pa.Array | pa.
     if isinstance(cells, pa.Array | pa.ChunkedArray):
         return cells
     if hasattr(cells, "iloc"):
-        # A pandas series would export through pyarrow's converter, and lose NaNs to nulls.
-        cells = cells.to_numpy() if isinstance(cells.dtype, np.dtype) else pa.array(cells)
-        return _to_array(path, cells, objects)
+        return _to_array(path, _from_series(cells), objects)
     if hasattr(cells, "__arrow_c_stream__"):
         return pa.chunked_array(cells)
     if hasattr(cells, "__arrow_c_array__"):
         return pa.array(cells)
-    if isinstance(cells, str | bytes) or not hasattr(cells, "__len__"):
+    is_one = isinstance(cells, str | bytes) or getattr(cells, "ndim", None) == 0
+    if is_one or not hasattr(cells, "__len__"):
         raise DataError(f"column {name!r} is one {type(cells).__name__}, not a value for each row")
     if isinstance(cells, Mapping):
         return to_table(cells, objects, path).to_struct_array()
+    if isinstance(cells, np.ma.MaskedArray):
+        cells = cells.tolist()
     if hasattr(cells, "ndim") and (array := _from_grid(_to_numpy(cells))) is not None:
         return array
 
@@ -77,23 +84,28 @@ def _to_array(path: Path, cells: Any, objects: Objects | None) -> pa.Array | pa.
     first = next((cell for cell in cells if cell is not None), None)
     if isinstance(first, Mapping) and first:
         members = to_table(transpose(cells, None, path), objects, path)
-        return members.to_struct_array()
+        arrays = [column.combine_chunks() for column in members.columns]
+        nulls = pa.array([cell is None for cell in cells])
+        return pa.StructArray.from_arrays(arrays, members.column_names, mask=nulls)
     if (levels := _native.read_cells(name, cells, _simplify, MAX_DEPTH)) is not None:
         return _from_levels(levels)
     if objects is not None:
         objects[path] = cells
         return pa.nulls(len(cells), pa.string() if isinstance(first, str) else pa.binary())
-    try:
-        return pa.array(cells)
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        raise DataError(
-            f"column {name!r} cannot be held in Arrow ({error}); columns=[...] leaves it out"
-        ) from error
+    return pa.array(cells)
+
+
+def _from_series(series: Any) -> Any:
+    """In a float column NaN is a number, as it is to torch. Among objects it is pandas' null."""
+    if not isinstance(series.dtype, np.dtype):
+        return pa.array(series)
+    cells = series.to_numpy()
+    return np.where(series.isna(), None, cells) if cells.dtype == object else cells
 
 
 def _from_grid(grid: NDArray[Any]) -> pa.Array | None:
     """A whole column in one array, its axes as lists."""
-    if grid.dtype.kind not in "iufb" or not 0 < grid.ndim <= MAX_DEPTH:
+    if grid.dtype.kind not in "iufb" or grid.ndim > MAX_DEPTH:
         return None
     array = pa.array(np.ascontiguousarray(grid, grid.dtype.newbyteorder("=")).reshape(-1))
     for axis in range(grid.ndim - 1, 0, -1):

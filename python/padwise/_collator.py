@@ -51,8 +51,9 @@ class Collator:
         self._token = object()
 
     def __call__(self, data: Data) -> Batch:
-        if (view := _native.view_of(data)) is not None:
-            return self._run(view, data)
+        if (unpacked := _native.unpack(data)) is not None:
+            view, indices = unpacked
+            return self._run(view, indices)
         return self._run_on(data, None)
 
     def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
@@ -63,7 +64,7 @@ class Collator:
     def _collate(self, dataset: _inputs.HasView, indices: Integers, seed: int | None) -> Batch:
         return self._run(dataset._view, indices, seed)
 
-    def _run(self, view: View, indices: Any, seed: int | None = None) -> Batch:
+    def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
         native, columns, draft = view.prepared.get(self._token) or self._prepare(view)
         if seed is None:
             seed = self._seeds.draw() if self._seeds else 0

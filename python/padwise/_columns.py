@@ -85,12 +85,16 @@ class Column:
         return _is_labels(self.key[-1])
 
     @property
+    def is_offsets(self) -> bool:
+        return self.key[-1].endswith(OFFSET_MAPPING)
+
+    @property
     def features(self) -> tuple[int, ...]:
         """The sizes of the innermost levels that belong to one token."""
         if not self.is_padded:
             return ()
         inner = list(self.leaf.sizes[1:])
-        if inner and self.key[-1].endswith(OFFSET_MAPPING):
+        if inner and self.is_offsets:
             return (inner[-1] or 2,)
         sizes: list[int] = []
         while inner and (size := inner.pop()) is not None:
@@ -134,18 +138,19 @@ class Column:
             return "repeat"
         if self.key == main.key:
             return {"value": separator}
-        if self.role == "labels":
+        if self.is_labels and self.leaf.kind != "bool":
             # Other labels are classes, and the separator's id would be a wrong one.
             are_tokens = self.key == (LABELS,) or self.ids == main.key
             target = {"value": separator, "ignored": IGNORED_LABEL}
             return {"target": target} if are_tokens else {"value": IGNORED_LABEL}
-        by_name: dict[str | None, object] = {
+        by_name: dict[str, object] = {
             ATTENTION_MASK: {"value": 1},
             SPECIAL_TOKENS_MASK: {"value": 1},
             OFFSET_MAPPING: {"value": 0},
             POSITION_IDS: "increment",
         }
-        return by_name.get(self.companion, "repeat")
+        own = (name for name in by_name if self.key == main.companion_key(name))
+        return by_name.get(next(own, self.companion or ""), "repeat")
 
 
 def classify(
@@ -243,6 +248,17 @@ def check_tokenized(columns: Iterable[Column], expects_tokens: bool) -> None:
                 f"column {leaf.name!r} holds text, and no column holds token ids; tokenize it "
                 "first, for example with datasets.Dataset.map or Stream(transform=...)"
             )
+
+
+def check_not_rows(columns: Iterable[Column]) -> None:
+    """Refuses what a list of row dicts turns into when each is read as a dict of columns."""
+    columns = list(columns)
+    flat = [it for it in columns if it.key[-1].endswith(INPUT_IDS) and not it.leaf.depth]
+    if flat or not any(column.leaf.depth for column in columns):
+        raise DataError(
+            "Dataset reads a list of dicts as dicts of columns, and these look like rows; "
+            "pass pyarrow.Table.from_pylist(rows)"
+        )
 
 
 def check_objects(column: Column, values: list[object]) -> None:

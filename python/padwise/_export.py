@@ -1,6 +1,7 @@
 """Copies chosen rows into compact Arrow arrays."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,18 +37,26 @@ def gather(source: Source, path: Path, type: pa.DataType, runs: list[Run]) -> pa
         return pa.nulls(0, type)
     name = ".".join(path)
     arrays = {chunk: source.chunks[chunk][path[0]] for chunk in {run[0] for run in runs}}
-    slices = [member(arrays[chunk].slice(start, count), path) for chunk, start, count in runs]
-    if len(path) > 1 or any(array.type != type for array in arrays.values()):
-        slices = [_schema.cast(each, type, name) for each in slices]
+    slices = [arrays[chunk].slice(start, count) for chunk, start, count in runs]
     try:
         for each in slices:
             each.validate()
-        gathered = pa.concat_arrays(slices)
+        # Compacted before any cast, which would otherwise go through all of a slice's parent.
+        parts = [member(pa.concat_arrays(alike), path) for alike in _alike(slices)]
+        parts = [_schema.cast(part, type, name) for part in parts]
+        gathered = pa.concat_arrays(parts) if len(parts) > 1 else parts[0]
         gathered.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
         where = _first_corrupt(source, slices, runs)
         raise DataError(f"column {name!r}{where}: the Arrow data is corrupt: {error}") from error
     return gathered
+
+
+def _alike(slices: list[pa.Array]) -> Iterator[list[pa.Array]]:
+    """Groups neighbours that are cheap to concatenate. Dictionaries would have to be merged."""
+    for type, group in itertools.groupby(slices, lambda each: each.type):
+        alike = list(group)
+        yield from ([each] for each in alike) if "dictionary<" in str(type) else [alike]
 
 
 def _first_corrupt(source: Source, slices: list[pa.Array], runs: list[Run]) -> str:
@@ -96,8 +105,6 @@ def row_bytes(array: pa.Array) -> Integers:
     type, rows = array.type, len(array)
     if types.is_struct(type):
         return sum(map(row_bytes, array.flatten()), np.zeros(rows, np.int64))
-    if types.is_map(type):
-        return row_bytes(array.view(pa.list_(pa.struct([type.key_field, type.item_field]))))
     if _schema.is_list(type):
         lengths = _schema.list_lengths(array).clip(0)
         if types.is_primitive(type.value_type):

@@ -35,13 +35,14 @@ def open_source(source: Any, columns: Sequence[str] | None, split: str | None) -
     if isinstance(source, HasView) and columns is None and split is None:
         return source._view
     items = source if isinstance(source, list | tuple) else [source]
-    if _are_rows(items) and items is source and not _holds_whole_columns(items[0]):
-        items = [source]
     if not items:
         raise DataError("the list of sources is empty")
     if all(map(_is_path, items)):
         items = [tuple(items)]
-    return View.of(join([_open(item, columns, split) for item in items]))
+    view = View.of(join([_open(item, columns, split) for item in items]))
+    if items is source and _are_rows(items):
+        _columns.check_not_rows(view.columns.values())
+    return view
 
 
 def open_batch(data: Any, columns: Sequence[str] | None) -> View:
@@ -74,24 +75,13 @@ def _are_rows(items: Sequence[Any]) -> bool:
     return bool(items) and _is_columns(items[0])
 
 
-def _holds_whole_columns(mapping: Mapping[str, Any]) -> bool:
-    """Tells a dict of columns from a row: in a row, the ids are a flat list."""
-    if any(
-        isinstance(cells, str | bytes) or not hasattr(cells, "__len__")
-        for cells in mapping.values()
-    ):
-        return False
-    firsts: list[object] = [next(iter(cells), []) for cells in mapping.values()]
-    return any(first is None or hasattr(first, "__len__") for first in firsts)
-
-
 def _join_rows(rows: Sequence[_native.Row]) -> View:
     """Light rows of several views, as a shuffled stream yields them."""
     members: dict[View, list[int]] = {}
     for number, row in enumerate(rows):
         members.setdefault(row._view, []).append(number)
     pieces = [
-        Piece([view.take([rows[number] for number in numbers])])
+        Piece([view.take([rows[number]._position for number in numbers])])
         for view, numbers in members.items()
     ]
     return View.of(Source(pieces, np.argsort(np.concatenate(list(members.values())))))
@@ -110,8 +100,6 @@ def _open(item: Any, columns: Sequence[str] | None, split: str | None) -> Opened
         return [piece], order
     if isinstance(item, HasView):
         return item._view.opened(columns)
-    if isinstance(item, list | tuple) and _are_rows(item):
-        item = _cells.transpose(item, columns)
     return [Piece(arrow_batches(item, columns))], None
 
 
@@ -134,7 +122,12 @@ def arrow_batches(
 ) -> list[pa.RecordBatch]:
     """The batches of Arrow data, a data frame or a mapping of columns. At least one."""
     if hasattr(data, "iloc") and hasattr(data, "columns"):
+        if not data.columns.is_unique:
+            raise DataError(f"two columns have the same name among {list(data.columns)}")
         data = {str(name): cells for name, cells in data.items()}
+    elif hasattr(data, "get_column") and columns is not None:
+        # polars has types that pyarrow cannot import.
+        data = data[_columns.require(data.columns, columns)]
     if isinstance(data, Mapping):
         names = data.keys() if columns is None else _columns.require(data.keys(), columns)
         data = _cells.to_table({name: data[name] for name in names}, objects)

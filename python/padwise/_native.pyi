@@ -65,8 +65,8 @@ class Row:
     _position: int
     _changed: bool
 
-def view_of(rows: object) -> Any:
-    """The view behind a list of unchanged rows of one view, else None."""
+def unpack(rows: object) -> tuple[Any, Iterable[int]] | None:
+    """For a list of unchanged rows of one view, that view and indices that only it can read."""
 
 def read_cells(
     name: str, cells: Sequence[object], simplify: Callable[[Any], object], max_depth: int

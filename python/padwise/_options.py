@@ -103,9 +103,9 @@ def resolve(tokenizer: Any, given: Keywords) -> Options:
         raise ValueError(
             'padding_free=True does not pad rows, so padding="max_length" cannot apply'
         )
-    max_length = given.get("max_length")
-    if max_length is None and (truncation or padding == "max_length"):
-        max_length = _model_limit(tokenizer, "truncation" if truncation else 'padding="max_length"')
+    max_length = _max_length(
+        given.get("max_length"), tokenizer, truncation or padding == "max_length"
+    )
 
     objective, vocabulary = given.get("objective"), None
     if isinstance(objective, MaskedLM):
@@ -121,12 +121,10 @@ def resolve(tokenizer: Any, given: Keywords) -> Options:
         pad_token_type=getattr(tokenizer, "pad_token_type_id", 0),
         pad_values=_by_column("pad_value", pad_value, _number),
         to_max_length=padding == "max_length",
-        max_length=(
-            None
-            if isinstance(max_length, Mapping)
-            else optional_integer("max_length", max_length, 1)
+        max_length=max_length,
+        max_lengths=_by_column(
+            "max_length", given.get("max_length"), lambda name, it: integer(name, it, 1)
         ),
-        max_lengths=_by_column("max_length", max_length, lambda name, it: integer(name, it, 1)),
         truncation=cut_side if truncation else None,
         padding_side=side("padding_side"),
         pad_to_multiple_of=optional_integer(
@@ -166,11 +164,19 @@ def _position_ids_start(given: Keywords, masks_packed_batches: bool) -> int | No
     return None if start is None else integer("position_ids_start", start, 0, 2**31 - 1)
 
 
-def _model_limit(tokenizer: Any, needed_by: str) -> int:
+def _max_length(given: Any, tokenizer: Any, is_needed: bool) -> int | None:
+    """The limit of the columns that have none of their own."""
+    if given is not None and not isinstance(given, Mapping):
+        return integer("max_length", given, 1)
     limit = getattr(tokenizer, "model_max_length", None)
-    if limit is None or limit >= _NO_MODEL_LIMIT:
-        raise ValueError(f"{needed_by} needs max_length, or a tokenizer with a model_max_length")
-    return int(limit)
+    if is_needed and limit is not None and limit < _NO_MODEL_LIMIT:
+        return int(limit)
+    if is_needed and given is None:
+        raise ValueError(
+            'truncation and padding="max_length" need max_length, '
+            "or a tokenizer with a model_max_length"
+        )
+    return None
 
 
 def _pad_id(pad_value: Any, tokenizer: Any, dtype: str) -> int | None:

@@ -188,8 +188,11 @@ def _packed_type(column: Column, at_separator: object) -> pa.DataType:
 
 
 def _holds(type: pa.DataType, at_separator: object) -> bool:
-    if not isinstance(at_separator, dict) or not pa.types.is_integer(type):
+    if not isinstance(at_separator, dict):
         return True
-    limits = np.iinfo(str(type))
     value: int = at_separator.get("target", at_separator)["value"]
+    if not pa.types.is_integer(type):
+        # The integers that a float of this width holds exactly.
+        return abs(value) <= 1 << {16: 11, 32: 24}.get(type.bit_width, 53)
+    limits = np.iinfo(str(type))
     return limits.min <= value <= limits.max

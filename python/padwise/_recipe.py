@@ -35,6 +35,8 @@ class Draft:
         self.entries: dict[Path, Column | bool | None] = {}
         #: Shapes to give the rows of stacked outputs.
         self.shapes: dict[Path, Sequence[int]] = {}
+        self._numbers: dict[Path, int] = {}
+        self._parents: set[Path] = set()
         self._keys: dict[int, list[Path]] = {}
 
     def group(self, padding: dict[str, Any] | None) -> Group:
@@ -43,9 +45,10 @@ class Draft:
 
     def column(self, leaf: Leaf) -> int:
         """The number by which inputs refer to `leaf`."""
-        if leaf not in self.leaves:
+        if leaf.path not in self._numbers:
+            self._numbers[leaf.path] = len(self.leaves)
             self.leaves.append(leaf)
-        return self.leaves.index(leaf)
+        return self._numbers[leaf.path]
 
     def input(self, group: Group, leaf: Leaf, **more: Any) -> int:
         group.inputs.append({"blocks": [[{"column": self.column(leaf)}]], **more})
@@ -58,12 +61,13 @@ class Draft:
         return len(group.outputs) - 1
 
     def entry(self, key: Path, value: Column | bool | None) -> None:
-        if any(key[: len(taken)] == taken[: len(key)] for taken in self.entries):
+        if key in self.entries or key in self._parents or key[:-1] in self.entries:
             raise DataError(
                 f"two outputs would be named {'.'.join(key)!r}; mask_names={{...}} renames or "
                 "drops a mask, and columns=[...] leaves a column out"
             )
         self.entries[key] = value
+        self._parents.update(key[:end] for end in range(1, len(key)))
 
     def finish(self, *, pad_nulls: bool, max_bytes: int, return_tensors: str) -> "Recipe":
         spec = {

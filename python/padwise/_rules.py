@@ -1,6 +1,7 @@
 """Applies a collator's options to a schema: which outputs there are, and what each is made of."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -53,7 +54,14 @@ class Rules:
             _columns.check_tokenized(columns.values(), options.has_tokenizer)
         else:
             columns = dict(sorted(columns.items(), key=lambda it: names.index(it[1].leaf.path[0])))
+        if SEQ_LENGTHS in view.names and SEQ_LENGTHS not in names:
+            warnings.warn(
+                f"columns leaves out {SEQ_LENGTHS!r}, so the documents of a pack attend to each "
+                "other; add it, or pack with boundaries=False",
+                stacklevel=2,
+            )
         self.columns = columns
+        self.stored_masks = {it.ids for it in columns.values() if it.companion == ATTENTION_MASK}
         self._check_named_columns()
         self.seq_lengths = columns.pop((SEQ_LENGTHS,), None)
         self.is_packed = options.padding_free or self.seq_lengths is not None
@@ -89,7 +97,18 @@ class Rules:
                     f"the name {LABELS!r}; columns=[...] leaves it out"
                 )
             self.columns[labels.key] = replace(labels, role="labels")
+        for column in self.columns.values():
+            is_targets = self.options.objective and column.key == (LABELS,)
+            if (is_targets or main.accompanied_by(column)) and not column.is_offsets:
+                self._check_per_token(column, main)
         return main
+
+    def _check_per_token(self, column: Column, main: Column) -> None:
+        if column.features or not column.is_padded or column.name in self.options.stack:
+            raise DataError(
+                f"column {column.name!r} must hold one number for each token of {main.name!r}, "
+                "and cannot be stacked, with these options"
+            )
 
     def lead_of(self, column: Column) -> Column:
         """The column that decides the grid of `column`."""
@@ -197,13 +216,12 @@ class Rules:
         elif column.role == "labels":
             content = "labels"
         self.draft.output(group, key, {content: index}, dtype, self._pad(column, dtype))
-        if isinstance(column.leaf.type, pa.FixedShapeTensorType) and column.role == "stacked":
-            self.draft.shapes[key] = column.leaf.type.shape
+        if column.role == "stacked" and (shape := column.leaf.tensor_shape):
+            self.draft.shapes[key] = shape
 
         mask = _setting(options.mask_names, column, column.default_mask)
-        has_stored = any(
-            it.ids == column.key and it.companion == ATTENTION_MASK for it in self.columns.values()
-        )
+        has_stored = column.key in self.stored_masks
+        has_stored |= column is members.lead and group.stored_mask is not None
         hides_documents = self.is_packed and column is self.main
         if mask and column.is_padded and not has_stored and not hides_documents:
             self.draft.output(group, (*key[:-1], mask), {"mask": index}, options.mask_dtype)
@@ -214,6 +232,8 @@ class Rules:
             return self.options.dtype
         if kind == "float" and column.companion in _columns.INDEX_COMPANIONS:
             return self.options.dtype
+        if kind == "bool" and column.is_labels and not column.leaf.depth and self.options.pad_nulls:
+            return self.options.dtype  # A null label is -100, which no bool can say.
         return "float32" if kind == "float" else "bool"
 
     def _pad(self, column: Column, dtype: str) -> float:
@@ -280,7 +300,7 @@ class Rules:
                 )
             boundaries = {"column": self.draft.column(lengths.leaf)}
         # Packs without boundaries join documents on purpose.
-        positions = None if self.packs else members.companion(POSITION_IDS)
+        positions = None if self.packs and not lengths else members.companion(POSITION_IDS)
         group.documents = {"boundaries": boundaries, "stored_positions": positions}
         if self.options.return_flash_attn_kwargs:
             for name in _columns.CU_SEQ_LENS:

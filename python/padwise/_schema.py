@@ -1,5 +1,6 @@
 """Arrow types: what they hold, and one schema for chunks that were written differently."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -33,7 +34,17 @@ class Leaf:
         while is_list(values):
             sizes.append(values.list_size if types.is_fixed_size_list(values) else None)
             values = storage(values.value_type)
+        if getattr(type, "extension_name", "").startswith("datasets."):
+            sizes = list(getattr(type, "shape", sizes))  # Array2D and the like store plain lists.
         return cls(path, type, tuple(sizes), values)
+
+    @property
+    def tensor_shape(self) -> list[int] | None:
+        """The shape of a fixed-shape tensor, unless it is stored in another order of axes."""
+        if not isinstance(self.type, pa.FixedShapeTensorType):
+            return None
+        axes = self.type.permutation or []
+        return list(self.type.shape) if axes == sorted(axes) else None
 
     @property
     def name(self) -> str:
@@ -120,7 +131,7 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     """The plain schema that holds the rows of all `schemas`, each given with its origin."""
     first_origin, last, unified = "", None, None
     for origin, schema in schemas:
-        if last is not None and schema.equals(last):
+        if last is not None and schema.equals(last, check_metadata=True):
             continue
         last, plain = schema, pa.schema(map(_plain_field, schema), schema.metadata)
         if unified is None:
@@ -132,6 +143,12 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
                 f"column {lone[0]!r} is in {has} but not in {lacks}; "
                 "columns=[...] chooses the ones that all have"
             )
+        own, known = _class_names(plain), _class_names(unified)
+        if mixed := [name for name in own if known.get(name, own[name]) != own[name]]:
+            raise DataError(
+                f"column {mixed[0]!r} numbers its classes differently in {origin} and "
+                f"{first_origin}; cast both to one ClassLabel first"
+            )
         try:
             unified = pa.unify_schemas([unified, plain], promote_options="permissive")
         except pa.ArrowException as error:
@@ -140,6 +157,17 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
                 "columns=[...] leaves it out"
             ) from error
     return pa.schema([]) if unified is None else unified
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """The names of each Hugging Face `ClassLabel` column, or list of them."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        found = {name: features.get(name, {}) for name in schema.names}
+        found = {name: it.get("feature", it) for name, it in found.items() if isinstance(it, dict)}
+        return {name: it["names"] for name, it in found.items() if it.get("_type") == "ClassLabel"}
+    except (TypeError, KeyError, AttributeError, ValueError):
+        return {}
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -163,13 +191,17 @@ def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
         return array
     if types.is_null(array.type):
         return pa.nulls(len(array), type)
-    # The kernels below trust offsets and indices.
-    array.validate(full=True)
     if types.is_dictionary(array.type):
+        if plain_type(array.dictionary.type) == array.dictionary.type:
+            return _cast(array.dictionary.take(array.indices), type)
         return _cast(array.dictionary, type).take(array.indices)
     if types.is_run_end_encoded(array.type):
         rows = np.arange(array.offset, array.offset + len(array))
-        return _cast(array.values, type).take(np.searchsorted(array.run_ends, rows, "right"))
+        runs = np.searchsorted(array.run_ends, rows, "right")
+        first, count = array.find_physical_offset(), array.find_physical_length()
+        return _cast(array.values.slice(first, count), type).take(runs - first)
+    # The kernels below trust offsets.
+    array.validate(full=True)
     nulls = array.is_null() if array.null_count else None
     if types.is_struct(array.type) and types.is_struct(type):
         present = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
@@ -179,6 +211,11 @@ def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
     if is_list(array.type) and (types.is_list(type) or types.is_large_list(type)):
         offsets = np.concatenate([[0], np.cumsum(list_lengths(array))])
         return list_array(type, offsets, _cast(array.flatten(), type.value_type), nulls)
+    if types.is_fixed_size_list(array.type) and types.is_fixed_size_list(type):
+        values = array.values.slice(array.offset * type.list_size, len(array) * type.list_size)
+        validity = array.is_valid().buffers()[1] if array.null_count else None
+        children = [_cast(values, type.value_type)]
+        return pa.Array.from_buffers(type, len(array), [validity], children=children)
     return array.cast(type)
 
 

@@ -186,6 +186,27 @@ def test_encoded_columns():
     assert Dataset(table).to_arrow().to_pylist() == table.to_pylist()
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([None, [[], [1.5]], None], pa.list_(pa.list_view(pa.float32()), 2)),
+        pa.array([[("a", None), ("c", None)], [("b", None)], []], pa.map_(pa.string(), pa.null())),
+        pa.array([["a"], ["b" * 20, None], []], pa.large_list(pa.string_view())),
+        pa.RunEndEncodedArray.from_arrays([1, 3], ["a", "b"]),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_odd_types_are_copied_exactly(column):
+    table = pa.table({"x": column}).slice(1)
+    assert Dataset(table).select([1, 0]).to_arrow().to_pylist() == table.to_pylist()[::-1]
+
+
+def test_a_tensor_stored_in_another_order_is_not_reshaped():
+    turned = np.arange(6.0).reshape(1, 2, 3).transpose(0, 2, 1)
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(turned)
+    assert pad_batch(pa.table({"x": column}))["x"].shape == (1, 6)
+
+
 @pytest.mark.parametrize("offsets", [[0, 1, 1000, 3], [0, 1, -5, 3], [0, 2, 1, 3]])
 def test_offsets_out_of_bounds(offsets):
     numbers = Dataset(raw_list(offsets, [1, 2, 3]))
@@ -252,6 +273,10 @@ def test_pandas():
         assert (batch["input_ids"].tolist(), batch["s"]) == (PADDED, list("abcd"))
         assert batch.keys() - {"score"} == {"input_ids", "attention_mask", "s"}
     assert pad_batch(Dataset(frame))["score"][1].isnan()
+    holes = pandas.DataFrame({"input_ids": [[1], np.nan], "s": ["a", np.nan]}, dtype=object)
+    assert lists(pad_batch(holes, nulls="pad"))["s"] == ["a", None]
+    with pytest.raises(DataError, match="same name"):
+        pad_batch(pandas.concat([frame, frame], axis=1))
 
 
 def test_duckdb():

@@ -15,6 +15,7 @@ from padwise import Batch, Collator, DataError, MaskedLM, pad_batch
 from reference import lists
 
 IDS = {"input_ids": [[1, 2], [3]]}
+PAIRS = pa.array([[[1, 1], [1, 1]], [[1, 1]]], pa.list_(pa.list_(pa.int8(), 2)))
 
 
 def padded(columns, **options):
@@ -154,6 +155,25 @@ def test_feature_axes():
     assert batch["offset_mapping"] == [[[0, 0], [0, 2], [3, 5]], [[0, 0], [0, 0], [0, 1]]]
 
 
+def test_a_stored_mask_with_a_feature_axis():
+    type = pa.list_(pa.list_(pa.int32(), 2))
+    columns = {
+        "input_ids": [[[1, 2], [3, 0]], [None]],
+        "attention_mask": [[[1, 1], [1, 0]], [[1, 1]]],
+    }
+    columns = {name: pa.array(rows, type) for name, rows in columns.items()}
+    assert padded(columns, nulls="pad")["attention_mask"] == [[[1, 1], [1, 0]], [[0, 0], [0, 0]]]
+
+
+def test_a_null_bool_label_is_no_class():
+    assert padded(IDS | {"label": [False, None]}, nulls="pad")["labels"] == [0, -100]
+
+
+def test_ids_under_another_name_keep_their_stored_mask():
+    batch = padded({"ids": [[1, 2]], "attention_mask": [[1, 0]]}, objective="causal")
+    assert batch == {"ids": [[1, 2]], "attention_mask": [[1, 0]], "labels": [[1, -100]]}
+
+
 def test_stacked_columns():
     embedding = pa.array([[1, 2], [3, 4]], pa.list_(pa.int8(), 2))
     images = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12.0).reshape(2, 2, 3))
@@ -198,6 +218,9 @@ def test_the_tokenizer_supplies_defaults():
     assert collator.tokenizer == left
     assert collator(pa.array([[1, 2, 3], [4]]))["input_ids"].tolist() == [[2, 3], [50256, 4]]
     assert Collator(left, pad_value=0, padding_side="right")(IDS)["input_ids"][1].tolist() == [3, 0]
+    partial = Collator(left, truncation=True, max_length={"labels": 1})
+    batch = lists(partial({"input_ids": [[1, 2, 3]], "labels": [[4, 5]]}))
+    assert (batch["input_ids"], batch["labels"]) == ([[2, 3]], [[5]])
     no_pad = tokenizer(pad_token_id=None, eos_token_id=7)
     assert Collator(no_pad)(IDS)["input_ids"][1].tolist() == [3, 7]
 
@@ -272,6 +295,14 @@ def test_batches_move_to_a_device():
         (IDS | {"seq_lengths": [2, 1]}, {}, "must list the lengths"),
         (IDS | {"attention_mask": [[1, 0], [1]]}, {"padding_free": True}, "row 0: holds padding"),
         (IDS | {"position_ids": [[0, 0], [0]]}, {"padding_free": True}, "row 0: positions restart"),
+        (IDS | {"position_ids": [[3, 2], [2]]}, {"padding_free": True}, "row 0: positions restart"),
+        (IDS | {"labels": PAIRS}, {"objective": "causal"}, "'labels' must hold one number"),
+        (IDS | {"attention_mask": PAIRS}, {"return_position_ids": True}, "must hold one number"),
+        (
+            {"input_ids": [[1]], "completion_mask": [[0]]},
+            {"objective": "causal", "stack": ["completion_mask"]},
+            "cannot be stacked",
+        ),
         ({"input_ids": [[1.0], [1.5]]}, {}, "row 1: the value 1.5 does not fit int64"),
         ({"input_ids": [[float("nan")]]}, {}, "NaN does not fit"),
         ({"x": [[1e300]]}, {}, "does not fit float32"),

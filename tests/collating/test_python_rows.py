@@ -50,10 +50,15 @@ def test_arrays_of_several_axes():
     assert pad_batch(columns)["input_ids"].tolist() == [[1, 3], [2, 4]]
 
 
-def test_a_list_of_dicts_is_rows_unless_they_hold_whole_columns():
+def test_a_dataset_reads_a_list_of_dicts_as_columns():
     rows = [{"input_ids": [1, 2]}, {"input_ids": [3]}]
-    assert list(Dataset(rows)) == rows
     assert list(Dataset([{"input_ids": [[1, 2]]}, {"input_ids": [[3]]}])) == rows
+    with pytest.raises(DataError, match="look like rows"):
+        Dataset(rows)
+
+
+def test_a_null_struct_stays_null():
+    assert [row["m"] for row in Dataset({"m": [{"a": 1}, None]})] == [{"a": 1}, None]
 
 
 def test_labels_that_are_all_none():
@@ -82,6 +87,9 @@ def looped():
         ([{"x": [1]}, {"x": None}], "'x', row 1: .*null"),
         ([{"x": np.ma.array([1, 2], mask=[0, 1])}], "'x', row 0: .*null"),
         ({"x": [[1]], "y": [[1], [2]]}, "differ in their number of rows"),
+        ({"x": np.ma.array([[1, 2]], mask=[[0, 1]])}, "'x', row 0: .*null"),
+        ({"x": np.ones(2, np.longdouble)}, "'x' cannot be held"),
+        ({"x": np.array(3)}, "'x' is one ndarray"),
         ({"x": [[1]], "y": 3}, "'y' is one int"),
     ],
 )

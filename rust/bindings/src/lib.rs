@@ -17,7 +17,7 @@ mod _native {
         arrow::Column,
         cells::read_cells,
         planning::{best_fit, concat, cut_batches, mix, permutation},
-        rows::{Row, view_of},
+        rows::{Row, unpack},
         view::{Recipe, View},
     };
 }

@@ -53,7 +53,8 @@ impl Row {
     #[getter(_changed)]
     fn changed(&self, py: Python) -> PyResult<bool> {
         match self.values.get(py) {
-            Some(values) => values.bind(py).ne(self.stored(py)?),
+            // Unlike `==`, this tells 1 from 1.0, takes NaN for itself, and works on arrays.
+            Some(values) => (values.bind(py).repr()?.as_any()).ne(self.stored(py)?.repr()?),
             None => Ok(false),
         }
     }
@@ -114,13 +115,13 @@ impl Row {
     }
 }
 
-/// The view that `rows` come from, if it is a list of unchanged light rows of one view.
+/// The view and positions of `rows`, if it is a list of unchanged light rows of one view.
 #[pyfunction]
-pub fn view_of<'py>(rows: Any<'py>) -> PyResult<Option<Bound<'py, View>>> {
+pub fn unpack<'py>(rows: Any<'py>) -> PyResult<Option<(Bound<'py, View>, Positions)>> {
     let (py, Ok(rows)) = (rows.py(), rows.cast_into::<PyList>()) else {
         return Ok(None);
     };
-    let mut view = None;
+    let (mut view, mut positions) = (None, Vec::with_capacity(rows.len()));
     for row in rows {
         let Ok(row) = row.cast_exact::<Row>().map(Bound::get) else {
             return Ok(None);
@@ -129,17 +130,22 @@ pub fn view_of<'py>(rows: Any<'py>) -> PyResult<Option<Bound<'py, View>>> {
         if !first.is(&row.view) || row.changed(py)? {
             return Ok(None);
         }
+        positions.push(row.position);
     }
-    Ok(view)
+    Ok(view.map(|view| (view, Positions(positions))))
 }
 
-/// The positions in `view` of `indices`: integers, or light rows of that view.
+/// Indices that need no second pass over Python objects.
+#[pyclass(frozen, module = "padwise._native")]
+pub struct Positions(Vec<usize>);
+
+/// The positions in `view` of `indices`.
 pub fn positions(view: &Bound<View>, indices: &Any) -> PyResult<Vec<usize>> {
+    if let Ok(positions) = indices.cast_exact::<Positions>() {
+        return Ok(positions.get().0.clone());
+    }
     let rows = &view.get().0;
-    let position = |item: Any| match item.cast_exact::<Row>() {
-        Ok(row) if row.get().view.is(view) => Ok(row.get().position),
-        _ => rows.position(index(&item)?).map_err(raise),
-    };
+    let position = |item: Any| rows.position(index(&item)?).map_err(raise);
     let mut positions = Vec::new();
     if let Ok(list) = indices.cast::<PyList>() {
         positions.reserve_exact(list.len());
@@ -164,6 +170,7 @@ pub fn positions(view: &Bound<View>, indices: &Any) -> PyResult<Vec<usize>> {
     Ok(positions)
 }
 
+#[inline]
 fn index(item: &Any) -> PyResult<i64> {
     let not_an_integer = || PyTypeError::new_err(format!("indices must be integers, not {item:?}"));
     if item.is_exact_instance_of::<PyBool>() {

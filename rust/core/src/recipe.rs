@@ -16,6 +16,8 @@ pub struct Recipe {
 }
 
 /// Inputs that share one grid, and the outputs made from them.
+///
+/// An input that is only copied may have features. One that decides about tokens may not.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Group {

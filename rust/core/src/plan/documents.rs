@@ -67,14 +67,23 @@ impl<'a> Documents<'a> {
         Ok(Self(tiles))
     }
 
-    /// Checks that stored `positions` restart only where a document does.
+    /// Checks that stored `positions` rise within each document.
     pub fn check_positions(&self, positions: &[Span]) -> Result<()> {
-        let inside = self.continuations().keep(positions);
-        let restarts = Runs::matching(&inside, 0, true);
-        match inside.iter().find(|span| restarts.overlaps(span.range())) {
-            Some(span) => Err(Fault::HiddenDocuments.at(span.row)),
-            None => Ok(()),
+        let mut starts = self.0.iter().map(|span| span.at).peekable();
+        let mut before = None;
+        for span in positions {
+            for index in 0..span.len {
+                while starts.next_if(|&at| at <= span.at + index).is_some() {
+                    before = None;
+                }
+                let position = span.source.get(index).integer();
+                if position <= before {
+                    return Err(Fault::HiddenDocuments.at(span.row));
+                }
+                before = position;
+            }
         }
+        Ok(())
     }
 
     /// Every position but each document's first.

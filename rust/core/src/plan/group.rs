@@ -83,11 +83,8 @@ impl<'a> Placed<'a> {
                 self.inputs[index].spans.clone()
             }
             (&Content::StoredMask(index), _) => {
-                input = index;
-                match &self.inputs[index].spans {
-                    spans if self.inputs[0].has_gaps => runs(&self.tokens(0)).keep(spans),
-                    spans => spans.clone(),
-                }
+                (input, features) = (index, self.inputs[index].features);
+                self.without_gaps(&self.inputs[index])
             }
             (&Content::Mask(index), _) => self.tokens(index),
             (
@@ -184,6 +181,16 @@ impl<'a> Placed<'a> {
             span.len > 0
         });
         tokens
+    }
+
+    /// The spans of `lines` at the tokens that the first input has.
+    fn without_gaps(&self, lines: &Lines<'a>) -> Vec<Span<'a>> {
+        if !self.inputs[0].has_gaps {
+            return lines.spans.clone();
+        }
+        let in_values = |span: &Span| span.at * lines.stride()..span.range().end * lines.stride();
+        let tokens: Runs = self.tokens(0).iter().map(in_values).collect();
+        tokens.keep(&lines.spans)
     }
 
     /// The tokens that are attended to.
