@@ -88,6 +88,14 @@ def test_light_rows_act_as_dicts(dataset):
     assert default_collate(dataset.__getitems__([0, 4]))["label"].tolist() == [0, 4]
 
 
+def test_light_rows_that_are_kept_or_changed_are_not_reused(dataset):
+    kept = dataset.__getitems__([0, 1, 2])[1]
+    dataset.__getitems__([3, 4, 5])[0]["label"] = 99
+    assert dataset.__getitems__([6, 7, 8]) == ROWS[6:9]
+    assert kept == ROWS[1]
+    assert labels(dataset.__getitems__([9] * 5000)[-1:]) == [9]
+
+
 def test_the_collator_never_builds_rows(dataset, monkeypatch):
     monkeypatch.delattr(type(dataset._view), "row")
     rows = dataset.__getitems__([4, 1]) + dataset.select([7, 8]).__getitems__([1, 0])

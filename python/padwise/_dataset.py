@@ -34,11 +34,12 @@ class Dataset(_inputs.HasView):
     ) -> None:
         names = None if columns is None else _arguments.column_names("columns", columns)
         self._view = _inputs.open_source(source, names, split)
+        self._row_maker = _native.RowMaker(self._view)
 
     @classmethod
     def _of(cls, view: View) -> Self:
         dataset = cls.__new__(cls)
-        dataset._view = view
+        dataset._view, dataset._row_maker = view, _native.RowMaker(view)
         return dataset
 
     @classmethod
@@ -58,7 +59,7 @@ class Dataset(_inputs.HasView):
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Mapping[str, Any]]:
         """Light rows. They act as dicts, but a `Collator` reads straight through them."""
-        return self._view.rows(indices)
+        return self._row_maker.rows(indices)
 
     def __repr__(self) -> str:
         return f"padwise.Dataset({len(self):,} rows, columns={self.column_names})"

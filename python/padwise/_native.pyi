@@ -46,7 +46,6 @@ class View:
     def positions(self, indices: Iterable[Any]) -> _Integers:
         """Checked indices, with negative ones resolved."""
 
-    def rows(self, indices: Iterable[Any]) -> list[Any]: ...
     def collate(
         self, recipe: Recipe, columns: tuple[Column, ...], indices: Iterable[Any], seed: int
     ) -> Any: ...
@@ -64,6 +63,11 @@ class Row:
     _view: Any
     _position: int
     _changed: bool
+
+@final
+class RowMaker:
+    def __new__(cls, view: View) -> Self: ...
+    def rows(self, indices: Iterable[Any]) -> list[Any]: ...
 
 def unpack(rows: object) -> tuple[Any, Iterable[int]] | None:
     """For a list of unchanged rows of one view, that view and indices that only it can read."""

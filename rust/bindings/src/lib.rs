@@ -10,14 +10,15 @@ mod planning;
 mod rows;
 mod view;
 
-#[pyo3::pymodule]
+// `RowMaker` reads reference counts, which means something only under the GIL.
+#[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use crate::{
         arrow::Column,
         cells::read_cells,
         planning::{best_fit, concat, cut_batches, mix, permutation},
-        rows::{Row, unpack},
+        rows::{Row, RowMaker, unpack},
         view::{Recipe, View},
     };
 }

@@ -1,5 +1,8 @@
 //! Light rows: a view and a position, which act as a dict once something looks inside.
 
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
@@ -15,23 +18,23 @@ type Any<'py> = Bound<'py, PyAny>;
 pub struct Row {
     #[pyo3(get, name = "_view")]
     view: Py<View>,
-    #[pyo3(get, name = "_position")]
-    position: usize,
+    /// Changes only while nobody else holds the row.
+    position: AtomicUsize,
     /// Kept once built, so that changes to the row last.
     values: PyOnceLock<Py<PyAny>>,
 }
 
 impl Row {
-    pub fn new(view: &Bound<View>, position: usize) -> Self {
+    fn new(view: &Bound<View>, position: usize) -> Self {
         Self {
             view: view.clone().unbind(),
-            position,
+            position: position.into(),
             values: PyOnceLock::new(),
         }
     }
 
     fn stored<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
-        self.view.bind(py).call_method1("row", (self.position,))
+        self.view.bind(py).call_method1("row", (self.position(),))
     }
 
     fn dict<'py>(&self, py: Python<'py>) -> PyResult<&Any<'py>> {
@@ -50,6 +53,11 @@ impl Row {
 
 #[pymethods]
 impl Row {
+    #[getter(_position)]
+    fn position(&self) -> usize {
+        self.position.load(Relaxed)
+    }
+
     #[getter(_changed)]
     fn changed(&self, py: Python) -> PyResult<bool> {
         match self.values.get(py) {
@@ -115,6 +123,52 @@ impl Row {
     }
 }
 
+/// Makes the light rows of one view. Allocating and freeing them would cost a third of a batch, so
+/// like CPython's `zip` it keeps the objects, and reuses those that nobody else holds any more.
+#[pyclass(frozen, module = "padwise._native")]
+pub struct RowMaker {
+    view: Py<View>,
+    made: Mutex<Vec<Py<Row>>>,
+}
+
+const MAX_KEPT_ROWS: usize = 4096;
+
+#[pymethods]
+impl RowMaker {
+    #[new]
+    fn new(view: Py<View>) -> Self {
+        let made = Mutex::default();
+        Self { view, made }
+    }
+
+    fn rows<'py>(&self, indices: Any<'py>) -> PyResult<Bound<'py, PyList>> {
+        let (py, view) = (indices.py(), self.view.bind(indices.py()));
+        let positions = positions(view, &indices)?;
+        let fresh = |position| Row::new(view, position);
+        let (Ok(mut made), ..=MAX_KEPT_ROWS) = (self.made.try_lock(), positions.len()) else {
+            return PyList::new(py, positions.into_iter().map(fresh));
+        };
+        for (slot, &position) in positions.iter().enumerate() {
+            match made.get_mut(slot) {
+                Some(row) if is_unused(py, row) => row.get().position.store(position, Relaxed),
+                Some(row) => *row = Py::new(py, fresh(position))?,
+                None => made.push(Py::new(py, fresh(position))?),
+            }
+        }
+        PyList::new(py, &made[..positions.len()])
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, (Py<View>,)) {
+        (py.get_type::<Self>(), (self.view.clone_ref(py),))
+    }
+}
+
+fn is_unused(py: Python, row: &Py<Row>) -> bool {
+    // SAFETY: `row` owns a reference to the object, and `py` shows that the GIL is held.
+    let references = unsafe { pyo3::ffi::Py_REFCNT(row.as_ptr()) };
+    references == 1 && row.get().values.get(py).is_none()
+}
+
 /// The view and positions of `rows`, if it is a list of unchanged light rows of one view.
 #[pyfunction]
 pub fn unpack<'py>(rows: Any<'py>) -> PyResult<Option<(Bound<'py, View>, Positions)>> {
@@ -130,7 +184,7 @@ pub fn unpack<'py>(rows: Any<'py>) -> PyResult<Option<(Bound<'py, View>, Positio
         if !first.is(&row.view) || row.changed(py)? {
             return Ok(None);
         }
-        positions.push(row.position);
+        positions.push(row.position());
     }
     Ok(view.map(|view| (view, Positions(positions))))
 }

@@ -3,13 +3,13 @@
 use numpy::{IntoPyArray, PyArray1};
 use padwise_core::{self as core, Packs, Value};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
 use pythonize::depythonize;
 
 use crate::arrow::{Column, integers};
 use crate::error::raise_in;
 use crate::output::to_numpy;
-use crate::rows::{Row, positions};
+use crate::rows::positions;
 
 pub type Integers<'py> = Bound<'py, PyArray1<i64>>;
 type Any<'py> = Bound<'py, PyAny>;
@@ -72,11 +72,6 @@ impl View {
     fn positions<'py>(slf: &Bound<'py, Self>, indices: Any) -> PyResult<Integers<'py>> {
         let positions = positions(slf, &indices)?.into_iter();
         Ok(PyArray1::from_iter(slf.py(), positions.map(|it| it as i64)))
-    }
-
-    fn rows<'py>(slf: &Bound<'py, Self>, indices: Any) -> PyResult<Bound<'py, PyList>> {
-        let positions = positions(slf, &indices)?.into_iter();
-        PyList::new(slf.py(), positions.map(|position| Row::new(slf, position)))
     }
 
     fn collate<'py>(

@@ -6,6 +6,7 @@ use arrow_buffer::{NullBuffer, ScalarBuffer};
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
 
+use crate::prefetch::prefetch;
 use crate::values::{Values, buffer};
 use crate::{Fault, Result};
 
@@ -154,6 +155,15 @@ impl Level {
             Ok(Some(start..end))
         } else {
             Err(Fault::Corrupt("list offsets point outside the values"))
+        }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, index: usize) {
+        match &self.extents {
+            Extents::Offsets(at) | Extents::Views(at, _) => prefetch(at.get(index)),
+            Extents::LargeOffsets(at) | Extents::LargeViews(at, _) => prefetch(at.get(index)),
+            Extents::Fixed { .. } => {}
         }
     }
 

@@ -5,14 +5,17 @@ use multiversion::multiversion;
 
 use crate::number::{Element, with_element};
 use crate::plan::{Plan, Source, Span};
+use crate::prefetch::{CACHE_LINE, prefetch};
 use crate::second_thread::share;
 use crate::values::{Values, with_numbers};
 use crate::{Error, Fault, Number, Result, Tensor};
 
-/// How many spans ahead to ask for stored values. Shuffled rows are never in the cache.
+/// How many spans ahead to ask for stored values.
 const PREFETCH_SPANS: usize = 4;
 /// How much of a span to ask for. The hardware follows a longer one by itself.
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 512;
+/// How many spans to touch at the start, so that their page-table walks overlap.
+const TOUCHED_SPANS: usize = 64;
 /// Batches from this size on are shared with the second thread.
 const SHARED_BYTES: usize = 1 << 20;
 /// How much of such a batch a thread takes at a time.
@@ -28,9 +31,12 @@ struct Part<'a> {
 
 pub(crate) fn fill(plans: &[Plan]) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::with_capacity(plans.len());
-    for plan in plans {
+    // The pool hands out last what came back first. Going backwards gives each output the buffer it
+    // had before, which is still in the cache of the core that will write it.
+    for plan in plans.iter().rev() {
         tensors.push(Tensor::new(plan)?);
     }
+    tensors.reverse();
     let mut wholes = plans.iter().zip(&mut tensors).map(|(plan, tensor)| Part {
         plan,
         spans: &plan.spans,
@@ -80,14 +86,29 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
         let (value, dtype) = (plan.pad, plan.dtype);
         return Err(Fault::DoesNotFit { value, dtype }.into());
     };
-    spans.iter().take(PREFETCH_SPANS).for_each(prefetch);
+    // `memset` beats a loop on short gaps.
+    let pads_with_zeros = bytemuck::bytes_of(&pad).iter().all(|&byte| byte == 0);
+    let write_padding = |gap: &mut [T]| match pads_with_zeros {
+        true => bytemuck::fill_zeroes(gap),
+        false => gap.fill(pad),
+    };
+    for (index, span) in spans.iter().enumerate().take(TOUCHED_SPANS) {
+        prefetch_span(
+            span,
+            if index < PREFETCH_SPANS {
+                PREFETCH_BYTES
+            } else {
+                1
+            },
+        );
+    }
     let mut written = 0;
     for (index, span) in spans.iter().enumerate() {
         if let Some(ahead) = spans.get(index + PREFETCH_SPANS) {
-            prefetch(ahead);
+            prefetch_span(ahead, PREFETCH_BYTES);
         }
         let at = span.at - start;
-        out[written..at].fill(pad);
+        write_padding(&mut out[written..at]);
         written = at + span.len;
         let target = &mut out[at..written];
         let fits = match span.source {
@@ -108,7 +129,7 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
             return Err(misfit::<T>(plan, span));
         }
     }
-    out[written..].fill(pad);
+    write_padding(&mut out[written..]);
     Ok(())
 }
 
@@ -133,22 +154,13 @@ fn misfit<T: Element>(plan: &Plan, span: &Span) -> Error {
 }
 
 #[inline(always)]
-fn prefetch(span: &Span) {
+fn prefetch_span(span: &Span, most: usize) {
     if let Source::Stored(values, start) = span.source {
         let bytes = values.bytes(start..start + span.len);
-        for line in bytes[..bytes.len().min(PREFETCH_BYTES)].chunks(64) {
-            prefetch_line(line);
+        let bytes = &bytes[..bytes.len().min(most)];
+        for line in bytes.chunks(CACHE_LINE) {
+            prefetch(line.first());
         }
-    }
-}
-
-#[inline(always)]
-#[allow(unsafe_code, unused_variables)]
-fn prefetch_line(line: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch neither reads nor faults.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast());
+        prefetch(bytes.last());
     }
 }

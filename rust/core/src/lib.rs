@@ -23,6 +23,7 @@ mod number;
 mod pack;
 mod plan;
 mod pool;
+mod prefetch;
 mod random;
 pub mod recipe;
 mod second_thread;

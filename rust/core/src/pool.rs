@@ -28,7 +28,7 @@ enum Block {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct CacheLine([u8; 64]);
+struct CacheLine([u8; crate::prefetch::CACHE_LINE]);
 
 impl Buffer {
     pub fn new(len: usize) -> Result<Self> {

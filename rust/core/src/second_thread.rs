@@ -9,7 +9,8 @@ use std::thread::{self, Thread};
 
 use crate::Result;
 
-type Work<'a> = &'a (dyn Fn() + Sync);
+/// Is told whether it runs on the second thread.
+type Work<'a> = &'a (dyn Fn(bool) + Sync);
 
 /// Locked by the one caller that has the thread's help. If a fork happens meanwhile, it stays
 /// locked in the child, which then works alone.
@@ -29,9 +30,13 @@ pub(crate) fn share<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Syn
     let left = Mutex::new(items.len());
     let items = Mutex::new(items.into_iter().enumerate());
     let errors = Mutex::new(Vec::new());
-    let next = || lock(&items).next();
-    with_help(&|| {
-        while let Some((index, item)) = next() {
+    // Starting from opposite ends leaves each part of a recycled buffer in one core's cache.
+    let next = |is_second| match is_second {
+        true => lock(&items).next_back(),
+        false => lock(&items).next(),
+    };
+    with_help(&|is_second| {
+        while let Some((index, item)) = next(is_second) {
             if let Err(error) = work(item) {
                 lock(&errors).push((index, error));
             }
@@ -46,14 +51,14 @@ pub(crate) fn share<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Syn
 /// Runs `work` here, and on the second thread too if that gets to it in time.
 fn with_help(work: Work) {
     let Ok(mut helper) = HELPER.try_lock() else {
-        return work();
+        return work(false);
     };
     let process = std::process::id();
     // The parent's thread may have held its lock, so what was inherited is not even dropped.
     std::mem::forget(helper.take_if(|helper| helper.process != process));
     let Helper { thread, offer, .. } = helper.get_or_insert_with(|| Helper::start(process));
     let Some(thread) = thread else {
-        return work();
+        return work(false);
     };
     let _withdraw = Withdraw(offer);
     #[allow(unsafe_code)]
@@ -63,7 +68,7 @@ fn with_help(work: Work) {
     let offered = unsafe { std::mem::transmute::<Work, Work<'static>>(work) };
     *lock(offer) = Some(offered);
     thread.unpark();
-    work();
+    work(false);
 }
 
 struct Withdraw<'a>(&'a Mutex<Option<Work<'static>>>);
@@ -71,7 +76,7 @@ struct Withdraw<'a>(&'a Mutex<Option<Work<'static>>>);
 impl Drop for Withdraw<'_> {
     fn drop(&mut self) {
         // The thread is on its last item, which takes less time than falling asleep would.
-        let soon = (0..2000).find_map(|_| {
+        let soon = (0..500).find_map(|_| {
             self.0
                 .try_lock()
                 .inspect_err(|_| std::hint::spin_loop())
@@ -91,7 +96,7 @@ impl Helper {
                 let mut offer = lock(&offers);
                 if let Some(work) = offer.take() {
                     // `share` notices the unfinished item.
-                    let _ = catch_unwind(AssertUnwindSafe(work));
+                    let _ = catch_unwind(AssertUnwindSafe(|| work(true)));
                 }
             }
         };

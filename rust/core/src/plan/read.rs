@@ -104,6 +104,7 @@ impl<'a> Walk<'_, 'a> {
     }
 
     fn lists(&mut self, rows: &[Location]) -> Result<()> {
+        self.prefetch(rows);
         self.out.outer.push(rows.len());
         let depth = self.column.depth() - 1 - self.out.features.len();
         self.out.fixed_len = self.column.fixed_size(depth);
@@ -115,6 +116,13 @@ impl<'a> Walk<'_, 'a> {
             lists = self.children(outer, &lists)?;
         }
         self.lines(depth, lists.into_iter())
+    }
+
+    fn prefetch<'r>(&self, rows: impl IntoIterator<Item = &'r Location>) {
+        let level = self.column.level(0);
+        for place in rows {
+            level[place.chunk].prefetch(place.index);
+        }
     }
 
     /// Adds an outer axis for the lists at `depth`, and returns their members with their slots.
@@ -179,6 +187,7 @@ impl<'a> Walk<'_, 'a> {
         packs: &Packs,
         separator: Separator,
     ) -> Result<()> {
+        self.prefetch(pieces.iter().map(|(place, _)| place));
         self.out.outer.push(members.len());
         for (slot, members) in members.iter().enumerate() {
             let (members, mut filled) = (&pieces[members.clone()], 0);
