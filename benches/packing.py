@@ -15,7 +15,7 @@ from trl import pack_dataset
 import padwise
 
 #: The packs that best-fit-decreasing needs for the histograms of Krell et al. (arXiv:2107.02027).
-BEST_FIT_DECREASING = {"wikipedia": 8_138_483, "squad": 40_631}
+BEST_FIT_DECREASING = {"wikipedia": 8_138_483, "squad_1_1": 40_631}
 IN_MEMORY = {"keep_in_memory": True, "load_from_cache_file": False}
 
 

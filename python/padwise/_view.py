@@ -18,8 +18,8 @@ from padwise._source import Integers, Piece, Source, member
 
 MutableMapping.register(_native.Row)
 
-#: Bounds the plan of a batch of very short rows.
-_MAX_BATCH_ROWS = 65_536
+#: Bounds the plan of a batch, which takes more memory than very short rows do.
+_MAX_BATCH_DOCUMENTS = 16_384
 
 
 class View(_native.View):
@@ -166,8 +166,11 @@ class View(_native.View):
     def batches(self, max_bytes: int = 64 << 20) -> Iterator[pa.RecordBatch]:
         """All rows, in batches of about `max_bytes` at most, or of one row. At least one batch."""
         sizes, start = self.row_bytes(), 0
+        if self.packs:
+            documents = self._ordered(np.diff(self.packs.offsets))
+            np.maximum(sizes, documents * (max_bytes // _MAX_BATCH_DOCUMENTS), out=sizes)
         while True:
-            ahead = np.cumsum(sizes[start : start + _MAX_BATCH_ROWS])
+            ahead = np.cumsum(sizes[start : start + _MAX_BATCH_DOCUMENTS])
             end = min(start + max(int(ahead.searchsorted(max_bytes, "right")), 1), len(sizes))
             yield self.take(np.arange(start, end))
             if (start := end) == len(sizes):

@@ -47,12 +47,16 @@ pub fn export(
         column: column.name(),
     };
     let starts = grid.places.iter().map(|place| place.at);
-    let pieces_before = |line| lines.pieces.partition_point(|piece| piece.line < line) as i64;
+    let pieces_before = (0..=positions.len()).scan(0, |count, line| {
+        let later = lines.pieces[*count..].iter();
+        *count += later.take_while(|piece| piece.line < line).count();
+        Some(*count as i64)
+    });
     Ok(Lists {
         values: fill(&[plan])?.remove(0),
         offsets: starts.chain([grid.width]).map(|at| at as i64).collect(),
         piece_lens: lines.pieces.iter().map(|piece| piece.len as i64).collect(),
-        piece_offsets: (0..=positions.len()).map(pieces_before).collect(),
+        piece_offsets: pieces_before.collect(),
     })
 }
 

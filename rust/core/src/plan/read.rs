@@ -189,6 +189,9 @@ impl<'a> Walk<'_, 'a> {
     ) -> Result<()> {
         self.prefetch(pieces.iter().map(|(place, _)| place));
         self.out.outer.push(members.len());
+        self.out.lines.reserve(members.len());
+        self.out.pieces.reserve(pieces.len());
+        (self.out.spans).reserve(pieces.len() * (1 + usize::from(packs.separated)));
         for (slot, members) in members.iter().enumerate() {
             let (members, mut filled) = (&pieces[members.clone()], 0);
             for (place, start) in members {
