@@ -4,8 +4,10 @@
 //! after a fork, is what a thread pool such as rayon's would not give.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
 use crate::Result;
 
@@ -15,6 +17,11 @@ type Work<'a> = &'a (dyn Fn(bool) + Sync);
 /// Locked by the one caller that has the thread's help. If a fork happens meanwhile, it stays
 /// locked in the child, which then works alone.
 static HELPER: Mutex<Option<Helper>> = Mutex::new(None);
+
+/// How long the thread stays awake for more work. Waking it costs the caller a system call.
+const LINGER: Duration = Duration::from_micros(50);
+/// Lets the thread watch for an offer without taking its lock.
+static OFFERED: AtomicBool = AtomicBool::new(false);
 
 struct Helper {
     /// A forked child inherits this struct but not the thread.
@@ -67,6 +74,7 @@ fn with_help(work: Work) {
     // unwinds.
     let offered = unsafe { std::mem::transmute::<Work, Work<'static>>(work) };
     *lock(offer) = Some(offered);
+    OFFERED.store(true, Relaxed);
     thread.unpark();
     work(false);
 }
@@ -92,7 +100,7 @@ impl Helper {
         let offers = Arc::clone(&offer);
         let serve = move || {
             loop {
-                thread::park();
+                wait_for_offer();
                 let mut offer = lock(&offers);
                 if let Some(work) = offer.take() {
                     // `share` notices the unfinished item.
@@ -109,6 +117,17 @@ impl Helper {
             offer,
         }
     }
+}
+
+fn wait_for_offer() {
+    let start = Instant::now();
+    while !OFFERED.load(Relaxed) {
+        match start.elapsed() < LINGER {
+            true => thread::yield_now(),
+            false => thread::park(),
+        }
+    }
+    OFFERED.store(false, Relaxed);
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
