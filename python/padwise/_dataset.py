@@ -194,9 +194,3 @@ class Dataset(_inputs.HasView):
             overwrite=overwrite,
             progress=progress,
         )
-
-    def _take(self, indices: Integers) -> pa.RecordBatch:
-        return self._view.take(indices)
-
-    def _batches(self, max_bytes: int) -> Iterator[pa.RecordBatch]:
-        return self._view.batches(max_bytes)

@@ -29,6 +29,8 @@ class BatchSampler:
     It yields the same batches on every rank, for `accelerate` to share out.
     """
 
+    __module__ = "padwise"
+
     def __init__(
         self,
         lengths: ArrayLike,

@@ -1,6 +1,5 @@
 """The batches that one rank is to build in one pass, over a Dataset or over a Stream."""
 
-import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from padwise import _native
 from padwise._batching import Batching, Plan
+from padwise._cached import cached_property
 from padwise._collator import Cost
 from padwise._dataset import Dataset
 from padwise._errors import DataError
@@ -47,7 +47,7 @@ class DatasetSchedule:
     def identity(self, share: Share) -> dict[str, Any]:
         return self._identity
 
-    @functools.cached_property
+    @cached_property
     def _identity(self) -> dict[str, Any]:
         widths, multiple, summed = self._cost
         cost = [checksum(widths), multiple, summed] if self._batching.needs_lengths else None
@@ -105,7 +105,7 @@ class StreamSchedule:
     def identity(self, share: Share) -> dict[str, Any]:
         return {**self._identity, "rank": share.index, "world_size": share.count}
 
-    @functools.cached_property
+    @cached_property
     def _identity(self) -> dict[str, Any]:
         return self._stream._identity()
 

@@ -73,7 +73,7 @@ class Pack:
             tally.kept += kept
             if len(packed):
                 # Copied out here, once, since the next stage may join this window to others.
-                piece = Piece(list(packed._batches(BATCH_BYTES)), "the packs", first_row)
+                piece = Piece(list(packed._view.batches(BATCH_BYTES)), "the packs", first_row)
                 yield Window(Dataset._from_pieces([piece]), mark)
             cursor.advance(rows)
             number += 1

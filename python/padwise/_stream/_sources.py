@@ -129,7 +129,7 @@ class Rows:
 
     def _read(self, span: range) -> Iterator[pa.RecordBatch]:
         for start in span[:: self.batch_size]:
-            yield self.data._take(np.arange(start, min(start + self.batch_size, span.stop)))
+            yield self.data._view.take(np.arange(start, min(start + self.batch_size, span.stop)))
 
     def identity(self) -> str:
         return dataset_checksum(self.data)

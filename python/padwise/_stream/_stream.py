@@ -137,7 +137,7 @@ class Stream:
         with Crew() as crew:
             for window in self._opener(crew, self._epoch.value, Share())(None):
                 schema = schemas.add("later rows", window.data.schema)
-                for batch in window.data._batches(BATCH_BYTES):
+                for batch in window.data._view.batches(BATCH_BYTES):
                     yield _schema.conform(batch, schema)
 
     def save(
