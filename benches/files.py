@@ -7,15 +7,14 @@ decodes; a Stream holds only its look-ahead.
 """
 
 import json
-import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from harness import BERT, report, token_lists
+from harness import BERT, in_new_process, report, token_lists
 
 import padwise
 
@@ -86,18 +85,17 @@ CASES = [
 
 def main(folder: Path) -> None:
     print("Reading ten times the input")
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for name, write, readers in CASES:
-            usual, large = folder / "usual.data", folder / "large.data"
-            write(usual, 1)
-            write(large, 10)
-            for read in readers:
-                (time_1, memory_1), (time_10, memory_10) = pool.map(
-                    measure, [read] * 2, [usual, large]
-                )
-                label = f"{name}, {large.stat().st_size / 1e6:.0f} MB, {read.__name__}"
-                report(f"{label}: time", time_10, "s")
-                report("  over that of a tenth", time_10 / time_1, "times")
-                report(f"{label}: memory", memory_10 / 1e6, "MB")
-                report("  over that of a tenth", memory_10 / max(memory_1, 1), "times")
+    for name, write, readers in CASES:
+        usual, large = folder / "usual.data", folder / "large.data"
+        write(usual, 1)
+        write(large, 10)
+        for read in readers:
+            rounds = [
+                [in_new_process(measure, read, path) for path in (usual, large)] for _ in range(3)
+            ]
+            (time_1, memory_1), (time_10, memory_10) = np.median(rounds, axis=0)
+            label = f"{name}, {large.stat().st_size / 1e6:.0f} MB, {read.__name__}"
+            report(f"{label}: time", time_10, "s")
+            report("  over that of a tenth", time_10 / time_1, "x")
+            report(f"{label}: memory", memory_10 / 1e6, "MB")
+            report("  over that of a tenth", memory_10 / max(memory_1, 1), "x")

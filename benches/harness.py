@@ -1,10 +1,12 @@
 """What the benchmarks share: workloads, timing in turns, memory, and reporting."""
 
 import gc
+import multiprocessing
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,16 +50,26 @@ def mapped_dataset(table: pa.Table, path: Path) -> Any:
     return datasets.Dataset.from_file(str(path))
 
 
-def in_turns(peers: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+def in_turns(
+    peers: Mapping[str, Callable[[], object]],
+    rounds: int = 5,
+    before: Callable[[], object] = gc.collect,
+) -> dict[str, float]:
     """The median seconds of each peer. They take turns, so that drift hits all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in peers}
     for _ in range(rounds):
         for name, run in peers.items():
-            gc.collect()
+            before()
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """For measuring memory, whose growth would be hidden by what this process has freed."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def anonymous_bytes() -> int:

@@ -12,11 +12,8 @@
 """
 
 import gc
-import multiprocessing
-import sys
 import time
 from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -32,6 +29,7 @@ from harness import (
     WORKLOADS,
     Workload,
     anonymous_growth,
+    in_new_process,
     in_turns,
     mapped_dataset,
     report,
@@ -40,6 +38,7 @@ from harness import (
 from torch.utils.data import DataLoader
 
 import padwise
+from corpus import docstrings
 
 BATCH_SIZE = 32
 STALL_SECONDS = 0.150
@@ -81,7 +80,7 @@ def against_data_loader(data: padwise.Dataset, workload: Workload) -> None:
     options = {"batch_size": workload.batch_size, "shuffle": True}
     loader = padwise.Loader(data, **options)
     stock = DataLoader(data, collate_fn=padwise.Collator(), **options)
-    seconds = in_turns({"ours": partial(drain, loader), "stock": partial(drain, stock)}, rounds=7)
+    seconds = in_turns({"ours": partial(drain, loader), "stock": partial(drain, stock)}, rounds=21)
     report(f"Loader, {workload.name}", seconds["ours"] / len(loader) * 1e6, "us/batch")
     ratio = seconds["stock"] / seconds["ours"]
     report(f"Loader over DataLoader with no workers, {workload.name}", ratio, "x", at_least=1)
@@ -155,19 +154,14 @@ def peak_megabytes(paths: list[str], stall_seconds: float) -> float:
 
 def memory(folder: Path) -> None:
     paths = write_files(folder / "long", files=24, rows=10_000)
-    spawn = multiprocessing.get_context("spawn")
     for label, stall_seconds in (("eager", 0.0), ("stalled", 2.0)):
-        with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-            short, long = pool.map(peak_megabytes, [paths, paths * 10], [stall_seconds] * 2)
+        short, long = (in_new_process(peak_megabytes, paths * n, stall_seconds) for n in (1, 10))
         report(f"peak memory of a stream, {label} consumer", short, "MB")
         # "The same", allowing for how threads and the allocator vary from run to run.
         report(f"ten times as long, {label} consumer", long / short, "x", at_most=1.1)
 
 
 def padding(tokenizer: Any) -> None:
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    from corpus import docstrings
-
     ids = tokenizer(list(docstrings()), truncation=True)["input_ids"]
     lengths = np.array([len(row) for row in ids])
 

@@ -51,10 +51,11 @@ def concat(folder: Path, rows: int = 100_000, block: int = 384) -> None:
     )
     print(f"concat: {rows:,} rows of median 40 into blocks of {block}")
     show(seconds, len(lists.values))
+    # The target is for the form that people wait hours for, at half a million tokens a second.
     ours = seconds.pop("padwise")
     for name, time_taken in seconds.items():
         report(
-            f"speed over {name}", time_taken / ours, "x", at_least=300 if "map" in name else None
+            f"speed over {name}", time_taken / ours, "x", at_least=300 if "sum" in name else None
         )
 
 

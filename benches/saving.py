@@ -1,22 +1,24 @@
 """Saving a shuffled view of a large mapped dataset, beside `save_to_disk` of the same view.
 
 padwise waits until its files are on the disk, and `save_to_disk` does not. The disk's share is
-shown by writing and syncing as many bytes from one buffer, with no other work. Each peer runs
-once at the full size, since the runs are long.
+shown by writing and syncing as many bytes from one buffer, with no other work.
 """
 
-import multiprocessing
 import os
 import shutil
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pyarrow as pa
-from harness import BERT, CHUNK_ROWS, anonymous_growth, report, token_lists
+from harness import (
+    BERT,
+    CHUNK_ROWS,
+    anonymous_growth,
+    in_new_process,
+    in_turns,
+    report,
+    token_lists,
+)
 
 import padwise
 
@@ -43,43 +45,44 @@ def write_plain(folder: Path, size: int) -> None:
         os.fsync(file.fileno())
 
 
-def seconds_to(save: Callable[[Path], object], target: Path) -> float:
-    os.sync()  # no peer pays for what another left unwritten
-    start = time.perf_counter()
-    save(target)
-    seconds = time.perf_counter() - start
+def memory_to_save(source: Path, target: Path) -> int:
+    view = padwise.Dataset(source).shuffle(0)
+    with anonymous_growth() as growth:
+        view.save(target, progress=False)
     shutil.rmtree(target)
-    return seconds
+    return growth.peak
 
 
 def main(folder: Path) -> None:
-    small, large = folder / "small.arrow", folder / "large.arrow"
+    import datasets
+
+    small, large, target = folder / "small.arrow", folder / "large.arrow", folder / "saved"
     write_source(small, BLOCKS // 10)
     write_source(large, BLOCKS)
-    # In a new process, so that memory which this one has freed cannot hide any growth.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(compare, small, large, folder / "saved").result()
+    memory = in_new_process(memory_to_save, large, target)
 
-
-def compare(small: Path, large: Path, target: Path) -> None:
-    datasets.disable_progress_bars()
     size = large.stat().st_size
     order = np.random.default_rng(0).permutation(BLOCKS * BLOCK_ROWS)
     tenth, view = padwise.Dataset(small).shuffle(0), padwise.Dataset(large).select(order)
     stock_view = datasets.Dataset.from_file(str(large)).select(order, keep_in_memory=True)
 
-    # First, so that neither peer is the one to touch the page cache's memory for the first time.
-    disk = seconds_to(lambda path: write_plain(path, size), target)
-    with anonymous_growth() as growth:
-        ours = seconds_to(lambda path: view.save(path, progress=False), target)
-    ours_tenth = seconds_to(lambda path: tenth.save(path, progress=False), target)
-    stock = seconds_to(stock_view.save_to_disk, target)
+    def clear() -> None:
+        shutil.rmtree(target, ignore_errors=True)
+        os.sync()  # no peer pays for what another left unwritten
+
+    peers = {
+        "disk": lambda: write_plain(target, size),
+        "ours": lambda: view.save(target, progress=False),
+        "tenth": lambda: tenth.save(target, progress=False),
+        "stock": lambda: stock_view.save_to_disk(target),
+    }
+    disk, ours, ours_tenth, stock = in_turns(peers, rounds=3, before=clear).values()
 
     print(f"Saving a shuffled view of {len(view):,} rows, {size / 1e9:.1f} GB")
     report("padwise, synced to the disk", ours, "s")
     report("save_to_disk, not synced", stock, "s")
     report("writing and syncing as many plain bytes", disk, "s")
     report("the disk's share of padwise's time", 100 * disk / ours, "%")
-    report("faster than save_to_disk", stock / ours, "times", at_least=3)
-    report("anonymous memory added, beyond the view's index", growth.peak / 1e6, "MB", at_most=256)
-    report("time for ten times the rows", ours / ours_tenth, "times")
+    report("speed over save_to_disk", stock / ours, "x", at_least=3)
+    report("anonymous memory added, beyond the view's index", memory / 1e6, "MB", at_most=256)
+    report("time for ten times the rows", ours / ours_tenth, "x")

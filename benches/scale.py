@@ -14,6 +14,7 @@ from harness import (
     SHORT,
     anonymous_bytes,
     anonymous_growth,
+    in_new_process,
     in_turns,
     mapped_dataset,
     report,
@@ -72,14 +73,21 @@ def memory_and_cold_epoch(folder: Path, rows: int = 1_000_000) -> None:
     for name, time_taken in seconds.items():
         report(name, time_taken, "s")
 
+    opening, loading = in_new_process(growth_to_open_and_load, path, order)
+    report("anonymous memory that opening adds", opening / MB, "MB", at_most=10)
+    report("anonymous memory that an epoch adds", loading / MB, "MB", at_most=10)
+
+
+def growth_to_open_and_load(path: Path, order: list[np.ndarray]) -> tuple[int, int]:
+    collator = padwise.Collator()
+    collator([{"input_ids": [1]}])  # pays for the imports
     with anonymous_growth() as opening:
         data = padwise.Dataset(path)
         collator(data.__getitems__([0]))
-    report("anonymous memory that opening adds", opening.peak / MB, "MB", at_most=10)
-    with anonymous_growth() as growth:
+    with anonymous_growth() as loading:
         for _ in DataLoader(data, batch_sampler=order, collate_fn=collator):
             pass
-    report("anonymous memory that an epoch adds", growth.peak / MB, "MB", at_most=10)
+    return opening.peak, loading.peak
 
 
 def many_rows(folder: Path, rows: int = 100_000_000) -> None:

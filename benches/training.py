@@ -79,9 +79,9 @@ def collation(folder: Path, tokenizer: Any) -> None:
             rounds=3,
         )
         before, after = seconds["stock"] / STOCK_BATCHES, seconds["padwise"] / FAST_BATCHES
-        report(f"{name}: stock", before * 1e6, "µs/batch")
-        report(f"{name}: padwise", after * 1e6, "µs/batch")
-        report(f"{name}: speed-up", before / after, "times", at_least=50)
+        report(f"{name}: stock", before * 1e6, "us/batch")
+        report(f"{name}: padwise", after * 1e6, "us/batch")
+        report(f"{name}: speed-up", before / after, "x", at_least=50)
 
 
 def training_run(
