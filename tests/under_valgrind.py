@@ -25,6 +25,7 @@ def exercise():
         rows = [{"input_ids": [7] * rng.randint(0, 300)} for _ in range(rng.randint(1, 8))]
         options = {"objective": "causal", "padding_free": seed % 2 == 0, "return_tensors": "np"}
         data = padwise.Dataset(random_table(rng, rows))
+        data.__getitems__([0])  # leaves a row to be reused
         batch = padwise.Collator(**options)(data.__getitems__(range(len(rows))))
         exported = data.shuffle(seed).pack(64, overflow="split", separator=1).to_arrow()
         # What was handed out must outlive the source.
@@ -45,6 +46,15 @@ def exercise():
         raise AssertionError(f"{offsets} were accepted")
 
 
+def is_ours(report):
+    def mentions(tag, text):
+        return any(text in (element.text or "") for element in report.iter(tag))
+
+    # PyO3 and rust-numpy each keep a few bytes for good when they are first used.
+    leaks_once = mentions("kind", "Leak_") and mentions("fn", "OnceCell")
+    return mentions("obj", "padwise/_native") and not leaks_once
+
+
 def main():
     allocators = {"PYTHONMALLOC": "malloc", "ARROW_DEFAULT_MEMORY_POOL": "system"}
     with tempfile.TemporaryDirectory() as folder:
@@ -53,13 +63,11 @@ def main():
         command = [*valgrind, "--show-leak-kinds=definite", sys.executable, __file__, "exercise"]
         subprocess.run(command, env=os.environ | allocators, check=True)
         reports = ElementTree.parse(log).findall("error")
-    ours = [
-        report
-        for report in reports
-        if any("padwise/_native" in (frame.findtext("obj") or "") for frame in report.iter("frame"))
-    ]
+    ours = list(filter(is_ours, reports))
     for report in ours:
-        print(ElementTree.tostring(report, "unicode"))
+        print(report.findtext("what") or report.findtext("xwhat/text"))
+        for frame in report.iter("frame"):
+            print("   ", frame.findtext("fn") or frame.findtext("obj"))
     print(f"{len(ours)} of {len(reports)} reports involve padwise")
     sys.exit(bool(ours))
 
