@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -41,15 +41,19 @@ class Progress:
         return self._opening or self._next
 
     @contextmanager
-    def begin(self) -> Iterator[Pass]:
-        """Takes the next pass. The caller keeps its `place` up to date."""
+    def begin(self) -> Iterator[tuple[Pass, Callable[[Any], None]]]:
+        """Takes the next pass: its opening, and a function to call with each place it reaches."""
         opening, self._next = self._next, Pass(self._next.epoch + 1)
-        reached = Pass(opening.epoch, opening.place)
-        self._opening, self._reached = opening, reached
+        reached = Pass(opening.epoch)
+
+        def reach(place: Any) -> None:
+            # Each time, since another pass may have been begun to look at a batch.
+            self._opening, self._reached, reached.place = opening, reached, place
+
+        reach(opening.place)
         try:
-            yield reached
-            if self._reached is reached:
-                self._reached = None
+            yield opening, reach
+            self._reached = None
         finally:
             if self._opening is opening:
                 self._opening = None
@@ -115,4 +119,15 @@ def dataset_checksum(data: Dataset) -> str:
     """Tells datasets, and views of one, apart by a few of their rows."""
     rows = range(len(data))
     sample = [data[row] for row in (*rows[:: len(rows) // _SAMPLED_ROWS + 1], *rows[-1:])]
-    return f"{len(rows)} rows, {checksum(repr(sample).encode())}"
+    return f"{len(rows)} rows, {checksum(ascii(_portable(sample)).encode())}"
+
+
+def _portable(value: Any) -> Any:
+    """Leaves out times and the like, whose Python types depend on what is installed."""
+    if isinstance(value, int | str | bytes):
+        return value
+    if isinstance(value, float | np.floating):
+        return float(value)
+    if isinstance(value, dict):
+        return {key: _portable(each) for key, each in value.items()}
+    return list(map(_portable, value)) if isinstance(value, list | tuple) else None

@@ -89,10 +89,10 @@ class BatchSampler:
         return self._batches()
 
     def _batches(self) -> Iterator[list[int]]:
-        with self._progress.begin() as reached:
-            plan = self._plan(reached.epoch)
-            for index in range(reached.place or 0, len(plan)):
-                reached.place = index + 1
+        with self._progress.begin() as (opening, reach):
+            plan = self._plan(opening.epoch)
+            for index in range(opening.place or 0, len(plan)):
+                reach(index + 1)
                 yield plan[index].tolist()
 
     def _plan(self, epoch: int) -> Plan:

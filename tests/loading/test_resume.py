@@ -1,9 +1,12 @@
 """Saving a Loader's place, and going on from it."""
 
+import dataclasses
 import itertools
 import json
+import pickle
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from loading_samples import (
     dataset,
@@ -128,6 +131,27 @@ def test_set_epoch_keeps_a_loaded_place_only_in_the_same_epoch():
         assert len(loader) == len(row_numbers(loader)) == batches
 
 
+@pytest.mark.parametrize("kind", [Dataset, Stream])
+def test_a_look_at_a_batch_in_mid_pass_does_not_take_over_the_state(kind):
+    loader, resumed = (Loader(kind(dataset(8)), batch_size=2) for _ in range(2))
+    batches = iter(loader)
+    next(batches)
+    next(iter(loader))
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert row_numbers(resumed) == row_numbers(batches) == [[4, 5], [6, 7]]
+    assert (loader.state_dict()["epoch"], loader.state_dict()["place"]) == (2, None)
+
+
+def test_a_pickled_loader_keeps_its_place_after_the_stream_s_set_epoch():
+    loader = Loader(Stream(dataset(10)).shuffle(0), batch_size=2)
+    loader.dataset.set_epoch(1)
+    list(loader)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert row_numbers(pickle.loads(pickle.dumps(loader))) == row_numbers(loader)
+
+
 def test_a_dataset_resumes_without_building_earlier_batches():
     built = []
     loader = Loader(dataset(10), built.append, batch_size=1, prefetch=0)
@@ -209,6 +233,23 @@ def test_a_stream_state_fits_the_same_files_anywhere_and_nothing_else(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             other.load_state_dict(state)
+
+
+def test_a_stream_state_does_not_fit_files_that_can_only_be_read_whole(tmp_path, monkeypatch):
+    paths = write_files(tmp_path, [30])
+    state = Loader(Stream(paths), batch_size=1).state_dict()
+    whole = [dataclasses.replace(file, seekable=False) for file in _files.find(paths)]
+    monkeypatch.setattr(_files, "find", lambda *_, **__: whole)
+    with pytest.raises(ValueError, match="without range requests"):
+        Loader(Stream(paths), batch_size=1).load_state_dict(state)
+
+
+def test_the_checksum_does_not_depend_on_how_python_prints_a_value():
+    # repr() escapes a character that this Python's Unicode tables lack, and the type of a time
+    # depends on whether pandas and pytz are installed.
+    times = pa.array([1], pa.timestamp("ns", "UTC"))
+    data = Dataset(pa.table({"text": ["\xe9\U0001fae8"], "time": times, "weight": [0.5]}))
+    assert Loader(data, batch_size=1).state_dict()["setup"]["data"] == "1 rows, c83be74f"
 
 
 def test_a_function_that_now_gives_fewer_rows_is_noticed():

@@ -6,9 +6,11 @@ import threading
 import time
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from loading_samples import (
     dataset,
     documents,
@@ -249,6 +251,29 @@ def test_a_bad_row_is_named_by_its_file_and_its_row_there(tmp_path, use):
         list(use(Stream(tmp_path, batch_size=7)))
 
 
+@pytest.mark.parametrize("library", [np, torch])
+def test_a_buffer_that_is_filled_again_does_not_alter_earlier_rows(library):
+    buffer = library.zeros((1, 2), dtype=library.int64)
+
+    def fill(number):
+        buffer[:] = number
+        return {"input_ids": buffer}
+
+    made = Stream(lambda: map(fill, range(4)))
+    numbers = Stream({"n": range(4)}, transform=lambda b: fill(b[0][0].as_py()), batch_size=1)
+    for stream in (made, numbers):
+        assert sorted(streamed(stream.shuffle(0))) == [[0, 0], [1, 1], [2, 2], [3, 3]]
+
+
+@pytest.mark.parametrize("make", [lambda rows: (each for each in [rows]), pa.Table.to_reader])
+def test_a_function_that_returns_a_used_iterator_raises(make):
+    batches = make(table(ROWS))
+    stream = Stream(lambda: batches)
+    assert streamed(stream) == ROWS
+    with pytest.raises(ValueError, match="earlier pass"):
+        streamed(stream)
+
+
 def test_no_rows(tmp_path):
     stream = Stream(write(tmp_path / "a.parquet", [])).shuffle(0).pack(4)
     assert list(Loader(stream, max_tokens=8)) == list(stream) == streamed(stream) == []
@@ -266,6 +291,8 @@ def test_a_loader_over_a_stream_has_no_length():
         (lambda: Stream(3), TypeError, "int"),
         (lambda: Stream("absent.parquet"), FileNotFoundError, "absent"),
         (lambda: Stream(iter([table(ROWS)])), TypeError, "only once"),
+        (lambda: Stream(datasets.DatasetDict(a=None, b=None)), ValueError, "pass one of them"),
+        (lambda: streamed(Stream(lambda: table(ROWS).to_pylist())), DataError, "give rows"),
         (lambda: Stream(Stream(dataset(1))), TypeError, "batches"),
         (lambda: Stream(dataset(1), columns=[]), ValueError, "columns"),
         (lambda: Stream(dataset(1), transform="upper"), TypeError, "transform"),

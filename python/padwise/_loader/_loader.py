@@ -118,9 +118,9 @@ class Loader:
         self._follow_stream_epoch()
         share = self._share
         must_agree = self._must_agree(share)
-        with self._progress.begin() as reached, Crew() as crew:
-            runs = self._schedule.runs(crew, self._progress.current, share)
-            build = self._builder(reached.epoch, share)
+        with self._progress.begin() as (opening, reach), Crew() as crew:
+            runs = self._schedule.runs(crew, opening, share)
+            build = self._builder(opening.epoch, share)
             receive = None
             if self._device is not None:
                 from padwise._loader._device import delivery
@@ -132,7 +132,8 @@ class Loader:
                 batches = _building.ahead(crew, runs, build, self._prefetch, bundled)
             else:
                 batches = _building.in_caller(runs, build)
-            for batch, reached.place in _ranks.in_step(batches) if must_agree else batches:
+            for batch, place in _ranks.in_step(batches) if must_agree else batches:
+                reach(place)
                 yield batch if receive is None else receive(batch)
 
     def _builder(self, epoch: int, share: Share) -> Callable[[Job], Any]:

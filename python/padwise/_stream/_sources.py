@@ -3,8 +3,10 @@
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import GeneratorType
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,10 +14,14 @@ import pyarrow as pa
 
 from padwise import _columns, _datasets, _files, _inputs
 from padwise._dataset import Dataset
+from padwise._errors import DataError
 from padwise._progress import checksum, dataset_checksum
 
 _PARTS_A_DATASET = 1024
 _SAMPLE_BYTES = 4096
+
+# The generators and readers that function sources have returned.
+_begun: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,9 @@ def open_source(
         return Files(files, columns, retries)
     if _datasets.is_a(source, "IterableDataset"):
         return HuggingFaceStream(source, columns, batch_size)
-    if _datasets.is_a(source, "IterableDatasetDict"):
+    if _datasets.is_a(source, "IterableDatasetDict") or (
+        _datasets.is_a(source, "DatasetDict") and len(source) > 1
+    ):
         raise ValueError(f"source has the splits {list(source)}; pass one of them")
     if callable(source):
         return Function(source, columns)
@@ -98,10 +106,12 @@ class Files:
             yield batch.select(_columns.choose(batch.schema, None)) if has_index else batch
 
     def identity(self) -> str:
-        listing = repr([(os.path.basename(f.name.partition("?")[0]), f.size) for f in self.files])
+        listing = ascii([(os.path.basename(f.name.partition("?")[0]), f.size) for f in self.files])
         # Shards of packed rows can agree in every name and size.
         samples = b"".join(_sample(f) for f in (self.files[0], self.files[-1]) if f.is_local)
-        return f"{len(self.files)} files, {checksum(listing.encode() + samples)}"
+        # A file that can only be read whole has other parts, so a place in it means other rows.
+        whole = "" if all(f.seekable for f in self.files) else " without range requests"
+        return f"{len(self.files)} files{whole}, {checksum(listing.encode() + samples)}"
 
 
 def _sample(file: _files.File) -> bytes:
@@ -145,9 +155,20 @@ class Function:
 
     def _read(self) -> Iterator[pa.RecordBatch]:
         result = self.function()
+        if isinstance(result, GeneratorType | pa.RecordBatchReader):
+            if result in _begun:
+                raise ValueError(
+                    "the source function returned an iterator that an earlier pass has read from; "
+                    "make a new one inside the function"
+                )
+            _begun.add(result)
         # Iterating over one of these would give its columns.
         is_one = isinstance(result, pa.Table | pa.RecordBatch | Mapping)
-        return _record_batches([result] if is_one else result, self.columns)
+        for item in [result] if is_one else result:
+            batches = _inputs.arrow_batches(owned(item), self.columns)
+            if isinstance(item, Mapping):
+                _refuse_row(batches[0].schema)
+            yield from batches
 
     def identity(self) -> str:
         return "a function"
@@ -177,18 +198,34 @@ class HuggingFaceStream:
             data = data.select_columns(list(self.columns))
         data = data.with_format("arrow")
         data.set_epoch(self.data.epoch + epoch)
-        return _record_batches(data.iter(self.batch_size), self.columns)
+        for table in data.iter(self.batch_size):
+            yield from _inputs.arrow_batches(table, self.columns)
 
     def identity(self) -> str:
-        return f"an IterableDataset of {self.data.num_shards} shards, {self.data.column_names}"
+        return f"an IterableDataset of {self.data.num_shards} shards, {self.data.column_names!a}"
 
 
 def _whole(name: str, read: Callable[[], Iterable[pa.RecordBatch]]) -> Unit:
     return Unit(1, lambda: [Part(name, 0, 1, read)])
 
 
-def _record_batches(
-    tables: Iterable[Any], columns: Sequence[str] | None
-) -> Iterator[pa.RecordBatch]:
-    for table in tables:
-        yield from _inputs.arrow_batches(table, columns)
+def _refuse_row(schema: pa.Schema) -> None:
+    """Read as a dict of columns, a row would turn into one row for each of its tokens."""
+    for field in schema:
+        if field.name.endswith(_columns.INPUT_IDS) and pa.types.is_integer(field.type):
+            raise DataError(
+                f"column {field.name!r} holds numbers, not lists, so the source function seems to "
+                "give rows; give batches, such as pyarrow.Table.from_pylist(rows)"
+            )
+
+
+def owned(data: Any) -> Any:
+    """Copies the arrays and tensors in a mapping, which their maker may fill again while they wait.
+
+    Arrow would share their memory.
+    """
+    if isinstance(data, Mapping):
+        return {name: owned(cells) for name, cells in data.items()}
+    if isinstance(data, np.ndarray):
+        return data.copy()
+    return data.detach().clone() if hasattr(data, "detach") else data

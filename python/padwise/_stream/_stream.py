@@ -211,7 +211,7 @@ class Stream:
         last_row = chunk.first_row + len(chunk.batch) - 1
         origin = f"rows {chunk.first_row} to {last_row} of {chunk.name}"
         try:
-            batches = _inputs.arrow_batches(self._transform(chunk.batch))
+            batches = _inputs.arrow_batches(_sources.owned(self._transform(chunk.batch)))
         except Exception as error:
             error.add_note(f"while transforming {origin}")
             raise
