@@ -210,3 +210,7 @@ def test_the_installed_command(run):
     result = subprocess.run([script, "inspect", "absent"], capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.count("\n") == 1
+
+
+def test_a_flag_cannot_be_shortened(run):
+    run("pack rows.parquet out --length 999 --column input_ids", status=2)

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from padwise._cli import _inspect, _pack
 from padwise._cli._text import plain, with_flags
@@ -39,6 +39,10 @@ def _tell(kind: str, message: str) -> None:
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # Or `pack --column x` would mean --columns, and each new flag could break a script.
+        super().__init__(**options, allow_abbrev=False)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"padwise: error: {plain(message)}; see {self.prog} --help\n")
 
