@@ -206,6 +206,56 @@ def test_a_gap_in_numbered_shards(read, tmp_path):
 
 
 @both_readers
+def test_a_gap_in_a_folder_that_a_glob_matches(read, tmp_path):
+    write(tmp_path / "run1/c4-train.00000-of-00002.parquet", ROWS)
+    with pytest.raises(DataError, match="c4-train.00001-of-00002.parquet is missing"):
+        read.rows(tmp_path / "run*")
+
+
+@both_readers
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a.jsonl", "a.jsonl.gz"],
+        ["a.jsonl", "a.parquet"],
+        ["a-00000-of-00001.parquet", "a-00000-of-00002.parquet", "a-00001-of-00002.parquet"],
+        [f"a-00000-of-00001-{digit * 16}.parquet" for digit in "0f"],
+    ],
+)
+def test_two_copies_of_the_same_rows(read, tmp_path, names):
+    paths = [write(tmp_path / name, ROWS) for name in names]
+    for source in (tmp_path, tmp_path / "a*"):
+        with pytest.raises(DataError, match="same rows twice"):
+            read.rows(source)
+    assert read.rows(paths) == ROWS * len(paths)
+
+
+@both_readers
+def test_a_dataset_saved_beside_its_source(read, tmp_path):
+    path = write(tmp_path / "a.parquet", ROWS)
+    padwise.Dataset(tmp_path).save(tmp_path / "saved", progress=False)
+    with pytest.raises(DataError, match="a.parquet and .*saved, which may be the same rows"):
+        read.rows(tmp_path)
+    assert read.rows([path, tmp_path / "saved"]) == ROWS * 2
+
+
+@both_readers
+@pytest.mark.parametrize("orient", ["columns", "index"])
+def test_a_table_keyed_by_row_number(read, tmp_path, orient):
+    TABLE.to_pandas().to_json(tmp_path / "a.json", orient=orient)
+    with pytest.raises(DataError, match='a.json, line 1: .*orient="records"'):
+        read.rows(tmp_path / "a.json")
+
+
+@both_readers
+def test_damage_in_a_later_xz_stream(read, tmp_path):
+    stream = lzma.compress(json_lines().encode())
+    for rest in (stream[:-3], stream[:40] + bytes(8) + stream[48:]):
+        with pytest.raises(DataError, match="cut off or damaged"):
+            read.rows(write(tmp_path / "a.jsonl.xz", stream + rest))
+
+
+@both_readers
 @pytest.mark.parametrize("name", ["data-00001-of-00002.arrow", "state.json"])
 def test_a_file_missing_from_a_save_to_disk_folder(read, tmp_path, name):
     import datasets

@@ -48,6 +48,9 @@ ENCODED = {
     "lz4": pa.compress(LINES.encode(), "lz4", asbytes=True),
     "bz2": bz2.compress(LINES.encode()),
     "xz": lzma.compress(LINES.encode()),
+    "xz in two padded streams": b"".join(
+        lzma.compress(text.encode()) + bytes(4) for text in (FIRST, REST)
+    ),
     "array": json.dumps(ROWS),
     "indented array in utf-16": json.dumps(ROWS, indent=2, ensure_ascii=False).encode("utf-16"),
     "array with a mark": "\ufeff" + json.dumps(ROWS),
@@ -202,6 +205,13 @@ def test_files_come_in_natural_order_through_subfolders_and_links(read, tmp_path
     assert read.rows(tmp_path / "all") == ROWS
     assert read.rows(tmp_path / "all/day=*/*.parquet") == ROWS
     assert read.rows(tmp_path / "all/**/[01].parquet") == ROWS[:10]
+
+
+def test_data_that_is_named_like_what_lies_beside_data(read, tmp_path):
+    for at, name in enumerate(["citation.json", "license.jsonl", "readme.json", "state.json"]):
+        write(tmp_path / name, json_lines(sample_rows(15, 15 * at)))
+    write(tmp_path / "LICENSE.txt", "Apache")
+    assert read.rows(tmp_path / "*") == ROWS
 
 
 def test_a_stray_file_is_left_out_with_a_warning(read, tmp_path):

@@ -29,13 +29,38 @@ def named_files(folder):
     write(folder / "squad_test.jsonl", json_lines(TEST))
 
 
+def numbered_files(folder):
+    for name, rows in {"train1": TRAIN[:10], "train2": TRAIN[10:], "test1": TEST}.items():
+        write(folder / f"{name}.parquet", rows)
+
+
+def partitions(folder):
+    for name, rows in {"train/a": TRAIN[:10], "train/b": TRAIN[10:], "test/a": TEST}.items():
+        write(folder / name / "0.parquet", rows)
+
+
+def within_folders_named_like_a_split(folder):
+    for name, rows in {"a/train": TRAIN[:10], "b/train": TRAIN[10:], "a/test": TEST}.items():
+        write(folder / f"training_{name}.parquet", rows)
+
+
 def dataset_dict(folder):
     from datasets import Dataset, DatasetDict
 
     DatasetDict(train=Dataset.from_list(TRAIN), test=Dataset.from_list(TEST)).save_to_disk(folder)
 
 
-@pytest.fixture(params=[hub_shards, subfolders, named_files, dataset_dict])
+@pytest.fixture(
+    params=[
+        hub_shards,
+        subfolders,
+        named_files,
+        numbered_files,
+        partitions,
+        within_folders_named_like_a_split,
+        dataset_dict,
+    ]
+)
 def folder(request, tmp_path):
     request.param(tmp_path)
     return tmp_path

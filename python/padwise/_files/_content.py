@@ -1,12 +1,14 @@
 """The bytes of one file, wherever it is and however it is compressed."""
 
+import io
 import lzma
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO
+from itertools import chain
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -53,7 +55,7 @@ class Content:
         if not self.file.is_local:
             stream = pa.BufferedInputStream(stream, _BUFFER_BYTES)
         if self.codec == "xz":
-            return pa.PythonFile(lzma.LZMAFile(stream), "r")
+            return pa.PythonFile(io.BufferedReader(_Xz(stream)), "r")
         return pa.CompressedInputStream(stream, self.codec) if self.codec else stream
 
     def seekable(self) -> pa.NativeFile:
@@ -101,6 +103,31 @@ class Content:
 
     def _local(self, path: str) -> pa.NativeFile:
         return self._stack.enter_context(pa.OSFile(path))
+
+
+class _Xz(io.RawIOBase):
+    """Joined xz streams. `LZMAFile` stops without an error at padding, or at a damaged one."""
+
+    def __init__(self, stored: pa.NativeFile) -> None:
+        self._chunks = iter(lambda: stored.read(_BUFFER_BYTES), b"")
+        self._decoder = lzma.LZMADecompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            stored = b""
+            if self._decoder.eof:
+                rest = chain([self._decoder.unused_data], self._chunks)
+                if not (stored := next(filter(None, (each.lstrip(b"\0") for each in rest)), b"")):
+                    return 0
+                self._decoder = lzma.LZMADecompressor()
+            elif self._decoder.needs_input and not (stored := next(self._chunks, b"")):
+                raise EOFError("the xz stream has no end mark")
+            if data := self._decoder.decompress(stored, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
 
 
 def require_unchanged(file: File) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -21,6 +21,7 @@ from padwise._files._store import Entry, Store
 
 T = TypeVar("T")
 U = TypeVar("U")
+Name = TypeVar("Name", bound=str | None)
 
 _WILDCARD = re.compile(r"[*?[]")
 _REQUESTS_AT_ONCE = 8
@@ -90,12 +91,13 @@ def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
     if any(child.base == SPLITS for child in children):
         listing = f"{folder}/{SPLITS}"
         splits = _manifest.parse_splits(listing, store.contents(listing))
-        chosen = _choose(folder, {each: f"{folder}/{each}" for each in splits}, split)
+        chosen = _choose(folder, splits, split, lambda name: f"{folder}/{name}")
         if not any(child.base == chosen for child in children):
             raise MissingFiles(f"{listing} lists the split {chosen!r}, whose folder is missing")
         return _from_folder(store, f"{folder}/{chosen}", None)
     found = _of_split(folder, folder, _data(folder, _walk(store, folder, children)), split)
-    _require_all_shards(found, "*")
+    _refuse_copies(folder, found)
+    _require_all_shards(found, lambda name: True)
     return found
 
 
@@ -117,12 +119,19 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
         for entry in entries:
             if entry.is_folder:
                 found += _walk(store, entry.name, store.children(entry.name))
-            elif entry.base != STATE:
+            elif entry.base != STATE or store.entry(f"{folder}/{INFO}") is None:
                 found.append((entry, None))
     found = _data(pattern, dict(found).items())
     if split is not None:
         found = _of_split(pattern, root, found, split)
-    _require_all_shards(found, pattern)
+    _refuse_copies(pattern, found)
+
+    def is_wanted(name: str) -> bool:
+        """A shard that the glob leaves out on purpose is not missing."""
+        folder, _, base = name.rpartition("/")
+        return folder not in by_folder or fnmatchcase(base, pieces[-1])
+
+    _require_all_shards(found, is_wanted)
     return found
 
 
@@ -228,42 +237,67 @@ def _data(source: str, found: Iterable[Found]) -> list[Found]:
 
 
 def _of_split(source: str, root: str, found: list[Found], split: str | None) -> list[Found]:
+    splits = _names.splits_of([entry.name.removeprefix(root + "/") for entry, _ in found])
     by_split: dict[str | None, list[Found]] = defaultdict(list)
-    for each in found:
-        by_split[_names.split_of(each[0].name.removeprefix(root + "/"))].append(each)
+    for name, each in zip(splits, found, strict=True):
+        by_split[name].append(each)
     if split is not None and list(by_split) == [None]:
         raise DataError(f"{source} has no splits; leave out split={split!r}")
-    paths = {name: _pattern(name, files[0][0]) for name, files in by_split.items()}
-    return by_split[_choose(source, paths, split)]
+    chosen = _choose(source, by_split, split, lambda name: _pattern(name, by_split[name], found))
+    return by_split[chosen]
 
 
-def _pattern(split: str | None, file: Entry) -> str:
-    """A path or glob that picks the split of `file` without the `split` option."""
-    at = file.base.lower().find(split.lower()) if split else -1
-    if not split or at < 0:
-        return file.parent
-    # With the next character, so that train does not also pick train_sft.
-    return f"{file.parent}/{'*' if at else ''}{file.base[at : at + len(split) + 1]}*"
+def _pattern(split: str, own: list[Found], found: list[Found]) -> str | None:
+    """A path or glob that picks all of a split's files and no others, if there is a simple one."""
+    folder = own[0][0].parent
+    while not all(entry.name.startswith(folder + "/") for entry, _ in own):
+        folder = folder.rpartition("/")[0]
+    below = [each for each in found if each[0].name.startswith(folder + "/")]
+    if below == own:
+        return folder
+    depth = None if any(entry.parent != folder for entry, _ in own) else 1
+
+    def picks(pattern: str, file: Entry) -> bool:  # by its own name, or by a folder's
+        names = file.name.removeprefix(folder + "/").split("/")
+        return any(fnmatchcase(name, pattern) for name in names[:depth])
+
+    for pattern in (f"{split}*", f"{split}.*", f"{split}-*", f"*{split}*"):
+        if [each for each in below if picks(pattern, each[0])] == own:
+            return f"{folder}/{pattern}" if depth else f"{folder}/**/{pattern}"
+    return None
 
 
-def _choose(source: str, paths: Mapping[T, str], split: str | None) -> T:
-    for name in paths:
-        if len(paths) == 1 if split is None else name == split:
+def _choose(
+    source: str, names: Collection[Name], split: str | None, path_of: Callable[[str], str | None]
+) -> Name:
+    for name in names:
+        if len(names) == 1 if split is None else name == split:
             return name
-    named = sorted((name for name in paths if name), key=lambda name: (name != "train", name))
-    listing = ", ".join(map(repr, named)) + ("" if len(named) == len(paths) else " and other files")
+    named = sorted((str(name) for name in names if name), key=lambda name: (name != "train", name))
+    listing = ", ".join(map(repr, named)) + ("" if len(named) == len(names) else " and other files")
     if split is not None:
         raise DataError(f"{source} has no split {split!r}, only {listing}")
+    example = f" as in {path!r}," if (path := path_of(named[0])) else ""
     raise DataError(
-        f"{source} holds several splits: {listing}; pass the files of one, as in "
-        f"{paths[named[0]]!r}, or give Dataset split={named[0]!r}"
+        f"{source} holds several splits: {listing}; pass the files of one,{example} "
+        f"or give Dataset split={named[0]!r}"
     )
 
 
-def _require_all_shards(found: list[Found], pattern: str) -> None:
-    """A shard that a glob leaves out on purpose is not missing."""
+def _refuse_copies(source: str, found: list[Found]) -> None:
+    """Data is often unpacked, converted or packed right beside what it was made from."""
+    loose = [entry.name for entry, shard in found if shard is None]
+    saved = ((name, entry.parent) for name in loose[:1] for entry, shard in found if shard)
+    for first, second in chain(_names.copies(loose), saved):
+        raise DataError(
+            f"{source} holds both {first} and {second}, which may be the same rows twice; "
+            "pass a path or glob that picks one, or a list to read both"
+        )
+
+
+def _require_all_shards(found: list[Found], is_wanted: Callable[[str], bool]) -> None:
     for name in _names.missing_shards(entry.name for entry, shard in found if shard is None):
-        if fnmatchcase(name.rpartition("/")[2], pattern.rpartition("/")[2]):
+        if is_wanted(name):
             raise MissingFiles(
                 f"the shard {name} is missing; fetch it, or pass the files that are there as a list"
             )

@@ -202,6 +202,13 @@ class _NotARow(ValueError):
 def _as_row(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise _NotARow('holds a row that is not an object; write {"column": [1, 2, 3]}')
+    if value and all(isinstance(each, dict) and each for each in value.values()):
+        by_column = all(map(str.isdecimal, itertools.chain(*value.values())))
+        if by_column or all(map(str.isdecimal, value)):
+            raise _NotARow(
+                "holds a whole table keyed by row number; "
+                'in pandas, write it with to_json(orient="records", lines=True)'
+            )
     return value
 
 

@@ -2,21 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-_DATA = re.compile(
-    r"([^.]+|.*\.(arrows?|feather|ipc|parquet|parq|pq|jsonl?|ndjson))(\.(gz|zstd?|bz2|xz|lz4))?",
-    re.IGNORECASE | re.DOTALL,
+_FORMAT = r"\.(arrows?|feather|ipc|parquet|parq|pq|jsonl?|ndjson)"
+_CODEC = r"\.(gz|zstd?|bz2|xz|lz4)"
+_DATA = re.compile(rf"([^.]+|.*{_FORMAT})({_CODEC})?", re.IGNORECASE | re.DOTALL)
+# What differs between two copies of the same rows: how they were sharded, stored and compressed.
+_OF_A_COPY = re.compile(
+    rf"(-of-\d{{3,6}}(-[0-9a-f]{{16}})?)?({_FORMAT})?({_CODEC})?$", re.IGNORECASE
 )
 _BESIDE_DATA = re.compile(
-    r"(readme|license|licence|notice|citation)(\.\w+)?|dataset_(infos?|dict)\.json"
+    rf"(readme|license|licence|notice|citation)((?!{_FORMAT}$)\.\w+)?|dataset_(infos?|dict)\.json"
     r"|cache-[0-9a-f]{8,}.*\.arrow|thumbs\.db|desktop\.ini|.*\.(md|crc|lock|py|ya?ml)",
     re.IGNORECASE,
 )
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])", re.IGNORECASE
 )
-_SHARD = re.compile(r"(?P<stem>.*-)(?P<index>\d{3,6})-of-(?P<total>\d{3,6})(?!\d)", re.DOTALL)
+_SHARD = re.compile(r"(?P<stem>.*[-._])(?P<index>\d{3,6})-of-(?P<total>\d{3,6})(?!\d)", re.DOTALL)
 
 
 def is_hidden(name: str) -> bool:
@@ -38,8 +41,19 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
 
 
-def split_of(path: str) -> str | None:
-    """The split that a path within a dataset's folder names, as on the Hugging Face Hub."""
+def splits_of(paths: Sequence[str]) -> list[str | None]:
+    """The split that each path within a dataset's folder names, as on the Hugging Face Hub."""
+    splits = list(map(_split_of, paths))
+    if len(set(splits)) == 1 and splits[0]:
+        # A folder such as training_data may hold train and test files.
+        for depth in range(1, 1 + max(path.count("/") for path in paths)):
+            within = [_split_of(path.split("/", depth)[-1]) for path in paths]
+            if len(set(within) - {None}) > 1:
+                return within
+    return splits
+
+
+def _split_of(path: str) -> str | None:
     *folders, base = path.split("/")
     for folder in folders:
         if word := _SPLIT_WORD.search(folder):
@@ -49,6 +63,15 @@ def split_of(path: str) -> str | None:
     if shard and (word or folders == ["data"]) and shard["stem"][:-1].isidentifier():
         return shard["stem"][:-1]  # such as train_sft
     return word[0].lower() if word else None
+
+
+def copies(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Pairs such as a.jsonl and a.jsonl.gz, or a-00000-of-00002 and a-00000-of-00003."""
+    seen: dict[str, str] = {}
+    for name in names:
+        first = seen.setdefault(_OF_A_COPY.sub("", name), name)
+        if first != name:
+            yield first, name
 
 
 def missing_shards(names: Iterable[str]) -> Iterator[str]:
