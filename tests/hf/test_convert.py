@@ -212,6 +212,15 @@ def test_masking_spares_the_same_tokens(bert, stored_mask, rng):
     check(stock, columns)
 
 
+def test_masking_asks_the_tokenizer_what_to_spare(bert, rng):
+    own = copy.copy(bert)
+    own.get_special_tokens_mask = lambda ids, **_: [int(id % 3 == 0) for id in ids]
+    stock = DataCollatorForLanguageModeling(
+        own, mlm_probability=1, mask_replace_prob=1, random_replace_prob=0
+    )
+    check(stock, {"input_ids": token_lists(rng, ROWS)})
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"mlm_probability": 0.4, "mask_replace_prob": 0.3, "random_replace_prob": 0.5}]
 )
@@ -419,6 +428,7 @@ def test_the_tokenizer_is_kept(bert):
         ),
         (lambda _: DataCollatorWithFlattening(), [{"input_ids": []}], "empty in every row"),
         (lambda _: DefaultDataCollator(), [{"input_ids": [1], "x": object()}], "'x' holds"),
+        (lambda _: DefaultDataCollator(), [{"input_ids": [1], "label": "a"}], "'label' holds"),
     ],
 )
 def test_rows_that_the_stock_collator_refuses(bert, kind, rows, message):
@@ -427,6 +437,15 @@ def test_rows_that_the_stock_collator_refuses(bert, kind, rows, message):
         stock(rows)
     with pytest.raises(padwise.DataError, match=message):
         convert(stock)(rows)
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="datasets has no Json feature")
+def test_the_default_collator_does_not_drop_json_as_text():
+    features = datasets.Features({"x": datasets.Value("int64"), "labels": datasets.Json()})
+    data = datasets.Dataset.from_dict({"x": [5], "labels": [1]}, features)
+    assert "labels" in DefaultDataCollator()(list(data))
+    with pytest.raises(padwise.DataError, match="'labels' holds"):
+        convert(DefaultDataCollator())(data)
 
 
 def test_other_collators_are_refused(bert):
@@ -452,6 +471,11 @@ def test_an_option_of_another_release_is_refused(monkeypatch):
     monkeypatch.setattr(data_collator, "DefaultDataCollator", newer)
     with pytest.raises(TypeError, match="option 'shift'"):
         convert(newer("pt", True))
+    # The options of this one are no fields.
+    stock = DataCollatorWithFlattening()
+    monkeypatch.setattr(DataCollatorWithFlattening, "__init__", lambda *args, shift=True: None)
+    with pytest.raises(TypeError, match="option 'shift'"):
+        convert(stock)
 
 
 def test_what_pads_by_its_own_rules_is_refused():

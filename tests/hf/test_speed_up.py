@@ -200,6 +200,13 @@ def test_a_trainer_can_be_copied_and_is_freed_at_once(words, tmp_path):
     assert isinstance(copied.get_train_dataloader().dataset, padwise.Dataset)
 
 
+def test_a_shallow_copy_loads_by_its_own_settings(words, tmp_path):
+    trainer = speed_up(classifier(words, tmp_path))
+    copied = copy.copy(trainer)
+    copied.data_collator = DataCollatorWithPadding(words, pad_to_multiple_of=32)
+    assert next(iter(copied.get_train_dataloader()))["input_ids"].shape[1] == 32
+
+
 def evaluations(trainer, other):
     trainer.eval_dataset = {"a": trainer.eval_dataset, "b": trainer.train_dataset}
     results = [trainer.evaluate(it) for it in (None, "b", other, {"c": other})]
@@ -265,6 +272,57 @@ def test_masks_differ_by_epoch_and_worker(words, tmp_path):
     loader = speed_up(trainer).get_train_dataloader()
     masks = {batch["labels"].numpy().tobytes() for _ in range(2) for batch in loader}
     assert len(masks) == 4
+
+
+def test_seeded_masks_do_not_start_over_with_each_loader(words, tmp_path):
+    def masks():
+        stock = transformers.DataCollatorForLanguageModeling(words, mlm_probability=0.5, seed=0)
+        trainer = speed_up(causal(words, tmp_path, stock))
+        return [next(iter(trainer.get_eval_dataloader()))["labels"].tolist() for _ in range(2)]
+
+    first, second = masks()
+    assert first != second
+    assert masks() == [first, second]
+
+
+@pytest.mark.parametrize(
+    ("build", "owner", "name", "value"),
+    [
+        (classifier, "processing_class", "padding_side", "left"),
+        (seq2seq, "data_collator", "label_pad_token_id", 0),
+        (causal, "data_collator", "pad_to_multiple_of", 32),
+        (sft, "data_collator", "padding_free", True),
+        (dpo, "data_collator", "max_length", 5),
+    ],
+)
+def test_a_change_to_a_collator_in_use_is_followed(build, owner, name, value, words, tmp_path):
+    trainer = build(copy.deepcopy(words), tmp_path)
+    stock, fast = trainer.get_eval_dataloader(), speed_up(trainer).get_eval_dataloader()
+    setattr(getattr(trainer, owner), name, value)
+    with pytest.warns(UserWarning, match="changed while in use"):
+        batches = list(fast)
+    for got, expected in zip(batches, stock, strict=True):
+        assert_same_batch(got, expected)
+
+
+@pytest.mark.parametrize("form", ["torch", "numpy"])
+@pytest.mark.parametrize("name", ["label", "label_ids"])
+def test_formatted_labels_are_the_same_or_refused(form, name, words, tmp_path):
+    arguments = TrainingArguments(tmp_path, use_cpu=True)
+    model, refused = tiny("bert", "AutoModelForSequenceClassification"), []
+    for label in 1, 0.5, True, [1], [0.5], [True], [[1]]:
+        data = datasets.Dataset.from_dict({"input_ids": [[5]] * 2, name: [label] * 2})
+        trainer = Trainer(model, arguments, eval_dataset=data.with_format(form))
+        try:
+            expected = next(iter(trainer.get_eval_dataloader()))
+        except (IndexError, TypeError):
+            continue
+        try:
+            assert_same_batch(next(iter(speed_up(trainer).get_eval_dataloader())), expected)
+        except ValueError:
+            refused.append(repr(label))
+    assert not {"1", "0.5"} & set(refused)
+    assert name == "label" or "[1]" not in refused
 
 
 def test_later_changes_to_the_trainer_are_followed(words, tmp_path):

@@ -1,6 +1,6 @@
 """Finds the converted form of a stock collator."""
 
-import dataclasses
+import inspect
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -65,11 +65,11 @@ def _loaded(module: str, name: str) -> object:
 def _check_is_plain(collator: Any, converted: type[Converted]) -> None:
     """Another release's options, or a replaced method, would change batches unnoticed."""
     kind, known = type(collator), (*converted.settings, "return_tensors")
-    for field in dataclasses.fields(collator):
-        if field.name not in known:
+    for name, option in inspect.signature(kind).parameters.items():
+        if name not in known and option.kind not in (option.VAR_POSITIONAL, option.VAR_KEYWORD):
             raise TypeError(
                 f"cannot convert this release's {kind.__name__}: "
-                f"padwise does not know its option {field.name!r}"
+                f"padwise does not know its option {name!r}"
             )
     for name in vars(collator):
         if name not in known and callable(getattr(kind, name, None)):

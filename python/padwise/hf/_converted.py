@@ -96,7 +96,7 @@ def _is_unset(view: View, name: str) -> bool:
 class Converted(Collator):
     """Takes the settings of a stock collator once, and then does without it."""
 
-    #: The fields of the stock collator that are understood, other than `return_tensors`.
+    #: The options of the stock collator that are understood, other than `return_tensors`.
     settings: ClassVar[tuple[str, ...]] = ()
     #: Whether the stock collator can return NumPy arrays.
     supports_numpy: ClassVar[bool] = True

@@ -231,8 +231,7 @@ class ForLanguageModeling(_TokenizerPadded):
             )
         super().__init__(stock, objective=objective)
         self._whole_word = stock.whole_word_mask
-        # Fewer than MaskedLM spares: added tokens count only if the tokenizer lists them here.
-        self._special_ids = list(stock.tokenizer.all_special_ids)
+        self._special_ids = _special_ids(stock.tokenizer) if stock.mlm else []
 
     def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
         if not (isinstance(data, list) and data and _is_bare_row(data[0])):
@@ -271,6 +270,13 @@ class ForLanguageModeling(_TokenizerPadded):
             # Real tokens too: an end-of-text token that doubles as padding is never a target.
             labels = np.asarray(batch[LABELS])
             np.copyto(labels, IGNORED_LABEL, where=labels == self._pad_id)
+
+
+def _special_ids(tokenizer: Any) -> list[int]:
+    """The ids that the stock collator spares. It asks this method, which tokenizers override."""
+    ids = list(range(max(len(tokenizer), max(tokenizer.all_special_ids) + 1)))
+    flags = tokenizer.get_special_tokens_mask(ids, already_has_special_tokens=True)
+    return [id for id, is_special in zip(ids, flags, strict=True) if is_special]
 
 
 def _is_bare_row(row: object) -> bool:

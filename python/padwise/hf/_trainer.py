@@ -8,14 +8,16 @@ import copy
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from padwise import _columns, _datasets
 from padwise._collator import Collator
 from padwise._dataset import Dataset
+from padwise._masking import Seeds
 from padwise._schema import Leaf
 from padwise.hf._convert import convert
+from padwise.hf._unpadded import Default
 
 Trainer = TypeVar("Trainer")
 
@@ -82,16 +84,46 @@ class _Replacement:
 
     def __init__(self, trainer: object) -> None:
         self._trainer = weakref.ref(trainer)
+        #: A seeded stock collator goes on drawing from loader to loader, and does not start over.
+        self._seeds: dict[int | None, Seeds] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Replacement, (self._trainer(),)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _get_dataloader(self._trainer(), *args, **kwargs)
+        # A shallow copy of the trainer shares this object. Its sampler tells which one calls.
+        caller = getattr(kwargs.get("sampler_fn"), "__self__", None)
+        trainer = caller if getattr(caller, "_get_dataloader", None) is self else self._trainer()
+        return _get_dataloader(trainer, self._seeds, *args, **kwargs)
+
+
+class _WhileUnchanged:
+    """The converted collator, unless a callback has changed the stock one since."""
+
+    def __init__(self, stock: Any, converted: Any) -> None:
+        self._stock, self._converted = stock, converted
+        self._converted_from = self._settings()
+
+    def _settings(self) -> list[object]:
+        tokenizer = self._converted.tokenizer
+        return [
+            *(getattr(self._stock, name, None) for name in self._converted.settings),
+            *(getattr(tokenizer, name, None) for name in ("padding_side", "pad_token")),
+        ]
+
+    def __call__(self, rows: Any) -> Any:
+        if self._settings() == self._converted_from:
+            return self._converted(rows)
+        warnings.warn(
+            "padwise takes the slow path: the collator or its tokenizer changed while in use",
+            stacklevel=1,
+        )
+        return self._stock(rows)
 
 
 def _get_dataloader(
     trainer: Any,
+    seeds: dict[int | None, Seeds],
     dataset: Any,
     description: str,
     batch_size: int,
@@ -108,6 +140,10 @@ def _get_dataloader(
             f"padwise leaves the {description.lower()} set on the slow path: {error}", stacklevel=4
         )
     else:
+        if collator is not stock:
+            if collator._seeds:
+                collator._seeds = seeds.setdefault(stock.seed, collator._seeds)
+            collator = _WhileUnchanged(stock, collator)
         if sampler_fn is not None and _samples_by_length(trainer.args):
             sampler_fn = functools.partial(_sampler, trainer, sampler_fn, rows)
     trainer.data_collator = collator
@@ -132,7 +168,7 @@ def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dat
     elif _datasets.is_a(dataset, "Dataset") and type(dataset).__module__.startswith("datasets."):
         rows = trainer._remove_unused_columns(dataset, description=description)
         fast = Dataset(rows)
-        _check_format(rows.format)
+        _check_format(rows, fast, collator)
         if collator is trainer.data_collator:
             _warn_of_removed(set(dataset.column_names) - set(rows.column_names), collator)
     else:
@@ -145,12 +181,26 @@ def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dat
     return rows, fast, collator
 
 
-def _check_format(form: Mapping[str, Any]) -> None:
-    if form["type"] not in (None, "torch", "numpy") or form["format_kwargs"]:
+def _check_format(rows: Any, fast: Dataset, collator: Collator) -> None:
+    form = rows.format
+    changes_rows = form["type"] not in (None, "torch", "numpy") or bool(form["format_kwargs"])
+    if form["type"] and isinstance(collator, Default):
+        changes_rows |= any(_retypes_label(form["type"], field) for field in fast.schema)
+    if changes_rows:
         raise ValueError(
             f"the dataset's format ({form['type']}, {form['format_kwargs']}) changes its rows; "
             "remove it with .with_format(None)"
         )
+
+
+def _retypes_label(format_type: str, field: Any) -> bool:
+    """Whether the default collator makes other labels of tensors or arrays than of lists."""
+    if field.name not in _columns.LABEL_ALIASES:
+        return False
+    leaf, usual_depth = Leaf.of((field.name,), field.type), _columns.LABEL_ALIASES.index(field.name)
+    if format_type == "numpy":
+        return leaf.kind == "bool"
+    return leaf.depth > usual_depth or (leaf.kind == "bool" and usual_depth > 0)
 
 
 def _warn_of_removed(removed: set[str], collator: Collator) -> None:

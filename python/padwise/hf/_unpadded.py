@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import pyarrow as pa
+
 from padwise import _arguments
 from padwise._batch import Batch
 from padwise._columns import INPUT_IDS, LABEL_ALIASES, LABELS, POSITION_IDS, SEQ_IDX
@@ -11,23 +13,28 @@ from padwise.hf._converted import Converted, Layout
 
 class Default(Converted):
     def _lay_out(self, layout: Layout) -> None:
-        found = {
-            name: leaf
-            for name, leaf in layout.found.items()
-            if name not in layout.unset and (leaf.kind != "text" or leaf.depth)
-        }
+        found = {name: leaf for name, leaf in layout.found.items() if name not in layout.unset}
         # `label` counts as a class if it is one integer, and `label_ids` if it is a list of them.
         for depth, alias in enumerate(LABEL_ALIASES):
             if alias in found and LABELS not in found:
-                are_classes = found[alias].kind != "float" and found[alias].depth == depth
+                are_classes = found[alias].kind != "float" and found[alias].depth <= depth
                 layout.stack(alias, to=LABELS, dtype="int64" if are_classes else "float32")
                 break
-        for name in found:
-            if name not in LABEL_ALIASES:
+        for name, leaf in found.items():
+            # Only plain strings: JSON is stored as text, but reaches the stock collator decoded.
+            if name not in LABEL_ALIASES and leaf.type not in (pa.string(), pa.large_string()):
                 layout.stack(name)
 
 
 class WithFlattening(Converted):
+    settings = (
+        "separator_id",
+        "return_position_ids",
+        "position_ids_start",
+        "return_seq_idx",
+        "return_flash_attn_kwargs",
+    )
+
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
         self._padding = {"joined": True}
