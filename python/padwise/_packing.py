@@ -16,6 +16,9 @@ from padwise._source import Integers
 Strategy = Literal["best_fit", "concat"]
 Overflow = Literal["error", "split", "truncate", "drop"]
 
+#: Kept in the schema's metadata, so that copied, streamed and saved packs still know it.
+_SEPARATOR_KEY = b"padwise.separator"
+
 
 @dataclass(frozen=True)
 class PackOptions:
@@ -79,7 +82,15 @@ class Packs:
         fields = [(name, _packed_type(*packed)) for name, packed in self.columns.items()]
         if self.options.boundaries:
             fields.append((_columns.SEQ_LENGTHS, pa.list_(pa.int32())))
+        if self.options.separator is not None:
+            metadata = {**(metadata or {}), _SEPARATOR_KEY: b"%d" % self.options.separator}
         return pa.schema(fields, metadata)
+
+
+def separator_ids(schema: pa.Schema) -> list[int]:
+    """The separator that these rows were packed with, if there is one."""
+    stored = (schema.metadata or {}).get(_SEPARATOR_KEY, b"")
+    return [int(stored)] if stored.isdigit() else []
 
 
 class Rows(Protocol):

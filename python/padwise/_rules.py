@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from padwise import _columns
+from padwise import _columns, _packing
 from padwise._columns import (
     ATTENTION_MASK,
     IGNORED_LABEL,
@@ -47,6 +47,7 @@ class _Members:
 class Rules:
     def __init__(self, options: Options, view: View) -> None:
         self.options, self.packs = options, view.packs
+        self.separator_ids = _packing.separator_ids(view.schema)
         names = _columns.choose(view.schema, options.columns)
         schema = pa.schema(field for field in view.schema if field.name in names)
         columns = _columns.classify(schema, options.stack)
@@ -282,7 +283,7 @@ class Rules:
             "random_share": float(objective.random_replace_prob),
             "mask_id": vocabulary.mask_id,
             "vocabulary": vocabulary.size,
-            "special_ids": vocabulary.special_ids,
+            "special_ids": [*vocabulary.special_ids, *self.separator_ids],
             "special_input": members.companion(SPECIAL_TOKENS_MASK),
             "words": words,
         }

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from padwise import Collator, DataError, Dataset, MaskedLM
+from padwise import Collator, DataError, Dataset, MaskedLM, Stream
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +58,14 @@ def test_special_tokens_and_padding_are_never_chosen(bert, whole_word, side):
 def test_a_separator_counts_as_special(bert):
     packs = Dataset({"input_ids": [[2000], [2001]]}).pack(4, strategy="concat", separator=2002)
     assert masked(bert, packs, 1)["labels"].tolist() == [[2000, -100, 2001, -100]]
+
+
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
+def test_streamed_and_saved_packs_keep_their_separator_special(bert, tmp_path, format):
+    stream = Stream({"input_ids": [[2000], [2001]]}).pack(4, strategy="concat", separator=2002)
+    stream.save(tmp_path / "packs", format=format, progress=False)
+    for packs in (list(stream.shuffle(0)), Dataset(tmp_path / "packs")):
+        assert masked(bert, packs, 1)["labels"].tolist() == [[2000, -100, 2001, -100]]
 
 
 def check_whole_words(encoded, labels):
