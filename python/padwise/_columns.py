@@ -261,6 +261,16 @@ def check_not_rows(columns: Iterable[Column]) -> None:
         )
 
 
+def check_not_row(schema: pa.Schema) -> None:
+    """Read as a dict of columns, a row would turn into one row for each of its tokens."""
+    for field in schema:
+        if field.name.endswith(INPUT_IDS) and pa.types.is_integer(field.type):
+            raise DataError(
+                f"column {field.name!r} holds numbers, not lists, so the source function seems to "
+                "give rows; give batches, such as pyarrow.Table.from_pylist(rows)"
+            )
+
+
 def check_objects(column: Column, values: list[object]) -> None:
     """Refuses labels that are lists written out as strings, which would pass for class names."""
     first = values[0] if values and column.is_labels else None

@@ -1,4 +1,4 @@
-"""Reads a `datasets.Dataset`. The only module that uses private parts of `datasets`."""
+"""Reads Hugging Face datasets. The only module that uses private parts of `datasets`."""
 
 import functools
 import sys
@@ -11,6 +11,8 @@ import pyarrow as pa
 from padwise import _columns
 from padwise._errors import DataError
 from padwise._source import Integers, Piece, table_batches
+
+_STEPS_BY_PLACE = ("Take", "Skip", "Step", "Cycling", "Horizontally")
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -53,3 +55,18 @@ def open_dataset(dataset: Any, columns: Sequence[str] | None) -> tuple[Piece, In
 
 def _batches(data: Any, names: list[str], metadata: dict[bytes, bytes]) -> list[pa.RecordBatch]:
     return table_batches(data.table.select(names).replace_schema_metadata(metadata))
+
+
+def shards_keep_rows(stream: Any) -> bool:
+    """Whether the shards of an `IterableDataset` together hold the rows that it does.
+
+    `take`, `skip`, interleaving and joining by column go by a row's place, which sharding changes.
+    """
+    steps = [stream._ex_iterable]
+    while steps:
+        step = steps.pop()
+        if any(word in type(step).__name__ for word in _STEPS_BY_PLACE):
+            return False
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+        steps += getattr(step, "ex_iterables", [])
+    return True

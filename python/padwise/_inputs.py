@@ -161,8 +161,8 @@ def _import(data: Any) -> list[pa.RecordBatch]:
     else:
         streamed = _datasets.is_a(data, "IterableDataset")
         raise TypeError(
-            f"cannot read a {type(data).__name__}; pass Arrow data, a dataset, a dict of columns "
-            f"or a list of row dicts{', or use padwise.Stream' if streamed else ''}"
+            f"cannot read a {type(data).__name__}; pass Arrow data, a dataset or a dict of columns"
+            f"{', or use padwise.Stream' if streamed else ''}"
         )
     return [_as_batch(array) for array in arrays]
 

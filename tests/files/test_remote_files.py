@@ -13,7 +13,7 @@ import pytest
 from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, sample_rows, write
 
 from padwise import DataError, _files
-from padwise._files import _remote
+from padwise._files import _remote, _retry
 
 MANY = pa.Table.from_pylist(sample_rows(3000))
 FORMATS = {
@@ -63,7 +63,7 @@ class Server(http.server.ThreadingHTTPServer):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(_remote, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(_retry, "_FIRST_DELAY", 0.001)
     with Server(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -120,8 +120,8 @@ def test_a_retry_goes_on_from_where_it_stopped(server, tmp_path, monkeypatch):
 def test_cancelling_ends_the_back_off(server, tmp_path, monkeypatch):
     write(tmp_path / "a.parquet", ROWS)
     part = _files.parts(*_files.find([f"{server.url}/a.parquet"]), None)[0]
-    monkeypatch.setattr(_remote, "_FIRST_DELAY", 10**6)
-    monkeypatch.setattr(_remote, "_LONGEST_DELAY", 10**6)
+    monkeypatch.setattr(_retry, "_FIRST_DELAY", 10**6)
+    monkeypatch.setattr(_retry, "_LONGEST_DELAY", 10**6)
     cancelled = threading.Event()
     server.refuse = lambda request: cancelled.set() or 503
     with pytest.raises(OSError, match="cancelled"):

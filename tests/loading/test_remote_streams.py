@@ -31,7 +31,7 @@ from loading_samples import (
 )
 
 from padwise import Loader, Stream
-from padwise._files import _remote
+from padwise._files import _retry
 
 REPOSITORY = "datasets/someone/corpus"
 
@@ -95,7 +95,7 @@ class Server(http.server.ThreadingHTTPServer):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(_remote, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(_retry, "_FIRST_DELAY", 0.001)
     with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.url = tmp_path, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -127,8 +127,8 @@ def test_a_lasting_failure_raises_in_the_consumer_with_its_cause(server):
 def test_leaving_ends_a_back_off(server, monkeypatch):
     local = write_files(server.folder, [5], ".jsonl")
     batches = Stream(local + serve(server, [6000])).batches()
-    monkeypatch.setattr(_remote, "_FIRST_DELAY", 3600)
-    monkeypatch.setattr(_remote, "_LONGEST_DELAY", 3600)
+    monkeypatch.setattr(_retry, "_FIRST_DELAY", 3600)
+    monkeypatch.setattr(_retry, "_LONGEST_DELAY", 3600)
     server.drops = 1
     next(batches)
     eventually(lambda: server.drops == 0)

@@ -1,5 +1,6 @@
 """Stream: its sources, its transform and its look-ahead."""
 
+import errno
 import itertools
 import pickle
 import threading
@@ -76,6 +77,19 @@ def test_an_iterable_dataset_is_read_as_it_iterates():
     source.set_epoch(2)
     assert streamed(Stream(source)) == [row["input_ids"] for row in source]
     assert source.epoch == 2
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda rows: rows.take(10),
+        lambda rows: rows.skip(10).map(lambda row: row),
+        lambda rows: datasets.interleave_datasets([rows, rows.filter(lambda row: row["n"] < 9)]),
+    ],
+)
+def test_ranks_get_the_rows_that_an_iterable_dataset_chose(choose):
+    source = choose(hugging_face().to_iterable_dataset(num_shards=4))
+    assert sorted(flat(by_rank(Stream(source), 2))) == sorted(row["n"] for row in source)
 
 
 @pytest.mark.parametrize(
@@ -272,6 +286,27 @@ def test_a_function_that_returns_a_used_iterator_raises(make):
     assert streamed(stream) == ROWS
     with pytest.raises(ValueError, match="earlier pass"):
         streamed(stream)
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_mounted_file_system_that_falters_is_tried_again(tmp_path, monkeypatch, retries):
+    pq.write_table(table(ROWS), tmp_path / "a.parquet")
+    iter_batches, faults = pq.ParquetFile.iter_batches, iter([2, 5])
+
+    def faltering(self, _size, *arguments, **keywords):
+        fault = next(faults, None)
+        for index, batch in enumerate(iter_batches(self, 3, *arguments, **keywords)):
+            if index == fault:
+                raise OSError(errno.ESTALE, "Stale file handle")
+            yield batch
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", faltering)
+    stream = Stream(tmp_path / "a.parquet", retries=retries)
+    if retries:
+        assert streamed(stream) == ROWS
+    else:
+        with pytest.raises(OSError, match="Stale file handle"):
+            streamed(stream)
 
 
 def test_no_rows(tmp_path):

@@ -16,6 +16,7 @@ from padwise._cached import cached_property
 from padwise._errors import DataError
 from padwise._files import _remote
 from padwise._files._file import File, cut_off
+from padwise._files._retry import Retry
 
 _HEAD_BYTES = 4096
 _BUFFER_BYTES = 2**20
@@ -32,7 +33,7 @@ _CODECS = {
 class Content:
     """Opens a file any number of times. Leaving `opened` closes it all."""
 
-    def __init__(self, file: File, retry: _remote.Retry, stack: ExitStack) -> None:
+    def __init__(self, file: File, retry: Retry, stack: ExitStack) -> None:
         self.file = file
         self.connection = _remote.Connection(file, retry)
         self._retry = retry
@@ -137,7 +138,7 @@ def require_unchanged(file: File) -> None:
 
 
 @contextmanager
-def opened(file: File, retry: _remote.Retry) -> Iterator[Content]:
+def opened(file: File, retry: Retry) -> Iterator[Content]:
     """Within this, a failure to decode is a DataError, and a failure to read an OSError."""
     with ExitStack() as stack:
         content = Content(file, retry, stack)

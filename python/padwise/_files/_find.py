@@ -16,7 +16,7 @@ from padwise._errors import DataError
 from padwise._files import _manifest, _names
 from padwise._files._file import File, MissingFiles, cut_off, is_url
 from padwise._files._manifest import INFO, MANIFEST, SPLITS, STATE, Shard
-from padwise._files._remote import Retry
+from padwise._files._retry import Retry
 from padwise._files._store import Entry, Store
 
 T = TypeVar("T")

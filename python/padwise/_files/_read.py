@@ -11,7 +11,7 @@ from padwise._errors import DataError
 from padwise._files import _arrow, _json, _parquet
 from padwise._files._content import opened
 from padwise._files._file import File, Part, require_rows
-from padwise._files._remote import Retry
+from padwise._files._retry import Retry
 from padwise._files._sniff import format_of
 
 _FORMATS = {
@@ -59,10 +59,15 @@ def parts(
     cancelled: threading.Event | None = None,
 ) -> list[Part]:
     """The parts that together hold each row once. A file without rows may have none."""
+    retry = Retry(retries, cancelled or threading.Event())
+    return list(retry.again(file.name, lambda: _parts(file, columns, retry)))
+
+
+def _parts(file: File, columns: Sequence[str] | None, retry: Retry) -> list[Part]:
     whole = [Part(file, file.size, file.rows, first_row=0)]
     if not file.seekable:
         return whole
-    with opened(file, Retry(retries, cancelled or threading.Event())) as content:
+    with opened(file, retry) as content:
         list_parts = _FORMATS[format_of(content)][0]
         return whole if content.codec else list_parts(content, columns)
 
@@ -75,9 +80,14 @@ def read_part(
     cancelled: threading.Event | None = None,
 ) -> Iterator[pa.RecordBatch]:
     """The rows of a part, in bounded memory. Setting `cancelled` ends remote reads with OSError."""
+    retry = Retry(retries, cancelled or threading.Event())
+    return retry.again(part.file.name, lambda: _read_part(part, columns, retry))
+
+
+def _read_part(part: Part, columns: Sequence[str] | None, retry: Retry) -> Iterator[pa.RecordBatch]:
     rows = 0
     names: dict[str, None] = {}
-    with opened(part.file, Retry(retries, cancelled or threading.Event())) as content:
+    with opened(part.file, retry) as content:
         _, batches = _FORMATS[part.format or format_of(content)][1](content, columns, part.span)
         for batch in filter(len, batches):
             rows += len(batch)

@@ -3,16 +3,12 @@
 import functools
 import io
 import os
-import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import IO, Any, TypeVar
+from collections.abc import Mapping
+from typing import IO, Any
 
 from padwise._files._file import File
+from padwise._files._retry import Retry
 
-T = TypeVar("T")
-
-_FIRST_DELAY, _LONGEST_DELAY = 0.2, 10.0
 _LARGEST_REQUEST = 4 * 2**20  # also the most that a failure makes us fetch again
 
 # `datasets` users write S3 options the way s3fs and boto name them.
@@ -27,10 +23,6 @@ _S3_OPTIONS = {
     "endpoint_url": "endpoint_override",
     "region_name": "region",
 }
-
-
-class ReadFailed(OSError):
-    """The bytes did not arrive, which says nothing about whether they are good."""
 
 
 def is_http(url: str) -> bool:
@@ -74,50 +66,6 @@ def _s3(process: int, bucket: str, settings: _Settings) -> Any:
     if not options.get("region") and not options.get("endpoint_override"):
         options["region"] = fs.resolve_s3_region(bucket)
     return ArrowFSWrapper(fs.S3FileSystem(**options), skip_instance_cache=True)
-
-
-@dataclass(frozen=True)
-class Retry:
-    """How often to try again, and the event that ends the waiting."""
-
-    times: int = 0
-    cancelled: threading.Event = field(default_factory=threading.Event)
-
-    def run(self, url: str, request: Callable[[], T]) -> T:
-        failures = 0
-        while True:
-            self.check(url)
-            try:
-                return request()
-            except (TypeError, ImportError):  # wrong options, or a file system is not installed
-                raise
-            except Exception as error:
-                # fsspec reports every failed HTTP look-up as a missing file, with the cause.
-                cause = (isinstance(error, FileNotFoundError) and error.__cause__) or error
-                if refusal := _refusal(url, cause):
-                    raise refusal from error
-                if failures == self.times or isinstance(cause, ValueError):
-                    raise ReadFailed(
-                        f"could not read {url} in {failures + 1} attempt(s): "
-                        f"{type(cause).__name__}: {cause}"
-                    ) from cause
-            self.cancelled.wait(min(_FIRST_DELAY * 2 ** min(failures, 16), _LONGEST_DELAY))
-            failures += 1
-
-    def check(self, url: str) -> None:
-        if self.cancelled.is_set():
-            raise ReadFailed(f"reading {url} was cancelled")
-
-
-def _refusal(url: str, error: BaseException) -> OSError | None:
-    """The error to raise if the server's answer is final."""
-    response = getattr(error, "response", None)
-    status = getattr(error, "status", None) or getattr(response, "status_code", None)
-    if isinstance(error, FileNotFoundError) or status in (404, 410):
-        return FileNotFoundError(f"{url} does not exist")
-    if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):
-        return PermissionError(f"access to {url} was denied; give credentials in storage_options")
-    return None
 
 
 def _open(file: File, **how: Any) -> Any:

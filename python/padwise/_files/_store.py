@@ -12,6 +12,7 @@ from typing import Any
 from padwise._errors import DataError
 from padwise._files import _remote
 from padwise._files._file import File, is_url
+from padwise._files._retry import Retry
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Entry:
 @dataclass(frozen=True)
 class Store:
     options: Mapping[str, Any]
-    retry: _remote.Retry
+    retry: Retry
 
     def entry(self, name: str) -> Entry | None:
         """What is at `name`, if anything."""

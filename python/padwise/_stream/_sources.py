@@ -14,7 +14,6 @@ import pyarrow as pa
 
 from padwise import _columns, _datasets, _files, _inputs
 from padwise._dataset import Dataset
-from padwise._errors import DataError
 from padwise._progress import checksum, dataset_checksum
 
 _PARTS_A_DATASET = 1024
@@ -167,7 +166,7 @@ class Function:
         for item in [result] if is_one else result:
             batches = _inputs.arrow_batches(owned(item), self.columns)
             if isinstance(item, Mapping):
-                _refuse_row(batches[0].schema)
+                _columns.check_not_row(batches[0].schema)
             yield from batches
 
     def identity(self) -> str:
@@ -181,9 +180,8 @@ class HuggingFaceStream:
     batch_size: int
 
     def units(self, readers: int, epoch: int, cancelled: threading.Event) -> list[Unit]:
-        # Sharding changes what `take`, `skip` and `interleave_datasets` give, so one reader
-        # reads it as it is.
-        count = self.data.num_shards if readers > 1 else 1
+        is_split = readers > 1 and _datasets.shards_keep_rows(self.data)
+        count = self.data.num_shards if is_split else 1
         return [
             _whole(
                 f"shard {index} of the dataset" if count > 1 else "the dataset",
@@ -207,16 +205,6 @@ class HuggingFaceStream:
 
 def _whole(name: str, read: Callable[[], Iterable[pa.RecordBatch]]) -> Unit:
     return Unit(1, lambda: [Part(name, 0, 1, read)])
-
-
-def _refuse_row(schema: pa.Schema) -> None:
-    """Read as a dict of columns, a row would turn into one row for each of its tokens."""
-    for field in schema:
-        if field.name.endswith(_columns.INPUT_IDS) and pa.types.is_integer(field.type):
-            raise DataError(
-                f"column {field.name!r} holds numbers, not lists, so the source function seems to "
-                "give rows; give batches, such as pyarrow.Table.from_pylist(rows)"
-            )
 
 
 def owned(data: Any) -> Any:
