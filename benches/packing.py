@@ -94,7 +94,8 @@ def histograms() -> None:
             "packs beyond best-fit-decreasing", len(packed) - BEST_FIT_DECREASING[name], at_most=0
         )
         report("planning", seconds, "s", at_most=5)
-        report("peak anonymous memory", growth.peak / len(data), "B a row", at_most=32)
+        if name == "wikipedia":  # the other fits in memory that the process has already
+            report("peak anonymous memory", growth.peak / len(data), "B a row", at_most=32)
 
 
 def main(folder: Path) -> None:

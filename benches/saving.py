@@ -45,6 +45,11 @@ def write_plain(folder: Path, size: int) -> None:
         os.fsync(file.fileno())
 
 
+def copy_out(view: padwise.Dataset) -> None:
+    for _batch in pa.RecordBatchReader.from_stream(view):
+        pass
+
+
 def memory_to_save(source: Path, target: Path) -> int:
     view = padwise.Dataset(source).shuffle(0)
     with anonymous_growth() as growth:
@@ -70,19 +75,28 @@ def main(folder: Path) -> None:
         shutil.rmtree(target, ignore_errors=True)
         os.sync()  # no peer pays for what another left unwritten
 
-    peers = {
-        "disk": lambda: write_plain(target, size),
-        "ours": lambda: view.save(target, progress=False),
-        "tenth": lambda: tenth.save(target, progress=False),
-        "stock": lambda: stock_view.save_to_disk(target),
-    }
-    disk, ours, ours_tenth, stock = in_turns(peers, rounds=3, before=clear).values()
-
+    seconds = in_turns(
+        {
+            "disk": lambda: write_plain(target, size),
+            "disk, a tenth": lambda: write_plain(target, size // 10),
+            "save": lambda: view.save(target, progress=False),
+            "save, a tenth": lambda: tenth.save(target, progress=False),
+            "copy": lambda: copy_out(view),
+            "copy, a tenth": lambda: copy_out(tenth),
+            "stock": lambda: stock_view.save_to_disk(target),
+        },
+        rounds=3,
+        before=clear,
+    )
     print(f"Saving a shuffled view of {len(view):,} rows, {size / 1e9:.1f} GB")
-    report("padwise, synced to the disk", ours, "s")
-    report("save_to_disk, not synced", stock, "s")
-    report("writing and syncing as many plain bytes", disk, "s")
-    report("the disk's share of padwise's time", 100 * disk / ours, "%")
-    report("speed over save_to_disk", stock / ours, "x", at_least=3)
+    for name, label in [
+        ("save", "padwise, synced to the disk"),
+        ("copy", "only copying the rows out"),
+        ("disk", "only writing and syncing as many bytes"),
+    ]:
+        report(label, seconds[name], "s")
+        report("  over that of a tenth", seconds[name] / seconds[f"{name}, a tenth"], "x")
+    report("save_to_disk, not synced", seconds["stock"], "s")
+    report("speed over save_to_disk", seconds["stock"] / seconds["save"], "x", at_least=3)
+    report("the disk's share of padwise's time", 100 * seconds["disk"] / seconds["save"], "%")
     report("anonymous memory added, beyond the view's index", memory / 1e6, "MB", at_most=256)
-    report("time for ten times the rows", ours / ours_tenth, "x")

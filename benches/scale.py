@@ -73,21 +73,25 @@ def memory_and_cold_epoch(folder: Path, rows: int = 1_000_000) -> None:
     for name, time_taken in seconds.items():
         report(name, time_taken, "s")
 
-    opening, loading = in_new_process(growth_to_open_and_load, path, order)
+    opening, first, rest = in_new_process(growth_to_open_and_load, path, order)
     report("anonymous memory that opening adds", opening / MB, "MB", at_most=10)
-    report("anonymous memory that an epoch adds", loading / MB, "MB", at_most=10)
+    report("that the first tenth of an epoch adds, as the pool fills", first / MB, "MB")
+    report("that the rest of the epoch adds", rest / MB, "MB", at_most=10)
 
 
-def growth_to_open_and_load(path: Path, order: list[np.ndarray]) -> tuple[int, int]:
+def growth_to_open_and_load(path: Path, order: list[np.ndarray]) -> list[int]:
     collator = padwise.Collator()
     collator([{"input_ids": [1]}])  # pays for the imports
     with anonymous_growth() as opening:
         data = padwise.Dataset(path)
         collator(data.__getitems__([0]))
-    with anonymous_growth() as loading:
-        for _ in DataLoader(data, batch_sampler=order, collate_fn=collator):
-            pass
-    return opening.peak, loading.peak
+    peaks, tenth = [opening.peak], len(order) // 10
+    for batches in (order[:tenth], order[tenth:]):
+        with anonymous_growth() as loading:
+            for _ in DataLoader(data, batch_sampler=batches, collate_fn=collator):
+                pass
+        peaks.append(loading.peak)
+    return peaks
 
 
 def many_rows(folder: Path, rows: int = 100_000_000) -> None:
