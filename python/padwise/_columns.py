@@ -296,6 +296,14 @@ def main_column(columns: Mapping[Path, Column]) -> Column:
     return min(tokens, key=lambda column: (column.key != (INPUT_IDS,), len(column.key)))
 
 
+def named_or_main(columns: Mapping[Path, Column], name: str | None) -> Column:
+    if name is None:
+        return main_column(columns)
+    by_name = {column.name: column for column in columns.values()}
+    require(by_name, [name])
+    return by_name[name]
+
+
 def index_columns(schema: pa.Schema) -> set[str]:
     """The columns that pandas made of a frame's index."""
     named = (schema.pandas_metadata or {}).get("index_columns", [])

@@ -81,12 +81,7 @@ class Dataset(_inputs.HasView):
 
     def lengths(self, column: str | None = None) -> Integers:
         """The length of each row's list: by default in `input_ids`, else the first token column."""
-        columns = self._view.columns
-        if column is None:
-            return self._view.lengths(_columns.main_column(columns))
-        by_name = {each.name: each for each in columns.values()}
-        _columns.require(by_name, [column])
-        return self._view.lengths(by_name[column])
+        return self._view.lengths(_columns.named_or_main(self._view.columns, column))
 
     def select(self, indices: Iterable[SupportsIndex]) -> Self:
         """A view of the rows `indices`, in that order."""

@@ -3,11 +3,11 @@
 import itertools
 import numbers
 import os
-import sys
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from padwise import _arguments, _native
+from padwise._distributed import initialized_distributed
 from padwise._errors import DataError
 
 #: How byte-level and SentencePiece vocabularies mark a token that follows a space.
@@ -90,6 +90,17 @@ class Vocabulary:
         return [not continues for continues in self.continues]
 
 
+def masking_spec(objective: MaskedLM, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The fields of `Masking` in rust/core/src/recipe.rs that do not depend on the columns."""
+    return {
+        "probability": float(objective.probability),
+        "mask_share": float(objective.mask_replace_prob),
+        "random_share": float(objective.random_replace_prob),
+        "mask_id": vocabulary.mask_id,
+        "vocabulary": vocabulary.size,
+    }
+
+
 class Seeds:
     """A seed for each batch that differs by batch, epoch, `DataLoader` worker and rank."""
 
@@ -114,7 +125,5 @@ class Seeds:
 
 
 def _group_rank() -> int | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    return None
+    distributed = initialized_distributed()
+    return int(distributed.get_rank()) if distributed else None

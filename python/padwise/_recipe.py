@@ -60,6 +60,12 @@ class Draft:
         group.outputs.append({"content": content, "dtype": dtype, "pad": pad})
         return len(group.outputs) - 1
 
+    def add_flash_attn_kwargs(self, group: Group) -> None:
+        for name in _columns.CU_SEQ_LENS:
+            self.output(group, (name,), "document_offsets", "int32")
+        for name in _columns.MAX_LENGTHS:
+            self.output(group, (name,), "longest_document", "int64")
+
     def entry(self, key: Path, value: Column | bool | None) -> None:
         if key in self.entries or key in self._parents or key[:-1] in self.entries:
             raise DataError(

@@ -23,7 +23,7 @@ from padwise._columns import (
     Column,
 )
 from padwise._errors import DataError
-from padwise._masking import MaskedLM, Vocabulary
+from padwise._masking import MaskedLM, Vocabulary, masking_spec
 from padwise._options import ENCODERS_LEAK, Options
 from padwise._recipe import Draft, Group, Recipe
 from padwise._schema import Leaf, Path
@@ -276,13 +276,9 @@ class Rules:
                 "offsets_input": offsets,
             }
         return {
+            **masking_spec(objective, vocabulary),
             "ids_output": 0,
             "labels_output": labels,
-            "probability": float(objective.probability),
-            "mask_share": float(objective.mask_replace_prob),
-            "random_share": float(objective.random_replace_prob),
-            "mask_id": vocabulary.mask_id,
-            "vocabulary": vocabulary.size,
             "special_ids": [*vocabulary.special_ids, *self.separator_ids],
             "special_input": members.companion(SPECIAL_TOKENS_MASK),
             "words": words,
@@ -304,10 +300,7 @@ class Rules:
         positions = None if self.packs and not lengths else members.companion(POSITION_IDS)
         group.documents = {"boundaries": boundaries, "stored_positions": positions}
         if self.options.return_flash_attn_kwargs:
-            for name in _columns.CU_SEQ_LENS:
-                self.draft.output(group, (name,), "document_offsets", "int32")
-            for name in _columns.MAX_LENGTHS:
-                self.draft.output(group, (name,), "longest_document", "int64")
+            self.draft.add_flash_attn_kwargs(group)
         if self.options.return_seq_idx:
             self.draft.output(group, (_columns.SEQ_IDX,), "document_index", "int32")
 

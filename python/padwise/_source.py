@@ -24,7 +24,7 @@ class Piece:
     batches: Sequence[pa.RecordBatch]
     #: The file, and the row in it that the piece starts at.
     name: str | None = None
-    first_row: int | None = 0
+    first_row: int = 0
     #: Reads the batches again, so that a pickle need not hold them.
     reopen: Callable[[], Sequence[pa.RecordBatch]] | None = field(default=None, repr=False)
 
@@ -139,8 +139,6 @@ class Source:
             return f"row {given}"
         if piece.name is None:
             return f"row {given}"
-        if piece.first_row is None:
-            return f"row {row} of a part of {piece.name}"
         in_file = f"row {piece.first_row + row} of {piece.name}"
         is_whole_file = piece.reopen is not None
         return f"row {given} ({in_file})" if is_whole_file and given != row else in_file

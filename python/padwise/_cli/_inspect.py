@@ -26,7 +26,7 @@ def run(options: Namespace) -> None:
     schema = next(filter(len, schemas), None)
     if schema is None:
         raise DataError(f"{files[0].name} has no columns and no rows")
-    column = _measured(schema, options.column)
+    column = _columns.named_or_main(_columns.classify(schema, strict=False), options.column)
     lengths = np.concatenate(
         [np.empty(0, np.int64), *(each for file in files for each in _lengths(file, column))]
     )
@@ -41,15 +41,6 @@ def run(options: Namespace) -> None:
         if options.json
         else "\n".join(_display.lines(summary))
     )
-
-
-def _measured(schema: pa.Schema, name: str | None) -> _columns.Column:
-    columns = _columns.classify(schema, strict=False)
-    if name is None:
-        return _columns.main_column(columns)
-    by_name = {column.name: column for column in columns.values()}
-    _columns.require(by_name, [name])
-    return by_name[name]
 
 
 def _lengths(file: _files.File, column: _columns.Column) -> Iterator[Lengths]:

@@ -1,12 +1,12 @@
 """Who the ranks are, and how they agree on when a stream ends."""
 
-import sys
 import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from padwise._distributed import initialized_distributed
 from padwise._stream._shares import Share
 
 T = TypeVar("T")
@@ -16,14 +16,8 @@ _FAILED, _ENDED, _READY = range(3)
 _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def _distributed() -> Any:
-    """`torch.distributed`, if it has a process group."""
-    module = sys.modules.get("torch.distributed")
-    return module if module and module.is_available() and module.is_initialized() else None
-
-
 def own_share(rank: int | None, world_size: int | None) -> Share:
-    distributed = _distributed()
+    distributed = initialized_distributed()
     if world_size is None:
         world_size = distributed.get_world_size() if distributed else 1
     if rank is None and world_size > 1:
@@ -36,7 +30,7 @@ def own_share(rank: int | None, world_size: int | None) -> Share:
 
 
 def require_process_group() -> None:
-    if not _distributed():
+    if not initialized_distributed():
         raise ValueError(
             "ranks that read a Stream need a process group to stop together; call "
             "torch.distributed.init_process_group first, or set even_batches=False"
@@ -69,7 +63,7 @@ def in_step(items: Iterator[T]) -> Iterator[T]:
 
 def _side_group() -> Any:
     """A group on the CPU, where a vote neither waits for the GPU nor falls among its messages."""
-    distributed = _distributed()
+    distributed = initialized_distributed()
     world = distributed.group.WORLD
     if world not in _side_groups:
         _side_groups[world] = distributed.new_group(backend="gloo")

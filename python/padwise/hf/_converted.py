@@ -77,12 +77,6 @@ class Layout(Draft):
     def stack(self, name: str, *, to: str | None = None, dtype: str | None = None) -> None:
         self.copy(self.group(None), name, to=to, dtype=dtype)
 
-    def add_flash_attn_kwargs(self, group: Group) -> None:
-        for name in _columns.CU_SEQ_LENS:
-            self.output(group, (name,), "document_offsets", "int32")
-        for name in _columns.MAX_LENGTHS:
-            self.output(group, (name,), "longest_document", "int64")
-
 
 def _is_unset(view: View, name: str) -> bool:
     if view.packs or (name,) in view.source.objects:

@@ -19,7 +19,7 @@ from padwise._columns import (
     TOKEN_TYPE_IDS,
 )
 from padwise._errors import DataError
-from padwise._masking import MaskedLM
+from padwise._masking import MaskedLM, masking_spec
 from padwise._options import Keywords
 from padwise._recipe import Group
 from padwise._view import View
@@ -253,13 +253,9 @@ class ForLanguageModeling(_TokenizerPadded):
             offsets = layout.read(group, OFFSET_MAPPING, 2, features=(2,))
             words = {"starts": [], "offsets_input": offsets, "split_overlaps": True}
         group.masking = {
+            **masking_spec(objective, vocabulary),
             "ids_output": 0,
             "labels_output": layout.output(group, (LABELS,), "blank", "int64", IGNORED_LABEL),
-            "probability": float(objective.probability),
-            "mask_share": float(objective.mask_replace_prob),
-            "random_share": float(objective.random_replace_prob),
-            "mask_id": vocabulary.mask_id,
-            "vocabulary": vocabulary.size,
             "special_ids": [] if has_mask else self._special_ids,
             "special_input": layout.read(group, SPECIAL_TOKENS_MASK, 1) if has_mask else None,
             "words": words,
