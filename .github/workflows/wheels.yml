@@ -30,7 +30,7 @@ jobs:
       - name: Test the installed wheel
         run: |
           python -m pip install dist/*.whl pytest pytest-timeout
-          python -m pytest tests/collating/test_padding.py tests/collating/test_properties.py tests/test_packing.py
+          python -m pytest tests/collate/test_padding.py tests/collate/test_properties.py tests/data/test_packing.py
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}

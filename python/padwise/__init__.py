@@ -3,14 +3,16 @@
 import importlib as _importlib
 import types as _types
 
-from padwise._batch import Batch
-from padwise._collator import Collator, pad_batch
-from padwise._dataset import Dataset
+from padwise import _legacy  # noqa: F401
+from padwise._collate._batch import Batch
+from padwise._collate._collator import Collator, pad_batch
+from padwise._collate._masking import MaskedLM
+from padwise._data._dataset import Dataset
+from padwise._data._packs import PackReport
 from padwise._errors import DataError
-from padwise._loader import Loader
-from padwise._masking import MaskedLM
-from padwise._sampler import BatchSampler
-from padwise._stream import Stream
+from padwise._loader._loader import Loader
+from padwise._loader._sampler import BatchSampler
+from padwise._stream._stream import Stream
 
 __all__ = [
     "Batch",
@@ -20,6 +22,7 @@ __all__ = [
     "Dataset",
     "Loader",
     "MaskedLM",
+    "PackReport",
     "Stream",
     "pad_batch",
 ]

@@ -1,6 +1,9 @@
-"""The Rust core. Every call that reads tokens or lengths releases the GIL."""
+"""The Rust core. Every call that reads more than a row releases the GIL.
 
-from collections.abc import Callable, Iterable, Sequence
+An error about a row is a `RowError`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, final
 
 import numpy as np
@@ -30,11 +33,9 @@ class Recipe:
         wrap: Callable[[NDArray[Any]], object] | None,
     ) -> Self: ...
 
+@final
 class View:
-    """A subclass provides `names`, `row`, `describe` and `warn_without_target`.
-
-    `packs` is (offsets, rows, starts, length, separated), and its arrays and `order` are int64.
-    """
+    """`packs` is (offsets, rows, starts, length, separated). Its arrays and `order` are int64."""
 
     def __new__(
         cls,
@@ -43,31 +44,37 @@ class View:
         packs: tuple[pa.Array, pa.Array, pa.Array | None, int, bool] | None,
     ) -> Self: ...
     def __len__(self) -> int: ...
-    def positions(self, indices: Iterable[Any]) -> _Integers:
-        """Checked indices, with negative ones resolved."""
-
+    def positions(self, indices: Iterable[Any]) -> _Integers: ...
     def collate(
         self, recipe: Recipe, columns: tuple[Column, ...], indices: Iterable[Any], seed: int
-    ) -> Any: ...
+    ) -> tuple[Any, str | None]:
+        """The batch, and a column in which truncation left a row without a target."""
+
     def export(
         self, column: Column, spec: tuple[Sequence[int], object, str], indices: Iterable[Any]
     ) -> tuple[NDArray[Any], _Integers, _Integers, _Integers]:
         """Values, offsets, piece lengths and their offsets, for (features, separator, dtype)."""
 
-    def list_lengths(self, column: Column, depth: int, allow_nulls: bool) -> _Integers: ...
+    def numbers(self, column: Column, floats: bool, position: int) -> list[Any]: ...
+    def lengths(self, column: Column, depth: int, allow_nulls: bool) -> _Integers: ...
 
-@final
-class Row:
-    """A mutable mapping that builds its values when they are first read."""
+class Handle:
+    """The base of a light row. `_values` is None until `_open`."""
 
     _view: Any
     _position: int
+    _values: dict[str, Any] | None
     _changed: bool
 
+    def __new__(cls, view: object, position: int) -> Self: ...
+    def _open(self, names: dict[str, Any], unread: object) -> dict[str, Any]: ...
+    def _remember(self, name: str, value: object) -> None:
+        """Sets a value as it was read, so that `_changed` can tell if it is changed later."""
+
 @final
-class RowMaker:
-    def __new__(cls, view: View) -> Self: ...
-    def rows(self, indices: Iterable[Any]) -> list[Any]: ...
+class HandlePool:
+    def __new__(cls, view: View, new_handle: Callable[[int], Handle]) -> Self: ...
+    def handles(self, indices: Iterable[Any]) -> list[Any]: ...
 
 def unpack(rows: object) -> tuple[Any, Iterable[int]] | None:
     """For a list of unchanged rows of one view, that view and indices that only it can read."""
@@ -79,15 +86,13 @@ def read_cells(
 
 def mix(parts: Sequence[int]) -> int: ...
 def permutation(len: int, seed: int) -> _Integers: ...
+def line_widths(lengths: _Integers, padding: Mapping[str, object]) -> _Integers: ...
 def cut_batches(
     lengths: _Integers,
     order: _Integers,
     rows: int | None,
     tokens: int | None,
-    multiple: int,
-    summed: bool,
+    padding: Mapping[str, object],
 ) -> _Integers: ...
 def concat(lengths: _Integers, length: int, drop_last: bool, skip: int) -> _Packing: ...
-def best_fit(
-    lengths: _Integers, length: int, overflow: str, seed: int, column: str, describer: object
-) -> _Packing: ...
+def best_fit(lengths: _Integers, length: int, overflow: str, seed: int) -> _Packing: ...

@@ -5,9 +5,9 @@ from typing import Any, Unpack
 import pyarrow as pa
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from padwise import _collator
-from padwise._batch import Batch
-from padwise._options import Keywords
+from padwise._collate import _collator
+from padwise._collate._batch import Batch
+from padwise._collate._options import Keywords
 
 __all__ = ["Collator"]
 

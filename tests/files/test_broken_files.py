@@ -37,7 +37,7 @@ WHOLE = {
 
 
 def whole(file):
-    return _files.read(file, None)[1]
+    return _files.read(file, None)
 
 
 def in_parts(file):
@@ -237,6 +237,15 @@ def test_a_dataset_saved_beside_its_source(read, tmp_path):
     with pytest.raises(DataError, match="a.parquet and .*saved, which may be the same rows"):
         read.rows(tmp_path)
     assert read.rows([path, tmp_path / "saved"]) == ROWS * 2
+
+
+@both_readers
+@pytest.mark.parametrize(("name", "indent"), [("a.jsonl", None), ("a.json", 2)])
+@pytest.mark.parametrize("copies", [1, 300])
+def test_a_table_from_pandas_under_any_name(read, tmp_path, name, indent, copies):
+    pa.concat_tables([TABLE] * copies).to_pandas()[1:].to_json(tmp_path / name, indent=indent)
+    with pytest.raises(DataError, match='orient="records"'):
+        read.rows(tmp_path / name)
 
 
 @both_readers

@@ -12,7 +12,8 @@ from file_samples import TABLE, arrow_bytes, json_lines, parquet_bytes, sample_r
 
 import padwise
 from padwise import _files
-from padwise._files import _json_text
+from padwise._files.formats import _json_text
+from padwise._util._sizes import parse_size
 
 MANY = pa.Table.from_pylist(sample_rows(5000))
 
@@ -107,7 +108,7 @@ def test_a_large_row_group_is_read_in_small_batches(tmp_path):
 @pytest.mark.parametrize("columns", [None, ["input_ids"]])
 def test_a_mapped_file_is_not_copied_and_holds_no_descriptor(tmp_path, new, columns):
     path = write(tmp_path / "a.arrow", arrow_bytes(TABLE, new))
-    _, batches = _files.read(*_files.find([path]), columns)
+    batches = _files.read(*_files.find([path]), columns)
     process = psutil.Process()
     assert str(path) not in [each.path for each in process.open_files()]
     # Only a mapping shows what is written to the file afterwards.
@@ -124,10 +125,10 @@ def test_a_mapped_file_is_not_copied_and_holds_no_descriptor(tmp_path, new, colu
     [("500MB", 500_000_000), ("1.5 GiB", 3 * 2**29), ("64kb", 64_000), ("12", 12), (7, 7)],
 )
 def test_sizes(text, size):
-    assert _files.parse_size(text) == size
+    assert parse_size(text) == size
 
 
 @pytest.mark.parametrize("text", ["", "big", "-1MB", "0", "5 MiBs", 0, True, 1.5, None])
 def test_bad_sizes(text):
     with pytest.raises((ValueError, TypeError), match="limit"):
-        _files.parse_size(text, "limit")
+        parse_size(text, "limit")

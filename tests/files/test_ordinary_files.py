@@ -243,3 +243,22 @@ def test_a_save_to_disk_folder_with_stale_shards_and_cache_files(read, tmp_path)
     assert read.rows(tmp_path) == ROWS
     with pytest.raises(padwise.DataError, match="left over.*pass the folder"):
         read.rows(tmp_path / "*.arrow")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "count"),
+    [
+        ("a.jsonl", "{row}\n", 1),
+        ("a.jsonl", "{row}", 1),
+        ("a.NDJSON", "{compact}\r\n", 1),
+        ("a.jsonl", "{compact}\n{compact}", 2),
+        ("a.json", "{row}\n{row}\n", 2),
+        ("a.json", "[{row}]", 1),
+    ],
+)
+@pytest.mark.parametrize(
+    "row", [{"scores": {"1": 0.5}}, {"0": {"score": 0.5}, "1": {"score": 1.5}}]
+)
+def test_keys_that_are_numbers_do_not_make_a_row_a_table(read, tmp_path, name, text, count, row):
+    text = text.format(row=json.dumps(row), compact=json.dumps(row, separators=(",", ":")))
+    assert read.rows(write(tmp_path / name, text)) == [row] * count

@@ -13,7 +13,7 @@ import pytest
 from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, sample_rows, write
 
 from padwise import DataError, _files
-from padwise._files import _remote, _retry
+from padwise._files.storage import _remote, _retry
 
 MANY = pa.Table.from_pylist(sample_rows(3000))
 FORMATS = {

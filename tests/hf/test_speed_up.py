@@ -17,7 +17,7 @@ from hf_support import VOCABULARY, assert_same_batch, like, tiny, token_lists
 from transformers import DataCollatorWithPadding, Trainer, TrainingArguments
 
 import padwise
-from padwise._view import View
+from padwise._data._view import View
 from padwise.hf import speed_up
 
 ROWS = 16
@@ -68,6 +68,7 @@ def python_rows(monkeypatch):
         count(datasets.Dataset, name)
     count(padwise.Dataset, "__iter__")
     count(View, "row")
+    count(View, "value")
     return counts
 
 

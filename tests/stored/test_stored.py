@@ -1,9 +1,22 @@
 """What a release stored opens in this one, and gives what it gave then."""
 
+import copy
 import json
+import pickle
 
 import pytest
-from stored_samples import FIXTURES, Unpickler, rest_of, resumable_runs, use, write_sources
+from stored_samples import (
+    FIXTURES,
+    Unpickler,
+    pickled_objects,
+    rest_of,
+    resumable_runs,
+    use,
+    write_sources,
+)
+
+from padwise import Collator
+from padwise._util import _pickles
 
 PICKLES = sorted(FIXTURES.glob("pickles-v*/*.pickle"))
 STATES = {
@@ -38,3 +51,39 @@ def test_a_stored_state_finishes_its_epoch(name, stored, runs):
     run = runs[name]
     run.load_state_dict(stored["state"])
     assert rest_of(name, run) == stored["rest"] != []
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+def test_pickling_changes_nothing(duplicate, folder, bert):
+    pytest.importorskip("trl")
+    untouched, duplicated = pickled_objects(folder, bert), pickled_objects(folder, bert)
+    for name, value in duplicated.items():
+        duplicate(value)
+        assert use(name, value) == use(name, untouched[name]), name
+
+
+def test_a_pickle_goes_on_as_its_original_does(folder, bert):
+    pytest.importorskip("trl")
+    for name, value in pickled_objects(folder, bert).items():
+        twice = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(value))))
+        assert use(name, twice) == use(name, value), name
+
+
+def test_a_pickle_from_a_later_release_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(_pickles, "VERSION", _pickles.VERSION + 1)
+        pickled = pickle.dumps(Collator())
+    with pytest.raises(ValueError, match="upgrade padwise"):
+        pickle.loads(pickled)
+
+
+def test_the_keys_of_a_state(runs):
+    shared = ["batch_size", "max_tokens", "shuffle", "seed", "group_by_length", "drop_last"]
+    loader = [*shared, "even_batches", "mask_seed"]
+    stream = ["columns", "transform", "stream_batch_size", "stages", "rank", "world_size"]
+    for name, keys in {
+        "sampler": ["lengths", *shared],
+        "dataset-packed": ["data", "widths", *loader],
+        "stream-concat": ["data", *stream, *loader],
+    }.items():
+        assert list(runs[name].state_dict()["setup"]) == keys

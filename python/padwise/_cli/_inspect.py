@@ -8,12 +8,14 @@ from dataclasses import asdict
 import numpy as np
 import pyarrow as pa
 
-from padwise import _columns, _files
+from padwise import _files
 from padwise._cli import _display
-from padwise._cli._summary import Lengths, summarize
-from padwise._dataset import Dataset
+from padwise._cli._summary import summarize
+from padwise._data._source import Fragment, Source
+from padwise._data._view import View
 from padwise._errors import DataError
-from padwise._source import Piece
+from padwise._schema import _columns
+from padwise._util import Integers
 
 RETRIES = 5
 
@@ -43,11 +45,11 @@ def run(options: Namespace) -> None:
     )
 
 
-def _lengths(file: _files.File, column: _columns.Column) -> Iterator[Lengths]:
+def _lengths(file: _files.File, column: _columns.Column) -> Iterator[Integers]:
     names = column.leaf.path[:1]
     row = 0
     for part in _files.parts(file, names, retries=RETRIES):
         for batch in _files.read_part(part, names, retries=RETRIES):
-            piece = Piece([batch], name=file.name, first_row=row)
-            yield Dataset._from_pieces([piece]).lengths(column.name)
+            view = View.of(Source([Fragment([batch], name=file.name, first_row=row)]))
+            yield view.lengths(_columns.named_or_main(view.columns, column.name).leaf)
             row += len(batch)

@@ -9,14 +9,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from padwise._cli import _inspect, _pack
-from padwise._cli._text import plain, with_flags
+from padwise._cli._text import plain
+from padwise._util._messages import naming_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), naming_flags():
         warnings.showwarning = lambda message, *details, **more: _tell("warning", str(message))
         try:
             options.run(options)
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _tell(kind: str, message: str) -> None:
-    print(f"padwise: {kind}: {plain(with_flags(message))}", file=sys.stderr)
+    print(f"padwise: {kind}: {plain(message)}", file=sys.stderr)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,6 +4,7 @@ import mmap
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,29 +13,26 @@ from tqdm import tqdm
 from padwise import _files, _save
 from padwise._cli._inspect import RETRIES
 from padwise._cli._text import plain
-from padwise._dataset import Dataset
+from padwise._data._dataset import Dataset
+from padwise._data._packs import PackOptions
+from padwise._data._source import Fragment, Source
+from padwise._data._view import View
 from padwise._errors import DataError
-from padwise._packing import PackOptions
-from padwise._source import Piece
+from padwise._schema._widening import with_same_columns
+from padwise._util._sizes import parse_size
 
 
 def run(options: Namespace) -> None:
     # Whatever can be refused is refused before the source is read.
-    packing = PackOptions(
-        options.length,
-        options.strategy,
-        options.overflow,
-        options.separator,
-        options.boundaries,
-        options.drop_last,
-        options.seed,
-    )
-    shard_size = _files.parse_size(options.max_shard_size, "--max-shard-size")
+    packing = {field.name: getattr(options, field.name) for field in fields(PackOptions)}
+    PackOptions(**packing)
+    shard_size = parse_size(options.max_shard_size, "--max-shard-size")
     files = _files.find(options.sources, split=options.split, retries=RETRIES)
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))
-    packed = _mapped(files, columns, destination.parent, options.progress)._pack(packing)
+    data = _mapped(files, columns, destination.parent, options.progress)
+    packed = data.pack(**packing)
     packed.save(
         destination,
         format=options.format,
@@ -96,11 +94,11 @@ def _mapped(
             else entry
         )
 
-    pieces = [
-        Piece(_files.with_same_columns([resolve(entry) for entry in entries]), name=file.name)
+    fragments = [
+        Fragment(with_same_columns([resolve(entry) for entry in entries]), name=file.name)
         for file, entries in zip(files, held, strict=True)
         if entries
     ]
-    if not pieces:
+    if not fragments:
         raise DataError(f"{files[0].name} has no rows to pack")
-    return Dataset._from_pieces(pieces)
+    return Dataset._of(View.of(Source(fragments)))

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from padwise import _native
-from padwise._batching import Batching
-from padwise._collator import Cost
-
-Lengths = NDArray[np.int64]
+from padwise._collate._recipe import Cost
+from padwise._loader._batching import Batching
+from padwise._util import Integers
 
 _PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
 _BINS = 16
@@ -44,7 +42,7 @@ def summarize(
     files: int,
     columns: dict[str, str],
     column: str,
-    lengths: Lengths,
+    lengths: Integers,
     batch_size: int,
     length: int | None,
 ) -> Summary:
@@ -65,12 +63,12 @@ def summarize(
     )
 
 
-def _percentiles(lengths: Lengths) -> dict[str, int]:
+def _percentiles(lengths: Integers) -> dict[str, int]:
     values = np.percentile(lengths, _PERCENTILES, method="inverted_cdf")
     return {str(percent): int(value) for percent, value in zip(_PERCENTILES, values, strict=True)}
 
 
-def _histogram(lengths: Lengths) -> list[dict[str, int]]:
+def _histogram(lengths: Integers) -> list[dict[str, int]]:
     """Even bins, but a few very long rows share the last, so that they do not hide the rest."""
     shortest, longest = int(lengths.min()), int(lengths.max())
     usual = int(np.percentile(lengths, 99, method="inverted_cdf"))
@@ -84,7 +82,7 @@ def _histogram(lengths: Lengths) -> list[dict[str, int]]:
     ]
 
 
-def _padding(lengths: Lengths, batch_size: int, length: int) -> dict[str, float]:
+def _padding(lengths: Integers, batch_size: int, length: int) -> dict[str, float]:
     """The share of all cells that would be padding, over one shuffled epoch."""
     tokens = int(lengths.sum())
     if not tokens:
@@ -92,11 +90,11 @@ def _padding(lengths: Lengths, batch_size: int, length: int) -> dict[str, float]
 
     def batched(group_by_length: bool) -> int:
         batching = Batching.checked(batch_size, None, True, 0, group_by_length, False)
-        plan = batching.plan(Cost(lengths, 1, False), epoch=0)
-        widths = np.maximum.reduceat(lengths[plan.order], plan.offsets[:-1])
-        return int(widths @ np.diff(plan.offsets))
+        batches = batching.epoch(Cost(lengths), 0)
+        widths = np.maximum.reduceat(lengths[batches.order], batches.offsets[:-1])
+        return int(widths @ np.diff(batches.offsets))
 
-    *_, pack_sizes = _native.best_fit(lengths, length, "truncate", 0, "", None)
+    *_, pack_sizes = _native.best_fit(lengths, length, "truncate", 0)
     cells = {
         "fixed": len(lengths) * length,
         "dynamic": batched(group_by_length=False),

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from padwise._errors import DataError
-
-Format = Literal["parquet", "arrow file", "arrow stream", "json lines", "json"]
+from padwise._util._messages import columns_option
 
 _PARTS_A_FILE = 32
 _LARGEST_PART = 64 * 2**20
@@ -26,6 +25,8 @@ class File:
     seekable: bool = True
     """False behind an HTTP server that only sends whole files."""
     storage_options: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    sidecar: "File | None" = None
+    """The second file of a format that has one."""
 
     @property
     def is_local(self) -> bool:
@@ -40,10 +41,14 @@ class Part:
     size: int
     rows: int | None = None
     first_row: int | None = None
-    format: Format | None = None
-    """None for a file that is read whole."""
+    format: str | None = None
+    """The name of the format. None for a file that is read whole."""
     span: range | None = None
     """Row groups of Parquet, batches of an Arrow file, bytes otherwise."""
+
+    @classmethod
+    def whole(cls, file: File) -> "Part":
+        return cls(file, file.size, file.rows, first_row=0)
 
 
 class MissingFiles(DataError, FileNotFoundError):
@@ -82,9 +87,11 @@ def require_columns(file: File, wanted: Sequence[str] | None, present: Sequence[
     for name in present if wanted is None else wanted:
         if name not in present:
             raise DataError(
-                f"{file.name} has no column {name!r}; set columns= to some of {list(present)[:50]}"
+                f"{file.name} has no column {name!r}; "
+                f"set {columns_option()} to some of {list(present)[:50]}"
             )
         if present.count(name) > 1:
             raise DataError(
-                f"{file.name} has several columns named {name!r}; leave them out with columns="
+                f"{file.name} has several columns named {name!r}; "
+                f"leave them out with {columns_option()}"
             )

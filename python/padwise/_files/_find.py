@@ -16,8 +16,10 @@ from padwise._errors import DataError
 from padwise._files import _manifest, _names
 from padwise._files._file import File, MissingFiles, cut_off, is_url
 from padwise._files._manifest import INFO, MANIFEST, SPLITS, STATE, Shard
-from padwise._files._retry import Retry
-from padwise._files._store import Entry, Store
+from padwise._files.formats import sidecar_of
+from padwise._files.storage._retry import Retry
+from padwise._files.storage._store import Entry, Store
+from padwise._util._messages import option
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -217,9 +219,13 @@ def _data(source: str, found: Iterable[Found]) -> list[Found]:
     """The data files among `found`, in order."""
     data: list[Found] = []
     others: list[Found] = []
+    found = list(found)
+    sidecars = {sidecar_of(entry.name) for entry, _ in found}
     for entry, shard in found:
-        if shard or not _names.is_beside_data(entry.base):
-            (data if shard or _names.is_data(entry.base) else others).append((entry, shard))
+        if shard is None and (_names.is_beside_data(entry.base) or entry.name in sidecars):
+            continue
+        is_data = shard or _names.is_data(entry.base) or sidecar_of(entry.name)
+        (data if is_data else others).append((entry, shard))
     if data and others:
         warnings.warn(
             f"{source}: left out {len(others)} file(s) not named as data, such as "
@@ -242,7 +248,8 @@ def _of_split(source: str, root: str, found: list[Found], split: str | None) -> 
     for name, each in zip(splits, found, strict=True):
         by_split[name].append(each)
     if split is not None and list(by_split) == [None]:
-        raise DataError(f"{source} has no splits; leave out split={split!r}")
+        given = option(f"split={split!r}", f"--split {split}")
+        raise DataError(f"{source} has no splits; leave out {given}")
     chosen = _choose(source, by_split, split, lambda name: _pattern(name, by_split[name], found))
     return by_split[chosen]
 
@@ -278,9 +285,10 @@ def _choose(
     if split is not None:
         raise DataError(f"{source} has no split {split!r}, only {listing}")
     example = f" as in {path!r}," if (path := path_of(named[0])) else ""
+    wanted = option(f"Dataset split={named[0]!r}", f"--split {named[0]}")
     raise DataError(
         f"{source} holds several splits: {listing}; pass the files of one,{example} "
-        f"or give Dataset split={named[0]!r}"
+        f"or give {wanted}"
     )
 
 
@@ -305,6 +313,10 @@ def _require_all_shards(found: list[Found], is_wanted: Callable[[str], bool]) ->
 
 def _checked(store: Store, entry: Entry, shard: Shard | None) -> File:
     file = store.file(entry)
+    if name := sidecar_of(entry.name):
+        if (sidecar := store.entry(name)) is None:
+            raise MissingFiles(f"{name} is missing, and {entry.name} cannot be read without it")
+        file = replace(file, sidecar=store.file(sidecar))
     if shard is None or shard.bytes is None:
         return file
     if file.size != shard.bytes:

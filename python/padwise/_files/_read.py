@@ -2,53 +2,25 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
 import pyarrow as pa
 
-from padwise import _schema
-from padwise._errors import DataError
-from padwise._files import _arrow, _json, _parquet
-from padwise._files._content import opened
 from padwise._files._file import File, Part, require_rows
-from padwise._files._retry import Retry
-from padwise._files._sniff import format_of
-
-_FORMATS = {
-    "parquet": (_parquet.parts, _parquet.read),
-    "arrow file": (_arrow.file_parts, _arrow.read_file),
-    "arrow stream": (_arrow.stream_parts, _arrow.read_stream),
-    "json lines": (_json.parts, _json.read),
-    "json": (_json.parts, _json.read),
-}
+from padwise._files.formats import FORMATS, format_of
+from padwise._files.storage._content import opened
+from padwise._files.storage._retry import Retry
+from padwise._schema import _columns, _types, _widening
 
 
-def read(file: File, columns: Sequence[str] | None) -> tuple[pa.Schema, list[pa.RecordBatch]]:
-    """All of a file. Uncompressed local Arrow is mapped, and anything else decoded.
-
-    The schema of a JSON file with no rows has no columns, unless some were chosen.
-    """
+def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
+    """All of a file, mapped if its format allows. One with columns has at least one batch."""
     with opened(file, Retry()) as content:
-        format = format_of(content)
-        schema, stream = _FORMATS[format][1](content, columns, None)
+        schema, stream = format_of(content).read_all(content, columns)
         batches = list(stream)
     require_rows(file, file.rows, sum(map(len, batches)))
-    if batches and format in ("json lines", "json"):
-        return _unified(file, with_same_columns(batches))
-    return schema, batches
-
-
-def _unified(file: File, blocks: list[pa.RecordBatch]) -> tuple[pa.Schema, list[pa.RecordBatch]]:
-    """Each block of JSON has its own types. Casting them also refuses to round an integer."""
-    starts = accumulate(map(len, blocks), initial=0)
-    try:
-        schema = _schema.unify(
-            (f"the rows from {start}", block.schema)
-            for block, start in zip(blocks, starts, strict=False)
-        )
-        return schema, [_schema.conform(block, schema) for block in blocks]
-    except DataError as error:
-        raise DataError(f"{file.name}: {error}") from None
+    if not batches and schema.names:
+        batches = [_types.empty_batch(schema)]
+    return [_columns.chosen(batch, columns) for batch in batches]
 
 
 def parts(
@@ -64,12 +36,11 @@ def parts(
 
 
 def _parts(file: File, columns: Sequence[str] | None, retry: Retry) -> list[Part]:
-    whole = [Part(file, file.size, file.rows, first_row=0)]
     if not file.seekable:
-        return whole
+        return [Part.whole(file)]
     with opened(file, retry) as content:
-        list_parts = _FORMATS[format_of(content)][0]
-        return whole if content.codec else list_parts(content, columns)
+        format = format_of(content)
+        return [Part.whole(file)] if content.codec else format.parts(content, columns)
 
 
 def read_part(
@@ -88,39 +59,21 @@ def _read_part(part: Part, columns: Sequence[str] | None, retry: Retry) -> Itera
     rows = 0
     names: dict[str, None] = {}
     with opened(part.file, retry) as content:
-        _, batches = _FORMATS[part.format or format_of(content)][1](content, columns, part.span)
+        format = FORMATS[part.format] if part.format else format_of(content)
+        _, batches = format.read(content, columns, part.span)
         for batch in filter(len, batches):
             rows += len(batch)
             names.update(dict.fromkeys(batch.schema.names))
-            yield _with_columns(batch, list(names))
+            yield _columns.chosen(_widening.with_columns(batch, list(names)), columns)
     require_rows(part.file, part.rows, rows)
 
 
 def schema_of(file: File, *, retries: int = 0) -> pa.Schema:
-    """For display. Of JSON it is a guess from the first rows, with null for an unknown type."""
+    """For display: a format without types of its own gives a guess."""
     with opened(file, Retry(retries)) as content:
-        format = format_of(content)
-        if format in ("json lines", "json"):
-            return _json.guess_schema(content)
-        return _FORMATS[format][1](content, None, None)[0]
+        return format_of(content).schema(content)
 
 
 def is_mapped(part: Part, batch: pa.RecordBatch) -> bool:
     """Whether a batch of `part` takes no memory of its own."""
-    is_arrow = part.format in ("arrow file", "arrow stream")
-    return is_arrow and part.file.is_local and _arrow.is_mapped(batch)
-
-
-def with_same_columns(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
-    """The batches of one file, each with the columns of all."""
-    names = list(dict.fromkeys(name for batch in batches for name in batch.schema.names))
-    return [_with_columns(batch, names) for batch in batches]
-
-
-def _with_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
-    """A key that a block of JSON rows lacks is null there."""
-    present = batch.schema.names
-    if present == names:
-        return batch
-    arrays = [batch[name] if name in present else pa.nulls(len(batch)) for name in names]
-    return pa.RecordBatch.from_arrays(arrays, names)
+    return part.format is not None and FORMATS[part.format].is_mapped(part.file, batch)

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from padwise._loader._schedules import Job, Runs
-from padwise._threads import Ahead, Crew
+from padwise._loader._schedules import Job, JobGroups
+from padwise._util._threads import Prefetcher, ThreadGroup
 
 # Passing a batch between threads costs more than a Collator needs to build a small one, so those
 # are passed in bundles. A bundle ends at whichever limit comes first.
@@ -16,29 +16,33 @@ _BUNDLE_BATCHES = 16
 Built = tuple[Any, dict[str, Any]]
 
 
-def in_caller(runs: Runs, build: Callable[[Job], Any]) -> Iterator[Built]:
-    return ((build(job), job.place) for run in runs for job in run)
+def in_caller(groups: JobGroups, build: Callable[[Job], Any]) -> Iterator[Built]:
+    return ((build(job), job.place) for jobs in groups for job in jobs)
 
 
 def ahead(
-    crew: Crew, runs: Runs, build: Callable[[Job], Any], prefetch: int, bundled: bool
+    threads: ThreadGroup,
+    groups: JobGroups,
+    build: Callable[[Job], Any],
+    prefetch: int,
+    bundled: bool,
 ) -> Iterator[Built]:
-    bundles = _bundles(runs, build, _BUNDLE_BATCHES if bundled else 1)
-    for bundle in Ahead[list[Built]](crew, bundles, limit=prefetch):
+    bundles = _bundles(groups, build, _BUNDLE_BATCHES if bundled else 1)
+    for bundle in Prefetcher[list[Built]](threads, bundles, limit=prefetch):
         bundle.reverse()
         while bundle:
             yield bundle.pop()  # so that its memory can be reused as soon as the user drops it
 
 
 def _bundles(
-    runs: Runs, build: Callable[[Job], Any], most: int
+    groups: JobGroups, build: Callable[[Job], Any], most: int
 ) -> Generator[list[Built], None, None]:
-    for run in runs:
+    for jobs in groups:
         while True:
             bundle: list[Built] = []
             deadline = time.perf_counter() + _BUNDLE_SECONDS
             try:
-                for job in run:
+                for job in jobs:
                     bundle.append((build(job), job.place))
                     if len(bundle) == most or time.perf_counter() > deadline:
                         break

@@ -1,29 +1,31 @@
 """Deals an epoch's batches out to ranks.
 
-Every rank makes the same plan, whatever the world size, and the ranks take its batches in turn.
-What has been handed out is then always a prefix of the plan's rows, so a run can go on from there
-with any number of ranks.
+Every rank cuts the same batches, whatever the world size, and the ranks take them in turn. What has
+been handed out is then always a prefix of the epoch's rows, so a run can go on from there with any
+number of ranks.
 """
 
 import numpy as np
 
-from padwise._batching import Plan
-from padwise._source import Integers
+from padwise._loader._batching import Batches
+from padwise._util import Integers
 
 
-def remainder(plan: Plan, start: int) -> Plan:
+def remainder(batches: Batches, start: int) -> Batches:
     """The batches that hold the rows from `start` on."""
-    return Plan(plan.order, np.concatenate([[start], plan.offsets[plan.offsets > start]]))
+    return Batches(
+        batches.order, np.concatenate([[start], batches.offsets[batches.offsets > start]])
+    )
 
 
-def evened(plan: Plan, ranks: int, drop: bool) -> Plan:
+def evened(batches: Batches, ranks: int, drop: bool) -> Batches:
     """A multiple of `ranks` batches, or as near to one as splitting can get."""
-    over = len(plan) % ranks
+    over = len(batches) % ranks
     if not over:
-        return plan
+        return batches
     if drop:
-        return plan.first(len(plan) - over)
-    return Plan(plan.order, _split_last(plan.offsets, over, ranks - over))
+        return batches.first(len(batches) - over)
+    return Batches(batches.order, _split_last(batches.offsets, over, ranks - over))
 
 
 def _split_last(offsets: Integers, count: int, wanted: int) -> Integers:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 
-def delivery(device: torch.device) -> "Delivery":
+def delivery_to(device: torch.device) -> "Delivery":
     """Call this on the consumer's thread, since each thread has its own current GPU."""
     return CudaDelivery(device) if device.type == "cuda" else Delivery(device)
 
@@ -20,8 +20,8 @@ class Delivery:
     def send(self, batch: Any) -> Any:
         return _map_tensors(batch, lambda tensor: tensor.to(self._device))
 
-    def receive(self, parcel: Any) -> Any:
-        return parcel
+    def receive(self, sent: Any) -> Any:
+        return sent
 
 
 class CudaDelivery(Delivery):
@@ -46,8 +46,8 @@ class CudaDelivery(Delivery):
         with torch.cuda.device(self._device):
             return _map_tensors(batch, start_copy), copies, self._stream.record_event()
 
-    def receive(self, parcel: Any) -> Any:
-        batch, copies, copied = parcel
+    def receive(self, sent: Any) -> Any:
+        batch, copies, copied = sent
         consumer = torch.cuda.current_stream(self._device)
         consumer.wait_event(copied)
         for tensor in copies:

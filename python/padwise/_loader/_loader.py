@@ -1,28 +1,35 @@
 """The public `Loader`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from padwise import _arguments, _native
-from padwise._batching import Batching
-from padwise._collator import Collator, Cost
-from padwise._dataset import Dataset
+from padwise import _native
+from padwise._collate._collator import Collator
+from padwise._collate._masking import MaskedLM
+from padwise._collate._recipe import Cost
+from padwise._data._dataset import Dataset, view_of
+from padwise._data._rows import row_pool
+from padwise._data._view import View
 from padwise._loader import _building, _ranks
+from padwise._loader._batching import Batching
+from padwise._loader._checkpoints import Progress
 from padwise._loader._schedules import DatasetSchedule, Job, StreamSchedule
-from padwise._masking import MaskedLM
-from padwise._progress import Progress
-from padwise._stream import Stream
+from padwise._schema import _columns
 from padwise._stream._shares import Share
-from padwise._threads import Crew
+from padwise._stream._shuffle import Shuffle
+from padwise._stream._stream import Stream
+from padwise._util import _arguments
+from padwise._util._cached import cached_property
+from padwise._util._pickles import Versioned
+from padwise._util._threads import ThreadGroup
 
 if TYPE_CHECKING:
     import torch
 
 
-class Loader:
+class Loader(Versioned):
     """Stands in for a `DataLoader`, with a thread in place of worker processes.
 
     Args:
@@ -43,6 +50,7 @@ class Loader:
     """
 
     __module__ = "padwise"
+    _not_pickled = ("_schedule",)
 
     def __init__(
         self,
@@ -70,7 +78,7 @@ class Loader:
             raise TypeError(f"collate_fn must be a function, not {collate_fn!r}")
         self.dataset = data
         self.collate_fn = Collator() if collate_fn is None else collate_fn
-        batching = self._batching = Batching.checked(
+        self._batching = Batching.checked(
             batch_size, max_tokens, shuffle, seed, group_by_length, drop_last
         )
         self._prefetch = _arguments.integer("prefetch", prefetch)
@@ -83,12 +91,17 @@ class Loader:
         self._drawn_seed = _draw_seed(self.collate_fn)
         self._progress = Progress()
         self._stream_epochs_seen = -1
-        self._schedule: DatasetSchedule | StreamSchedule
+        self._schedule  # noqa: B018  # made now, so that bad data fails here
+
+    @cached_property
+    def _schedule(self) -> DatasetSchedule | StreamSchedule:
+        data, batching = self.dataset, self._batching
         if isinstance(data, Dataset):
-            self._schedule = DatasetSchedule(data, batching, self._cost(data), self._even)
-        else:
-            stream = data.shuffle(batching.seed) if shuffle and not data._shuffle else data
-            self._schedule = StreamSchedule(stream, batching, self._cost)
+            view = view_of(data)
+            return DatasetSchedule(view, batching, self._cost(view), self._even)
+        is_shuffled = any(isinstance(node, Shuffle) for node in data._root.walk())
+        stream = data.shuffle(batching.seed) if batching.shuffle and not is_shuffled else data
+        return StreamSchedule(stream._root, data._tallies, batching, self._cost)
 
     @property
     def batch_size(self) -> int | None:
@@ -118,42 +131,47 @@ class Loader:
         self._follow_stream_epoch()
         share = self._share
         must_agree = self._must_agree(share)
-        with self._progress.begin() as (opening, reach), Crew() as crew:
-            runs = self._schedule.runs(crew, opening, share)
-            build = self._builder(opening.epoch, share)
-            receive = None
+        with self._progress.begin() as (opening, reach), ThreadGroup() as threads:
+            jobs = self._schedule.jobs(threads, opening, share)
+            collate = self._collating(opening.epoch, share)
+            delivery = None
             if self._device is not None:
-                from padwise._loader._device import delivery
+                from padwise._loader._device import delivery_to
 
-                courier, collate = delivery(self._device), build
-                build, receive = (lambda job: courier.send(collate(job))), courier.receive
+                delivery = delivery_to(self._device)
+            build = collate if delivery is None else lambda job: delivery.send(collate(job))
             if self._prefetch:
-                bundled = _is_native(self.collate_fn) and self._device is None
-                batches = _building.ahead(crew, runs, build, self._prefetch, bundled)
+                bundled = _is_native(self.collate_fn) and delivery is None
+                batches = _building.ahead(threads, jobs, build, self._prefetch, bundled)
             else:
-                batches = _building.in_caller(runs, build)
+                batches = _building.in_caller(jobs, build)
             for batch, place in _ranks.in_step(batches) if must_agree else batches:
                 reach(place)
-                yield batch if receive is None else receive(batch)
+                yield batch if delivery is None else delivery.receive(batch)
 
-    def _builder(self, epoch: int, share: Share) -> Callable[[Job], Any]:
+    def _collating(self, epoch: int, share: Share) -> Callable[[Job], Any]:
         collate: Any = self.collate_fn
         if not _is_native(collate):
-            return lambda job: collate(job.data.__getitems__(job.rows))
+            return lambda job: collate(self._light_rows(job))
         if collate._options.return_tensors == "pt":
             import torch  # noqa: F401  # here, since a thread in a long import cannot be stopped
         if (masking := _masking(collate)) is None:
-            return lambda job: collate._collate(job.data, job.rows, 0)
+            return lambda job: collate._run(job.view, job.positions, 0)
         own = masking.seed if self._drawn_seed is None else self._drawn_seed
         seed = _native.mix([own or 0, self._batching.seed, epoch, share.index])
-        return lambda job: collate._collate(job.data, job.rows, _native.mix([seed, job.key]))
+        return lambda job: collate._run(job.view, job.positions, _native.mix([seed, job.key]))
 
-    def _cost(self, data: Dataset) -> Cost:
+    def _light_rows(self, job: Job) -> list[Any]:
+        if isinstance(self.dataset, Dataset):
+            return self.dataset.__getitems__(job.positions)
+        return row_pool(job.view).handles(job.positions)
+
+    def _cost(self, view: View) -> Cost:
         if not self._batching.needs_lengths:
-            return Cost(np.zeros(len(data), np.int64), 1, False)
+            return Cost(np.zeros(len(view), np.int64))
         if isinstance(self.collate_fn, Collator):
-            return self.collate_fn._cost(data)
-        return Cost(data.lengths(), 1, False)
+            return self.collate_fn._cost(view)
+        return Cost(view.lengths(_columns.main_column(view.columns).leaf))
 
     @property
     def _share(self) -> Share:
@@ -178,7 +196,7 @@ class Loader:
         masking = _masking(self.collate_fn)
         return {
             **self._schedule.identity(self._share),
-            **asdict(self._batching),
+            **self._batching.identity(),
             "even_batches": self._even,
             "mask_seed": masking and masking.seed,
         }

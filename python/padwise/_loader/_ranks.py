@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from padwise._distributed import initialized_distributed
 from padwise._stream._shares import Share
+from padwise._util._distributed import initialized_distributed
 
 T = TypeVar("T")
 

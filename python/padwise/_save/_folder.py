@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from padwise import _arguments, _files, _schema
+from padwise import _files
 from padwise._files import _manifest
 from padwise._save._shards import ShardWriter, Written, even_counts, write_shards
 from padwise._save._staging import staged
-from padwise._save._types import require_storable, storable_schema
+from padwise._save._storable import require_storable, storable_schema
+from padwise._schema import _widening
+from padwise._util import _arguments
+from padwise._util._sizes import parse_size
 
 
 def save(
@@ -33,7 +36,7 @@ def save(
     along the way, or `num_shards` is given, the shards are written a second time.
     """
     _arguments.choice("format", format, ("arrow", "parquet"))
-    max_bytes = _files.parse_size(max_shard_size, "max_shard_size")
+    max_bytes = parse_size(max_shard_size, "max_shard_size")
     num_shards = _arguments.optional_integer("num_shards", num_shards, minimum=1)
     _arguments.flag("overwrite", overwrite)
     _arguments.flag("progress", progress)
@@ -45,41 +48,36 @@ def save(
         source = iter(open_batches())
         if hasattr(source, "close"):  # a stream's threads must not outlive a failed save
             stack.callback(source.close)
-        common = _CommonSchema(schema, format)
-        batches: Iterable[pa.RecordBatch] = map(common.conform, source)
+        common = _widening.CommonSchema(None if schema is None else storable_schema(schema, format))
+        batches: Iterable[pa.RecordBatch] = _stored(source, common, format)
         if progress:
             batches = stack.enter_context(closing(_with_progress(batches, rows)))
         shards = write_shards(batches, folder, "first", format, limit(rows))
 
         widened = any(shard.schema != common.schema for shard in shards)
         if widened or (num_shards is not None and rows is None):
-            batches = (_schema.conform(batch, common.schema) for batch in _consume(shards))
+            batches = (_widening.conform(batch, common.schema) for batch in _consume(shards))
             total = sum(shard.rows for shard in shards)
             shards = write_shards(batches, folder, "second", format, limit(total))
         if not shards:  # one empty shard keeps the schema
-            shards = [ShardWriter(folder / "empty", common.schema, format).finish()]
+            shards = [
+                ShardWriter(folder / "empty", common.schema or pa.schema([]), format).finish()
+            ]
         _list_shards(folder, shards, format)
 
 
-class _CommonSchema:
-    """The storable schema that holds every batch so far."""
-
-    def __init__(self, schema: pa.Schema | None, format: str) -> None:
-        self._format = format
-        self._known = schema is not None
-        self._rows = 0
-        self.schema = pa.schema([]) if schema is None else storable_schema(schema, format)
-
-    def conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if not self._known or batch.schema != self.schema:
-            own = storable_schema(batch.schema, self._format)
-            origins = [("the earlier rows", self.schema), (f"row {self._rows}", own)]
-            self.schema = _schema.unify(origins) if self._known else own
-            self._known = True
-        self._rows += batch.num_rows
-        batch = _schema.conform(batch, self.schema)
-        require_storable(batch, self._format)
-        return batch
+def _stored(
+    batches: Iterable[pa.RecordBatch], common: _widening.CommonSchema, format: str
+) -> Iterator[pa.RecordBatch]:
+    """Each batch in a storable schema that also holds those before it."""
+    rows = 0
+    for batch in batches:
+        if common.schema is None or batch.schema != common.schema:
+            common.add(f"row {rows}", storable_schema(batch.schema, format))
+        stored = _widening.conform(batch, common.schema)
+        require_storable(stored, format)
+        rows += len(batch)
+        yield stored
 
 
 def _with_progress(
@@ -97,7 +95,7 @@ def _consume(shards: list[Written]) -> Iterator[pa.RecordBatch]:
     """Reads shards back, and deletes each when it is done, so that the disk holds one copy."""
     for shard in shards:
         (file,) = _files.find([shard.path])
-        yield from _files.read_part(_files.Part(file, file.size, shard.rows), None)
+        yield from _files.read_part(_files.Part(file, file.size, shard.rows), shard.schema.names)
         shard.path.unlink()
 
 

@@ -1,9 +1,9 @@
 """Writing record batches into shard files of a given size or number of rows."""
 
 import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,28 +26,6 @@ class Written:
     rows: int
 
 
-class _Background:
-    """Runs one job at a time beside the caller. Its error comes out of the next call."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "padwise-save")
-        self._job: Future[None] | None = None
-
-    @property
-    def is_idle(self) -> bool:
-        return self._job is None or self._job.done()
-
-    def start(self, job: Callable[..., None], *arguments: object) -> None:
-        if self._job:
-            self._job.result()
-        self._job = self._thread.submit(job, *arguments)
-
-    def finish(self) -> None:
-        self._thread.shutdown()
-        if self._job:
-            self._job.result()
-
-
 class ShardWriter:
     """One file. Small batches are joined, since readers pay for each.
 
@@ -64,13 +42,18 @@ class ShardWriter:
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0
         self._synced_bytes = 0
-        self._writing, self._syncing = _Background(), _Background()
-        self._sink = pa.OSFile(str(path), "wb")
+        self._open = ExitStack()
+        sink = self._open.enter_context(pa.OSFile(str(path), "wb"))
         self._writer: Any
         if format == "arrow":
-            self._writer = pa.ipc.new_stream(self._sink, schema)
+            self._writer = pa.ipc.new_stream(sink, schema)
         else:
-            self._writer = pq.ParquetWriter(self._sink, schema, write_page_checksum=True)
+            self._writer = pq.ParquetWriter(sink, schema, write_page_checksum=True)
+        self._open.callback(self._writer.close)
+        self._threads = self._open.enter_context(ThreadPoolExecutor(2, "padwise-save"))
+        self._writing: Future[None] = Future()
+        self._writing.set_result(None)
+        self._syncing = self._writing
 
     def write(self, batch: pa.RecordBatch) -> None:
         while batch.num_rows:
@@ -86,27 +69,26 @@ class ShardWriter:
 
     def finish(self) -> Written:
         self._flush()
-        for close in self._closers():
-            close()
+        self._writing.result()
+        self._syncing.result()
+        self._open.close()
         return Written(self.path, self.schema, self.rows)
 
     def abandon(self) -> None:
-        for close in self._closers():
-            with suppress(OSError, pa.ArrowException):  # the disk may be full
-                close()
+        with suppress(OSError, pa.ArrowException):  # the disk may be full
+            self._open.close()
         self._writer.is_open = False  # or a ParquetWriter fails again when it is collected
-
-    def _closers(self) -> list[Callable[[], None]]:
-        return [self._writing.finish, self._syncing.finish, self._writer.close, self._sink.close]
 
     def _flush(self) -> None:
         if self._pending:
             table = pa.Table.from_batches(self._pending).combine_chunks()
-            self._writing.start(self._writer.write_table, table)
+            self._writing.result()
+            self._writing = self._threads.submit(self._writer.write_table, table)
         self._pending, self._pending_bytes = [], 0
-        if self.bytes - self._synced_bytes > _SYNC_BYTES and self._syncing.is_idle:
+        if self.bytes - self._synced_bytes > _SYNC_BYTES and self._syncing.done():
+            self._syncing.result()  # a disk reports a failed write only once
             self._synced_bytes = self.bytes
-            self._syncing.start(sync, self.path)
+            self._syncing = self._threads.submit(sync, self.path)
 
 
 def rows_within(batch: pa.RecordBatch, room: int) -> int:

@@ -16,10 +16,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+
+from filelock import BaseFileLock, FileLock
 
 from padwise._errors import DataError
 from padwise._files import _manifest
+from padwise._util._messages import option
 
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
@@ -43,16 +45,18 @@ def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     """An empty folder to fill, which becomes `path` if the block ends without an error."""
     destination = prepare(path, overwrite)
     stage, lock = _claim_stage(destination)
-    with lock:
+    try:
+        (stage / "new").mkdir()
+        yield stage / "new"
+        for path in [*(stage / "new").iterdir(), stage / "new"]:
+            sync(path)
+        _require_replaceable(destination, overwrite)  # hours may have passed
+        _publish(stage, destination, overwrite)
+    finally:
         try:
-            (stage / "new").mkdir()
-            yield stage / "new"
-            for path in [*(stage / "new").iterdir(), stage / "new"]:
-                sync(path)
-            _require_replaceable(destination, overwrite)  # hours may have passed
-            _publish(stage, destination, overwrite)
-        finally:
             _discard(stage, destination)
+        finally:
+            lock.release()
 
 
 def sync(path: Path) -> None:
@@ -80,7 +84,8 @@ def _require_replaceable(destination: Path, overwrite: bool) -> None:
             "never overwritten; choose another path, or move that away"
         )
     if not overwrite and any(destination.iterdir()):
-        raise FileExistsError(f"{destination} holds a dataset; pass overwrite=True to replace it")
+        replace = option("overwrite=True", "--overwrite")
+        raise FileExistsError(f"{destination} holds a dataset; pass {replace} to replace it")
 
 
 def _foreign_names(folder: Path) -> list[str]:
@@ -104,32 +109,23 @@ def _stage_prefix(destination: Path) -> str:
     return f".padwise-saving-{zlib.crc32(os.fsencode(destination.name)):08x}-"
 
 
-def _claim_stage(destination: Path) -> tuple[Path, IO[bytes]]:
+def _claim_stage(destination: Path) -> tuple[Path, BaseFileLock]:
     while True:
         stage = Path(tempfile.mkdtemp(prefix=_stage_prefix(destination), dir=destination.parent))
-        try:
-            lock = (stage / "lock").open("ab")
-        except FileNotFoundError:
-            continue
-        with suppress(OSError):  # without locks the save still works, but nothing is cleared
-            _lock(lock, wait=True)
+        lock = FileLock(stage / "lock")
+        # Without locks the save still works, but nothing is cleared.
+        with suppress(OSError, NotImplementedError):
+            lock.acquire()
         # Until it was locked, another save could take the stage for a leftover and remove it.
-        if (stage / "lock").exists():
+        if (stage / "lock").exists() if lock.is_locked else stage.exists():
             return stage, lock
-        lock.close()
-
-
-def _lock(file: IO[bytes], wait: bool) -> None:
-    import fcntl  # not at the top, so that the rest of padwise imports where it is missing
-
-    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        lock.release()
 
 
 def _clear_leftovers(destination: Path) -> None:
     """Removes the stages of killed saves. That of a live save is locked."""
     for stage in destination.parent.glob(_stage_prefix(destination) + "*"):
-        with suppress(OSError), (stage / "lock").open("ab") as lock:
-            _lock(lock, wait=False)
+        with suppress(OSError, NotImplementedError), FileLock(stage / "lock", blocking=False):
             _discard(stage, destination)
 
 

@@ -1,5 +1,1 @@
-"""Data that is read as it is needed: source, then share, then transform, then stages."""
-
-from padwise._stream._stream import Stream
-
-__all__ = ["Stream"]
+"""Data that is read as it is needed: a tree with sources for leaves, and stages above them."""

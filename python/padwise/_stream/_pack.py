@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from padwise import _native, _packing
-from padwise._dataset import Dataset
-from padwise._packing import PackOptions, PackReport
-from padwise._source import Integers, Piece
-from padwise._stream._shares import Share
-from padwise._stream._windows import BATCH_BYTES, Cursor, Opener, Window
+from padwise import _native
+from padwise._data import _packing
+from padwise._data._packs import PackOptions, PackReport
+from padwise._data._source import Fragment, Source
+from padwise._data._view import CACHED_BATCH_BYTES, View
+from padwise._stream._node import Context, Cursor, Node, Stage, Window
+from padwise._util import Integers
 
 # Best fit wastes up to a pack in each window. Very long packs get fewer, to bound the memory.
 _PACKS_A_WINDOW = 512
@@ -20,49 +21,51 @@ _TOKENS_A_WINDOW = 2**23
 
 
 @dataclass
-class _Tally:
+class Tally:
     rows_in: int = 0
     rows_out: int = 0
     tokens_in: int = 0
     kept: int = 0
 
 
-class Pack:
-    def __init__(self, options: PackOptions) -> None:
-        self._options = options
-        packs = min(_PACKS_A_WINDOW, _TOKENS_A_WINDOW // options.length)
-        self._window_tokens = options.length * max(packs, _FEWEST_PACKS_A_WINDOW)
-        self._tally = _Tally()
+@dataclass(frozen=True, eq=False)
+class Pack(Stage):
+    options: PackOptions
 
-    @property
-    def report(self) -> PackReport:
-        return PackReport.of(**vars(self._tally), length=self._options.length)
+    def describe(self) -> str:
+        it = self.options
+        spelled = it.length, it.strategy, it.overflow, it.separator, it.boundaries, it.drop_last
+        return f"pack{(*spelled, it.seed)}"
 
-    def identity(self) -> str:
-        return f"pack{tuple(vars(self._options).values())}"
+    def report(self, tallies: dict[Node, Any]) -> PackReport:
+        tally = tallies.get(self) or Tally()
+        return PackReport.of(
+            tally.rows_in, tally.rows_out, tally.tokens_in, tally.kept, self.options.length
+        )
 
-    def windows(self, upstream: Opener, epoch: int, share: Share, mark: Any) -> Iterator[Window]:
-        tally = self._tally = _Tally()
-        mark = mark or {"from": None, "skip": 0, "window": 0, "columns": None}
-        cursor = Cursor(upstream, mark["from"])
+    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+        tally = context.tallies[self] = Tally()
+        place = place or {"from": None, "skip": 0, "window": 0, "columns": None}
+        cursor = Cursor(self.inputs[0], context, place["from"])
         # `skip` counts the tokens of the document at the cursor that are in earlier packs.
-        skip, number, columns = mark["skip"], mark["window"], mark["columns"]
+        skip, number, columns = place["skip"], place["window"], place["columns"]
         while not cursor.at_end:
             lengths, is_last = self._measure(cursor, skip)
-            data = cursor.peek(len(lengths))
+            view = cursor.peek(len(lengths))
             if columns is None:
-                columns = _packing.packable_columns(data._view)
-            mark = {"from": cursor.position, "skip": skip, "window": number, "columns": columns}
+                columns = _packing.packable_columns(view)
+            place = {"from": cursor.place, "skip": skip, "window": number, "columns": columns}
 
             # The remainder of "concat" stays at the cursor, and opens the next window.
-            holds_back = self._options.strategy == "concat" and not is_last
+            holds_back = self.options.strategy == "concat" and not is_last
             options = replace(
-                self._options,
-                seed=_native.mix([self._options.seed, number]),
-                drop_last=holds_back or self._options.drop_last,
+                self.options,
+                seed=_native.mix([self.options.seed, number]),
+                drop_last=holds_back or self.options.drop_last,
             )
-            packed = data._pack(options, columns, warn=number == 0, skip=skip)
-            report = packed.report
+            packed = _packing.pack(view, options, columns, skip=skip, warn=number == 0)
+            assert packed.packs is not None
+            report = packed.packs.report
             kept = report.tokens_in - report.tokens_dropped
             rows, skip = _locate(lengths, skip + kept) if holds_back else (len(lengths), 0)
 
@@ -73,16 +76,17 @@ class Pack:
             tally.kept += kept
             if len(packed):
                 # Copied out here, once, since the next stage may join this window to others.
-                piece = Piece(list(packed._view.batches(BATCH_BYTES)), "the packs", first_row)
-                yield Window(Dataset._from_pieces([piece]), mark)
+                copied = Fragment(list(packed.batches(CACHED_BATCH_BYTES)), "the packs", first_row)
+                yield Window(View.of(Source([copied])), place)
             cursor.advance(rows)
             number += 1
 
     def _measure(self, cursor: Cursor, skip: int) -> tuple[Integers, bool]:
         """The lengths of the documents of the next window, and whether they fall short of it."""
-        lengths, missing = [], skip + self._window_tokens
-        for data in cursor.ahead():
-            own = _packing.document_lengths(data._view, self._options.separator)
+        packs = min(_PACKS_A_WINDOW, _TOKENS_A_WINDOW // self.options.length)
+        lengths, missing = [], skip + self.options.length * max(packs, _FEWEST_PACKS_A_WINDOW)
+        for view in cursor.ahead():
+            own = _packing.document_lengths(view, self.options.separator)
             ends = np.cumsum(own)
             lengths.append(own[: np.searchsorted(ends, missing) + 1])
             missing -= int(ends[-1])

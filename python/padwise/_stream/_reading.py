@@ -1,21 +1,29 @@
-"""Reads a reader's routes on threads, and deals their rows out as one sequence of chunks."""
+"""Runs a share's readers on threads, and takes their rows in turn as one sequence of chunks."""
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from padwise._stream._shares import Visit
-from padwise._threads import Ahead, Crew
+from padwise._stream._shares import ShardSlice
+from padwise._util._threads import Prefetcher, ThreadGroup
 
-# Files open at once on a single route, so that the wait for one passes while another is read.
+# Files open at once for a single reader, so that the wait for one passes while another is read.
 _OPEN_FILES = 4
 
-# A place on a route: the visit, the portion within it, and the rows taken from that.
-Place = list[int]
+
+class ReaderPlace(NamedTuple):
+    """What a reader has behind it: whole shards, then parts of the next, then rows."""
+
+    shard: int = 0
+    part: int = 0
+    row: int = 0
+
+    def after(self, rows: int) -> "ReaderPlace":
+        return self._replace(row=self.row + rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,86 +31,81 @@ class Chunk:
     batch: pa.RecordBatch
     name: str
     first_row: int
-    mark: Any
-    """Given to `chunks`, it makes this the first chunk."""
+    start: ReaderPlace
+
+    def slice(self, offset: int, rows: int | None = None) -> "Chunk":
+        batch, start = self.batch.slice(offset, rows), self.start.after(offset)
+        return replace(self, batch=batch, first_row=self.first_row + offset, start=start)
 
 
 def chunks(
-    crew: Crew, routes: Sequence[Sequence[Visit]], rows: int, mark: Any
-) -> Generator[Chunk, None, None]:
-    """Up to `rows` rows from each route in turn."""
-    turn = mark["turn"] if mark else 0
-    places: list[Place | None] = list(mark["routes"]) if mark else [[0, 0, 0] for _ in routes]
-    threads = max(1, _OPEN_FILES // len(routes))
+    threads: ThreadGroup, readers: Sequence[Sequence[ShardSlice]], rows: int, place: Any
+) -> Generator[tuple[Chunk, Any], None, None]:
+    """Up to `rows` rows from each reader in turn, with the place that starts at that chunk.
+
+    A place holds whose turn it is, and under "routes" where each reader is. None is at its end.
+    """
+    first = place["turn"] if place else 0
+    places = list(place["routes"]) if place else [list(ReaderPlace()) for _ in readers]
+    open_files = max(1, _OPEN_FILES // len(readers))
     turns = deque(
-        (at, _slices(_follow(crew, routes[at], place, threads), rows))
-        for at in [*range(turn, len(routes)), *range(turn)]
-        if (place := places[at]) is not None
+        (at, _cut(_read_ahead(threads, readers[at], ReaderPlace(*places[at]), open_files), rows))
+        for at in [*range(first, len(readers)), *range(first)]
+        if places[at] is not None
     )
     while turns:
-        at, route = turns.popleft()
-        chunk = next(route, None)
+        at, reader = turns.popleft()
+        chunk = next(reader, None)
         if chunk is None:
             places[at] = None
             continue
-        visit, portion, taken = places[at] = chunk.mark
-        yield Chunk(chunk.batch, chunk.name, chunk.first_row, {"turn": at, "routes": list(places)})
-        places[at] = [visit, portion, taken + len(chunk.batch)]
-        turns.append((at, route))
+        places[at] = list(chunk.start)
+        yield chunk, {"turn": at, "routes": list(places)}
+        places[at] = list(chunk.start.after(len(chunk.batch)))
+        turns.append((at, reader))
 
 
-def _follow(crew: Crew, route: Sequence[Visit], place: Place, threads: int) -> Iterator[Chunk]:
-    """Begins to read at once, so that the routes wait for their first files together.
+def _read_ahead(
+    threads: ThreadGroup, shards: Sequence[ShardSlice], start: ReaderPlace, open_files: int
+) -> Iterator[Chunk]:
+    """Begins to read at once, so that the readers wait for their first files together.
 
-    The threads take the visits in turn. They last for the whole route, because an allocator is
-    slow to reuse the memory of threads that have ended.
+    The threads take the shards in turn. They last for all of them, because an allocator is slow to
+    reuse the memory of threads that have ended.
     """
-    visits = range(place[0], len(route))
-    readers = [
-        iter(
-            Ahead[Chunk | None](
-                crew,
-                _read_each(crew, route, visits[turn::threads], place),
-                # One chunk may wait, but the end of a visit does not hold up the next.
-                limit=2,
-                weigh=lambda chunk: 1 if chunk is None else 2,
-            )
-        )
-        for turn in range(min(threads, len(visits)))
+
+    def read_each(numbers: range) -> Generator[Chunk | None, None, None]:
+        """None follows the chunks of each shard."""
+        for at in numbers:
+            yield from _read(threads, shards[at], start if at == start.shard else ReaderPlace(at))
+            yield None
+
+    def weigh(chunk: Chunk | None) -> int:
+        """One chunk may wait, but the end of a shard does not hold up the next."""
+        return 1 if chunk is None else 2
+
+    left = range(start.shard, len(shards))
+    queues = [
+        iter(Prefetcher(threads, read_each(left[turn::open_files]), limit=2, weigh=weigh))
+        for turn in range(min(open_files, len(left)))
     ]
-    return (
-        chunk
-        for reader in islice(cycle(readers), len(visits))
-        for chunk in iter(reader.__next__, None)
-    )
+    in_turn = islice(cycle(queues), len(left))
+    return (chunk for queue in in_turn for chunk in iter(queue.__next__, None))
 
 
-def _read_each(
-    crew: Crew, route: Sequence[Visit], visits: range, place: Place
-) -> Generator[Chunk | None, None, None]:
-    """None follows the chunks of each visit."""
-    for at in visits:
-        yield from _read(crew, route[at], max(place, [at, 0, 0]))
-        yield None
-
-
-def _read(crew: Crew, visit: Visit, place: Place) -> Iterator[Chunk]:
-    at, first_portion, skip = place
-    for index, portion in islice(enumerate(visit.portions()), first_portion, None):
-        taken = 0
-        for first_row, batch in portion.read():
-            crew.check()
-            start = max(0, skip - taken)
-            if start < len(batch):
-                mark = [at, index, taken + start]
-                yield Chunk(batch.slice(start), portion.part.name, first_row + start, mark)
-            taken += len(batch)
+def _read(threads: ThreadGroup, shard: ShardSlice, start: ReaderPlace) -> Iterator[Chunk]:
+    skip = start.row
+    for number, part in islice(enumerate(shard.parts()), start.part, None):
+        at = ReaderPlace(start.shard, number)
+        for first_row, batch in part.read():
+            threads.check()
+            if skip < at.row + len(batch):
+                yield Chunk(batch, part.part.name, first_row, at).slice(max(0, skip - at.row))
+            at = at.after(len(batch))
         skip = 0
 
 
-def _slices(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
+def _cut(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
     for chunk in chunks:
-        visit, portion, taken = chunk.mark
-        for start in range(0, len(chunk.batch), rows):
-            mark = [visit, portion, taken + start]
-            yield Chunk(chunk.batch.slice(start, rows), chunk.name, chunk.first_row + start, mark)
+        for offset in range(0, len(chunk.batch), rows):
+            yield chunk.slice(offset, rows)

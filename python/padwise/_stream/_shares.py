@@ -1,8 +1,10 @@
 """Which rows each rank or worker reads, decided with no word between them.
 
-The units lie end to end on a line, each as long as its size, and every reader takes an equal
-stretch of the line. So a reader opens only the files that its stretch touches, however many there
-are. A part that lies across two stretches is read by both readers, and each keeps its fraction.
+The shards lie end to end on a line, each as long as its size, and every share is an equal interval
+of the line. So a rank opens only the files that its interval touches, however many there are. A
+part that lies across two shares is read for both, and each keeps its fraction.
+
+A share is divided again among its readers: one, or several at once for a shuffled stream.
 """
 
 import math
@@ -14,23 +16,23 @@ from itertools import accumulate, pairwise
 import pyarrow as pa
 
 from padwise import _native
-from padwise._stream._sources import Part, Unit
+from padwise._stream._shards import Shard, ShardPart
 
-# A stretch gives up this much of itself at either end, rather than share a part.
+# A share gives up this much of itself at either end, rather than split a part.
 _SLACK = Fraction(1, 16)
 _GOLDEN = Fraction(61_803, 100_003)
 
 
 @dataclass(frozen=True)
 class Share:
-    """Reader `index` of `count`."""
+    """That of rank or worker `index`, of `count`."""
 
     index: int = 0
     count: int = 1
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Interval:
     start: Fraction
     stop: Fraction
 
@@ -38,20 +40,20 @@ class Stretch:
     def length(self) -> Fraction:
         return self.stop - self.start
 
-    def divide(self, sizes: Sequence[int]) -> list["Stretch"]:
+    def divide(self, sizes: Sequence[int]) -> list["Interval"]:
         ends = [0, *accumulate(max(size, 1) for size in sizes)]
         scale = self.length / max(ends[-1], 1)
-        return [Stretch(*pair) for pair in pairwise(self.start + scale * end for end in ends)]
+        return [Interval(*pair) for pair in pairwise(self.start + scale * end for end in ends)]
 
-    def overlaps(self, other: "Stretch") -> bool:
+    def overlaps(self, other: "Interval") -> bool:
         return self.start < other.stop and other.start < self.stop
 
 
 @dataclass(frozen=True)
-class Portion:
+class PartSlice:
     """The fraction from `start` to `stop` of every batch of a part."""
 
-    part: Part
+    part: ShardPart
     start: Fraction
     stop: Fraction
 
@@ -71,45 +73,49 @@ class Portion:
 
 
 @dataclass(frozen=True)
-class Visit:
-    """What one lane of one reader takes from one unit."""
+class ShardSlice:
+    """What one reader takes from one shard. The three intervals are on the same line."""
 
-    unit: Unit
-    extent: Stretch
-    own: Stretch
-    lane: Stretch
+    shard: Shard
+    extent: Interval
+    share: Interval
+    reader: Interval
     seed: int | None
 
-    def portions(self) -> list[Portion]:
-        parts = list(self.unit.parts())
+    def parts(self) -> list[PartSlice]:
+        parts = list(self.shard.parts())
         if self.seed is not None:
             parts = [parts[at] for at in _native.permutation(len(parts), self.seed)]
-        portions = []
+        slices = []
         for part, extent in zip(parts, self.extent.divide([p.size for p in parts]), strict=True):
-            start, stop = max(extent.start, self.own.start), min(extent.stop, self.own.stop)
-            if start < stop and self.lane.start <= (start + stop) / 2 < self.lane.stop:
-                portions.append(Portion(part, self._cut(extent, start), self._cut(extent, stop)))
-        return [portion for portion in portions if portion.start < portion.stop]
+            start, stop = max(extent.start, self.share.start), min(extent.stop, self.share.stop)
+            if start < stop and self.reader.start <= (start + stop) / 2 < self.reader.stop:
+                slices.append(PartSlice(part, self._cut(extent, start), self._cut(extent, stop)))
+        return [each for each in slices if each.start < each.stop]
 
-    def _cut(self, extent: Stretch, point: Fraction) -> Fraction:
+    def _cut(self, extent: Interval, point: Fraction) -> Fraction:
         fraction = (point - extent.start) / extent.length
         edge = Fraction(round(fraction))
-        return edge if abs(fraction - edge) * extent.length < _SLACK * self.own.length else fraction
+        is_near = abs(fraction - edge) * extent.length < _SLACK * self.share.length
+        return edge if is_near else fraction
 
 
-def routes(units: Sequence[Unit], share: Share, lanes: int, seed: int | None) -> list[list[Visit]]:
-    """For each of a reader's lanes, its visits in order. A seed shuffles units and parts."""
+def deal(
+    shards: Sequence[Shard], share: Share, readers: int, seed: int | None
+) -> list[list[ShardSlice]]:
+    """For each reader of a share, what it reads, in order. A seed shuffles shards and parts."""
     if seed is not None:
-        units = [units[at] for at in _native.permutation(len(units), seed)]
-    sizes = [max(unit.size, 1) for unit in units]
-    line = Stretch(Fraction(0), Fraction(sum(sizes)))
+        shards = [shards[at] for at in _native.permutation(len(shards), seed)]
+    sizes = [max(shard.size, 1) for shard in shards]
+    line = Interval(Fraction(0), Fraction(sum(sizes)))
     own = line.divide([1] * share.count)[share.index]
     touched = [(at, extent) for at, extent in enumerate(line.divide(sizes)) if extent.overlaps(own)]
+    seeds = {at: None if seed is None else _native.mix([seed, at]) for at, _ in touched}
     return [
         [
-            Visit(units[at], extent, own, lane, None if seed is None else _native.mix([seed, at]))
+            ShardSlice(shards[at], extent, own, reader, seeds[at])
             for at, extent in touched
-            if extent.overlaps(lane)
+            if extent.overlaps(reader)
         ]
-        for lane in own.divide([1] * lanes)
+        for reader in own.divide([1] * readers)
     ]

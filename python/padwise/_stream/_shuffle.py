@@ -1,31 +1,30 @@
 """Shuffling a stream, one buffer at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from padwise import _native
-from padwise._stream._shares import Share
-from padwise._stream._windows import Cursor, Opener, Window
+from padwise._stream._node import Context, Cursor, ShuffleOptions, Stage, Window
 
 
-@dataclass(frozen=True)
-class Shuffle:
+@dataclass(frozen=True, eq=False)
+class Shuffle(Stage):
     """Each buffer is emptied before the next is filled. One that swapped rows in and out would
     hold rows of any age, and could not be made again without reading from the start."""
 
-    seed: int
-    buffer_size: int
+    options: ShuffleOptions
 
-    def windows(self, upstream: Opener, epoch: int, share: Share, mark: Any) -> Iterator[Window]:
-        mark = mark or {"from": None, "window": 0}
-        cursor, number = Cursor(upstream, mark["from"]), mark["window"]
+    def describe(self) -> str:
+        return f"shuffle({self.options.seed}, {self.options.buffer_size})"
+
+    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+        place = place or {"from": None, "window": 0}
+        cursor = Cursor(self.inputs[0], replace(context, shuffle=self.options), place["from"])
+        number = place["window"]
         while not cursor.at_end:
-            data = cursor.peek(self.buffer_size)
-            seed = _native.mix([self.seed, epoch, share.index, number])
-            yield Window(data.shuffle(seed), {"from": cursor.position, "window": number})
-            cursor.advance(len(data))
+            view = cursor.peek(self.options.buffer_size)
+            seed = _native.mix([self.options.seed, context.epoch, context.share.index, number])
+            yield Window(view.shuffled(seed), {"from": cursor.place, "window": number})
+            cursor.advance(len(view))
             number += 1
-
-    def identity(self) -> str:
-        return f"shuffle({self.seed}, {self.buffer_size})"

@@ -5,7 +5,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from padwise._collator import Collator
+from padwise._collate._collator import Collator
 from padwise.hf import _padded, _trl, _unpadded
 from padwise.hf._converted import Converted
 

@@ -1,37 +1,29 @@
-"""What converted collators share: they write their own recipes, by a stock collator's rules."""
+"""What converted collators share: they build their recipes by a stock collator's rules."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Unpack
 
-import numpy as np
 from numpy.typing import NDArray
 
-from padwise import _columns, _inputs
-from padwise._batch import Batch
-from padwise._collator import Collator, Cost
-from padwise._columns import INPUT_IDS
+from padwise._collate._batch import Batch
+from padwise._collate._builder import Builder, Group
+from padwise._collate._collator import Collator
+from padwise._collate._options import Keywords, Options
+from padwise._collate._spec import Padding
+from padwise._data._view import View
 from padwise._errors import DataError
-from padwise._options import Keywords
-from padwise._recipe import Draft, Group, Recipe
-from padwise._schema import Leaf
-from padwise._view import View
-
-#: A `Padding` of the core. None stacks rows as they are.
-Padding = dict[str, Any] | None
-
-_MAX_RECIPES = 32
+from padwise._schema import _columns
+from padwise._schema._columns import INPUT_IDS, Column
+from padwise._schema._types import Leaf
 
 
-class Layout(Draft):
-    """A draft that knows the columns of a view by name, as stock collators do."""
+class StockBuilder(Builder):
+    """A builder that knows columns only by name, as stock collators do."""
 
-    def __init__(self, view: View, return_tensors: str) -> None:
-        super().__init__()
-        self.packs = view.packs
-        self.found = {field.name: Leaf.of((field.name,), field.type) for field in view.schema}
-        #: The columns that are None in every row. Some stock collators pass over them.
-        self.unset = frozenset(name for name in self.found if _is_unset(view, name))
-        self.float_dtype = "float32" if return_tensors == "pt" else "float64"
+    def __init__(self, view: View, options: Options) -> None:
+        super().__init__(view, options)
+        self.found = view.fields
+        self.unset = _unset_columns(view)
 
     def leaf(self, name: str, depth: int | None = None) -> Leaf:
         """The column `name`, which must hold numbers, in `depth` levels of lists if given."""
@@ -49,11 +41,6 @@ class Layout(Draft):
             )
         return leaf
 
-    def read(self, group: Group, name: str, depth: int | None = None, **more: Any) -> int:
-        leaf = self.leaf(name, depth)
-        separator = self.packs.columns[name][1] if self.packs else "repeat"
-        return self.input(group, leaf, separator=separator, **more)
-
     def copy(
         self,
         group: Group,
@@ -65,25 +52,28 @@ class Layout(Draft):
         pad: int = 0,
     ) -> int:
         """Makes a column an output. By default it gets the type that its Python values would."""
-        index = self.read(group, name, depth)
+        index = group.read(self.leaf(name, depth))
         if dtype is None:
-            by_kind = {"int": "int64", "float": self.float_dtype, "bool": "bool"}
-            dtype = by_kind[self.found[name].kind]
-        if dtype == "bool" and group.padding is not None:
+            floats = "float32" if self.options.return_tensors == "pt" else "float64"
+            dtype = {"int": "int64", "float": floats, "bool": "bool"}[self.found[name].kind]
+        if dtype == "bool" and group.spec["padding"] is not None:
             dtype = "int64"  # Stock collators pad with integers.
-        self.output(group, (to or name,), {"values": index}, dtype, pad)
+        group.add((to or name,), "values", index, dtype, pad)
         return index
 
     def stack(self, name: str, *, to: str | None = None, dtype: str | None = None) -> None:
         self.copy(self.group(None), name, to=to, dtype=dtype)
 
 
-def _is_unset(view: View, name: str) -> bool:
-    if view.packs or (name,) in view.source.objects:
-        return False
-    chunks = view.source.chunks
-    return len(view) > 0 and all(
-        name not in chunk.schema.names or chunk[name].null_count == len(chunk) for chunk in chunks
+def _unset_columns(view: View) -> frozenset[str]:
+    """The columns that are None in every row. Some stock collators pass over them."""
+    if view.packs or not len(view):
+        return frozenset()
+    return frozenset(
+        name
+        for name in view.fields
+        if (name,) not in view.source.objects
+        and all(chunk[name].null_count == len(chunk) for chunk in view.source.chunks)
     )
 
 
@@ -97,7 +87,7 @@ class Converted(Collator):
 
     #: The column that decides the grid, and how it is padded.
     _ids = INPUT_IDS
-    _padding: Padding = None
+    _padding: Padding | None = None
 
     def __init__(self, stock: Any, **options: Unpack[Keywords]) -> None:
         options["return_tensors"] = stock.return_tensors
@@ -105,42 +95,30 @@ class Converted(Collator):
             raise ValueError(f'{type(stock).__name__} does not support return_tensors="np"')
         options["pad_value"] = 0  # Unused, but then the tokenizer need not have one.
         super().__init__(getattr(stock, "tokenizer", None), **options)
-        self._recipes: dict[object, Recipe] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_recipes": {}}
-
-    def _lay_out(self, layout: Layout) -> None:
-        """Adds the stock collator's outputs to `layout`."""
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        """Adds the stock collator's outputs to `builder`."""
         raise NotImplementedError
 
     def _finish(self, batch: Batch) -> None:
         """Applies the quirks that no recipe can express, a whole tensor at a time."""
 
-    def _recipe(self, view: View) -> Recipe:
-        return_tensors = self._options.return_tensors
-        layout = Layout(view, return_tensors)
-        packing = view.packs and (view.packs.options.separator,)
-        key = tuple(layout.found.values()), layout.unset, packing
-        if (recipe := self._recipes.get(key)) is None:
-            if len(self._recipes) >= _MAX_RECIPES:
-                self._recipes.clear()
-            self._lay_out(layout)
-            recipe = self._recipes[key] = layout.finish(
-                pad_nulls=False, max_bytes=self._options.max_bytes, return_tensors=return_tensors
-            )
-        return recipe
+    def _build(self, view: View) -> Builder:
+        builder = StockBuilder(view, self._options)
+        self._add_outputs(builder)
+        return builder
+
+    def _recipe_key(self, view: View) -> Hashable:
+        return self._token, _unset_columns(view)
+
+    def _main_column(self, view: View) -> Column:
+        _columns.require(view.fields, [self._ids])
+        return view.columns[(self._ids,)]
 
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
         batch = super()._run(view, indices, seed)
         self._finish(batch)
         return batch
-
-    def _cost(self, dataset: _inputs.HasView) -> Cost:
-        padding, widths = self._padding or {}, token_counts(dataset._view, self._ids)
-        if padding.get("to_max_length"):
-            widths.fill(padding["max_length"])
-        return Cost(widths, padding.get("multiple") or 1, padding.get("joined", False))
 
     def _as_output(self, array: NDArray[Any]) -> Any:
         if self._options.return_tensors == "np":
@@ -148,8 +126,3 @@ class Converted(Collator):
         import torch
 
         return torch.from_numpy(array)
-
-
-def token_counts(view: View, name: str) -> NDArray[np.int64]:
-    _columns.require(view.names, [name])
-    return view.token_counts(view.columns[(name,)])

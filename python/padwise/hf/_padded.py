@@ -5,9 +5,14 @@ from typing import Any, ClassVar, SupportsIndex, Unpack
 
 import numpy as np
 
-from padwise import _arguments
-from padwise._batch import Batch
-from padwise._columns import (
+from padwise._collate._batch import Batch
+from padwise._collate._builder import Group
+from padwise._collate._masking import MaskedLM
+from padwise._collate._options import Keywords
+from padwise._collate._spec import Padding, Words
+from padwise._data._view import View
+from padwise._errors import DataError
+from padwise._schema._columns import (
     ATTENTION_MASK,
     DECODER_INPUT_IDS,
     IGNORED_LABEL,
@@ -18,12 +23,8 @@ from padwise._columns import (
     SPECIAL_TOKENS_MASK,
     TOKEN_TYPE_IDS,
 )
-from padwise._errors import DataError
-from padwise._masking import MaskedLM, masking_spec
-from padwise._options import Keywords
-from padwise._recipe import Group
-from padwise._view import View
-from padwise.hf._converted import Converted, Layout, Padding
+from padwise._util import _arguments
+from padwise.hf._converted import Converted, StockBuilder
 
 _LABEL = LABEL_ALIASES[0]
 
@@ -65,28 +66,30 @@ class _TokenizerPadded(Converted):
 
     def _pad_to(self, max_length: int | None) -> Padding:
         """Rows may be longer than `max_length`, if the next multiple has room for them."""
-        padding = {"side": self._options.padding_side, "multiple": self._multiple}
+        padding: Padding = {"side": self._options.padding_side, "multiple": self._multiple}
         if max_length is None:
             return padding
         width = _arguments.integer("max_length", max_length)
         width += -width % (self._multiple or 1)
         return {**padding, "max_length": width, "to_max_length": True}
 
-    def _pad(self, layout: Layout, without: Collection[str | None] = (), depth: int = 1) -> Group:
-        group = layout.group(self._padding)
-        layout.copy(group, self._ids, depth=depth, pad=self._pad_id or 0)
+    def _pad(
+        self, builder: StockBuilder, without: Collection[str | None] = (), depth: int = 1
+    ) -> Group:
+        group = builder.group(self._padding)
+        builder.copy(group, self._ids, depth=depth, pad=self._pad_id or 0)
         pads = {TOKEN_TYPE_IDS: self._pad_type, SPECIAL_TOKENS_MASK: 1}
         if self._has_mask:
             pads[ATTENTION_MASK] = 0
-        for name in layout.found:
+        for name in builder.found:
             if name in without or name == self._ids:
                 continue
             if name in pads and self._padding:
-                layout.copy(group, name, depth=depth, pad=pads[name])
+                builder.copy(group, name, depth=depth, pad=pads[name])
             else:
-                layout.stack(name)
-        if self._has_mask and ATTENTION_MASK not in layout.found:
-            layout.output(group, (ATTENTION_MASK,), {"mask": 0}, "int64")
+                builder.stack(name)
+        if self._has_mask and ATTENTION_MASK not in builder.found:
+            group.add((ATTENTION_MASK,), "mask", 0, "int64")
         return group
 
 
@@ -115,8 +118,8 @@ def _label_name(names: Collection[str]) -> str | None:
 
 
 class WithPadding(_TokenizerPadded):
-    def _lay_out(self, layout: Layout) -> None:
-        self._pad(layout)
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        self._pad(builder)
 
     def _finish(self, batch: Batch) -> None:
         for alias in LABEL_ALIASES:
@@ -131,13 +134,13 @@ class ForTokenClassification(_TokenizerPadded):
         super().__init__(stock)
         self._label_pad = stock.label_pad_token_id
 
-    def _lay_out(self, layout: Layout) -> None:
-        name = _label_name(layout.found)
-        self._pad(layout, without=[name])
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        name = _label_name(builder.found)
+        self._pad(builder, without=[name])
         if name:
             # A grid of their own, because a row may have fewer labels than tokens.
-            group = layout.group(self._padding or {"side": self._options.padding_side})
-            layout.copy(group, name, depth=1, dtype="int64", pad=self._label_pad)
+            group = builder.group(self._padding or {"side": self._options.padding_side})
+            builder.copy(group, name, depth=1, dtype="int64", pad=self._label_pad)
 
     def _finish(self, batch: Batch) -> None:
         name = _label_name(batch)
@@ -163,12 +166,12 @@ class ForSeq2Seq(_TokenizerPadded):
         width = stock.max_length if self._strategy == "max_length" else None
         self._label_padding = None if self._strategy == "do_not_pad" else self._pad_to(width)
 
-    def _lay_out(self, layout: Layout) -> None:
-        name = _label_name(layout.found)
-        self._pad(layout, without=[name, LABELS])
-        if name and name not in layout.unset:
-            group = layout.group(self._label_padding)
-            layout.copy(group, name, to=LABELS, depth=1, dtype="int64", pad=self._label_pad)
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        name = _label_name(builder.found)
+        self._pad(builder, without=[name, LABELS])
+        if name and name not in builder.unset:
+            group = builder.group(self._label_padding)
+            builder.copy(group, name, to=LABELS, depth=1, dtype="int64", pad=self._label_pad)
 
     def _finish(self, batch: Batch) -> None:
         labels = batch.setdefault(LABELS, None)
@@ -180,19 +183,18 @@ class ForSeq2Seq(_TokenizerPadded):
 class ForMultipleChoice(_TokenizerPadded):
     supports_numpy = False
 
-    def _lay_out(self, layout: Layout) -> None:
-        name = _label_name(layout.found) or LABELS
-        self._pad(layout, without=[name, LABELS], depth=2)
-        layout.stack(name, to=LABELS, dtype="int64")
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        name = _label_name(builder.found) or LABELS
+        self._pad(builder, without=[name, LABELS], depth=2)
+        builder.stack(name, to=LABELS, dtype="int64")
 
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
         positions = view.positions(indices)
         batch = super()._run(view, positions, seed)
         # The core would make up the missing choices out of padding.
-        rows = view.select(positions)
-        choices = rows.lengths(view.columns[(self._ids,)])
+        choices = view.select(positions).lengths(view.fields[self._ids])
         if len(odd := np.flatnonzero(choices != choices[:1])):
-            row = view.describe(int(view.source_rows(positions)[odd[0]]))
+            row = view.describe_position(positions[odd[0]])
             raise DataError(
                 f"column {self._ids!r}, {row}: has {choices[odd[0]]} choices, "
                 f"but the first row of its batch has {choices[0]}"
@@ -240,26 +242,21 @@ class ForLanguageModeling(_TokenizerPadded):
         batch.pop(ATTENTION_MASK, None)
         return batch
 
-    def _lay_out(self, layout: Layout) -> None:
-        group = self._pad(layout, without=[LABELS, SPECIAL_TOKENS_MASK, OFFSET_MAPPING])
-        objective, vocabulary = self._options.objective, self._options.vocabulary
-        if not isinstance(objective, MaskedLM) or vocabulary is None:
-            layout.output(group, (LABELS,), {"values": 0}, "int64", IGNORED_LABEL)
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        group = self._pad(builder, without=[LABELS, SPECIAL_TOKENS_MASK, OFFSET_MAPPING])
+        if self._options.objective is None:
+            group.add((LABELS,), "values", 0, "int64", IGNORED_LABEL)
             return
-        # A stored mask replaces the ids as the test for special tokens.
-        has_mask = SPECIAL_TOKENS_MASK in layout.found
-        words = None
+        words: Words | None = None
         if self._whole_word:
-            offsets = layout.read(group, OFFSET_MAPPING, 2, features=(2,))
+            offsets = group.read(builder.leaf(OFFSET_MAPPING, 2), features=(2,))
             words = {"starts": [], "offsets_input": offsets, "split_overlaps": True}
-        group.masking = {
-            **masking_spec(objective, vocabulary),
-            "ids_output": 0,
-            "labels_output": layout.output(group, (LABELS,), "blank", "int64", IGNORED_LABEL),
-            "special_ids": [] if has_mask else self._special_ids,
-            "special_input": layout.read(group, SPECIAL_TOKENS_MASK, 1) if has_mask else None,
-            "words": words,
-        }
+        if SPECIAL_TOKENS_MASK in builder.found:
+            # A stored mask replaces the ids as the test for special tokens.
+            special = group.read(builder.leaf(SPECIAL_TOKENS_MASK, 1))
+            group.add_masked_labels(IGNORED_LABEL, [], special, words)
+        else:
+            group.add_masked_labels(IGNORED_LABEL, self._special_ids, None, words)
 
     def _finish(self, batch: Batch) -> None:
         if self._options.objective is None:

@@ -11,11 +11,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from padwise import _columns, _datasets
-from padwise._collator import Collator
-from padwise._dataset import Dataset
-from padwise._masking import Seeds
-from padwise._schema import Leaf
+from padwise._collate._collator import Collator
+from padwise._collate._masking import Seeds
+from padwise._data import _datasets
+from padwise._data._dataset import Dataset, view_of
+from padwise._schema import _columns
+from padwise._schema._types import Leaf
 from padwise.hf._convert import convert
 from padwise.hf._unpadded import Default
 
@@ -215,14 +216,14 @@ def _warn_of_removed(removed: set[str], collator: Collator) -> None:
 
 def _try_out(collator: Collator, dataset: Dataset, has_fixed_width: bool) -> None:
     """Raises now what would be raised in the middle of training, where that is cheap to know."""
-    view = dataset._view
+    view = view_of(dataset)
     collator._recipe(view)
     if has_fixed_width and len(view):
         # In a batch of its own, the stock collator lets a row exceed the width.
         for column in view.columns.values():
             if column.role in ("tokens", "labels"):
                 longest = view.token_counts(column).argmax()
-                collator._collate(dataset, view.positions([longest]), seed=0)
+                collator._run(view, [longest], seed=0)
 
 
 def _samples_by_length(args: Any) -> bool:
@@ -234,7 +235,7 @@ def _sampler(trainer: Any, sampler_fn: Callable[[Any], Any], rows: Any, fast: Da
     """The trainer's own sampler, made without the pass over all rows that measures them."""
     processor, stored = trainer.processing_class, trainer.args.length_column_name
     ids = _columns.INPUT_IDS if processor is None else processor.model_input_names[0]
-    leaves = {field.name: Leaf.of((field.name,), field.type) for field in fast.schema}
+    leaves = view_of(fast).fields
     if rows is not fast and stored in leaves:
         if leaves[stored].kind != "int" or leaves[stored].depth:
             return sampler_fn(rows)

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from padwise import _arguments, _inputs
-from padwise._batch import Batch
-from padwise._collator import Cost
-from padwise._columns import (
+from padwise._collate._batch import Batch
+from padwise._collate._spec import Side
+from padwise._schema._columns import (
     ATTENTION_MASK,
     COMPLETION_IDS,
     COMPLETION_MASK,
@@ -15,18 +14,16 @@ from padwise._columns import (
     IGNORED_LABEL,
     INPUT_IDS,
     LABELS,
-    POSITION_IDS,
     PROMPT_IDS,
     REFERENCE_LOGPS,
-    SEQ_IDX,
     SEQ_LENGTHS,
 )
-from padwise._recipe import Group
-from padwise.hf._converted import Converted, Layout, token_counts
+from padwise._util import _arguments
+from padwise.hf._converted import Converted, StockBuilder
 
 #: TRL repeats the last entry of `cu_seq_lens` until their number is a multiple of this.
 _OFFSETS_MULTIPLE = 16
-_CUT_SIDES = {"keep_start": "right", "keep_end": "left"}
+_CUT_SIDES: dict[str, Side] = {"keep_start": "right", "keep_end": "left"}
 
 
 class _Trl(Converted):
@@ -49,30 +46,20 @@ class ForSupervision(_Trl):
         self._padding = {"multiple": self._multiple, "joined": self._padding_free}
         self._has_positions = getattr(stock, "return_position_ids", False)
 
-    def _lay_out(self, layout: Layout) -> None:
-        group = layout.group(self._padding)
-        layout.copy(group, INPUT_IDS, depth=1, pad=self._pad_id)
-        targets = LABELS if LABELS in layout.found else INPUT_IDS
-        if self._padding_free or SEQ_LENGTHS in layout.found:
-            self._add_documents(layout, group, targets)
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        group = builder.group(self._padding)
+        builder.copy(group, INPUT_IDS, depth=1, pad=self._pad_id)
+        targets = LABELS if LABELS in builder.found else INPUT_IDS
+        if self._padding_free or SEQ_LENGTHS in builder.found:
+            group.add_causal_labels(group.read(builder.leaf(targets, 1)), IGNORED_LABEL)
+            group.add_positions()
+            lengths = builder.found.get(SEQ_LENGTHS)
+            group.add_documents(lengths, flash_attn_kwargs=True, seq_idx=True)
             return
-        layout.copy(layout.group(self._padding), targets, to=LABELS, depth=1, pad=IGNORED_LABEL)
+        builder.copy(builder.group(self._padding), targets, to=LABELS, depth=1, pad=IGNORED_LABEL)
         if self._has_positions:
-            layout.output(group, (POSITION_IDS,), {"positions": 0}, "int64")
-        layout.output(group, (ATTENTION_MASK,), {"mask": 0}, "int64")
-
-    def _add_documents(self, layout: Layout, group: Group, targets: str) -> None:
-        boundaries: object = "rows"
-        if SEQ_LENGTHS in layout.found and layout.packs:
-            boundaries = "pieces"
-        elif SEQ_LENGTHS in layout.found:
-            boundaries = {"column": layout.column(layout.leaf(SEQ_LENGTHS, 1))}
-        group.documents = {"boundaries": boundaries}
-        labels = {"next_tokens": {"input": layout.read(group, targets, 1), "gates": []}}
-        layout.output(group, (LABELS,), labels, "int64", IGNORED_LABEL)
-        layout.output(group, (POSITION_IDS,), {"positions": 0}, "int64")
-        layout.add_flash_attn_kwargs(group)
-        layout.output(group, (SEQ_IDX,), "document_index", "int32")
+            group.add_positions()
+        group.add((ATTENTION_MASK,), "mask", 0, "int64")
 
     def _finish(self, batch: Batch) -> None:
         if CU_SEQ_LENS[0] in batch:
@@ -86,38 +73,25 @@ class ForPreference(_Trl):
     """Gives each prompt with its chosen completion, then each with its rejected one."""
 
     settings = ("pad_token_id", "max_length", "truncation_mode", "pad_to_multiple_of")
+    _ids = PROMPT_IDS
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
-        self._max_length = _arguments.optional_integer("max_length", stock.max_length, 1)
-        self._padding = {"multiple": self._multiple, "max_length": self._max_length}
-        if self._max_length is not None:
+        max_length = _arguments.optional_integer("max_length", stock.max_length, 1)
+        self._padding = {"multiple": self._multiple, "max_length": max_length}
+        if max_length is not None:
             mode = _arguments.choice("truncation_mode", stock.truncation_mode, tuple(_CUT_SIDES))
             self._padding["truncation"] = _CUT_SIDES[mode]
 
-    def _lay_out(self, layout: Layout) -> None:
-        prompt, *completions = (
-            layout.column(layout.leaf(name, 1)) for name in (PROMPT_IDS, *COMPLETION_IDS)
-        )
-
-        def joined(in_prompt: int | None, in_completion: int | None) -> dict[str, Any]:
-            head = {"column": prompt, "constant": in_prompt}
-            tails = [{"column": column, "constant": in_completion} for column in completions]
-            return {"blocks": [[head, tail] for tail in tails]}
-
-        group = layout.group(self._padding)
-        group.inputs += [joined(None, None), joined(0, 1)]
-        layout.output(group, (INPUT_IDS,), {"values": 0}, "int64", self._pad_id)
-        layout.output(group, (ATTENTION_MASK,), {"mask": 0}, "int64")
-        layout.output(group, (COMPLETION_MASK,), {"values": 1}, "int64")
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        prompt = builder.leaf(PROMPT_IDS, 1)
+        completions = [builder.leaf(name, 1) for name in COMPLETION_IDS]
+        group = builder.group(self._padding)
+        ids = group.read_joined([[(prompt, None), (each, None)] for each in completions])
+        is_completion = group.read_joined([[(prompt, 0), (each, 1)] for each in completions])
+        group.add((INPUT_IDS,), "values", ids, "int64", self._pad_id)
+        group.add((ATTENTION_MASK,), "mask", ids, "int64")
+        group.add((COMPLETION_MASK,), "values", is_completion, "int64")
         for name in REFERENCE_LOGPS:
-            if name in layout.found:
-                layout.stack(name)
-
-    def _cost(self, dataset: _inputs.HasView) -> Cost:
-        prompts, chosen, rejected = (
-            token_counts(dataset._view, name) for name in (PROMPT_IDS, *COMPLETION_IDS)
-        )
-        widths = (prompts + np.maximum(chosen, rejected)).clip(0, self._max_length)
-        # Each row becomes two.
-        return Cost(2 * widths, 2 * (self._multiple or 1), False)
+            if name in builder.found:
+                builder.stack(name)

@@ -4,26 +4,26 @@ from typing import Any
 
 import pyarrow as pa
 
-from padwise import _arguments
-from padwise._batch import Batch
-from padwise._columns import INPUT_IDS, LABEL_ALIASES, LABELS, POSITION_IDS, SEQ_IDX
+from padwise._collate._batch import Batch
 from padwise._errors import DataError
-from padwise.hf._converted import Converted, Layout
+from padwise._schema._columns import INPUT_IDS, LABEL_ALIASES, LABELS
+from padwise._util import _arguments
+from padwise.hf._converted import Converted, StockBuilder
 
 
 class Default(Converted):
-    def _lay_out(self, layout: Layout) -> None:
-        found = {name: leaf for name, leaf in layout.found.items() if name not in layout.unset}
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        found = {name: leaf for name, leaf in builder.found.items() if name not in builder.unset}
         # `label` counts as a class if it is one integer, and `label_ids` if it is a list of them.
         for depth, alias in enumerate(LABEL_ALIASES):
             if alias in found and LABELS not in found:
                 are_classes = found[alias].kind != "float" and found[alias].depth <= depth
-                layout.stack(alias, to=LABELS, dtype="int64" if are_classes else "float32")
+                builder.stack(alias, to=LABELS, dtype="int64" if are_classes else "float32")
                 break
         for name, leaf in found.items():
             # Only plain strings: JSON is stored as text, but reaches the stock collator decoded.
             if name not in LABEL_ALIASES and leaf.type not in (pa.string(), pa.large_string()):
-                layout.stack(name)
+                builder.stack(name)
 
 
 class WithFlattening(Converted):
@@ -46,20 +46,17 @@ class WithFlattening(Converted):
         self._has_seq_idx = stock.return_seq_idx
         self._has_flash_attn_kwargs = stock.return_flash_attn_kwargs
 
-    def _lay_out(self, layout: Layout) -> None:
-        group = layout.group(self._padding)
-        group.documents = {"boundaries": "rows"}
-        targets = layout.copy(group, INPUT_IDS, depth=1, dtype="int64")
-        if LABELS in layout.found:
-            targets = layout.read(group, LABELS, 1)
-        labels = {"next_tokens": {"input": targets, "gates": []}}
-        layout.output(group, (LABELS,), labels, "int64", self._separator)
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        group = builder.group(self._padding)
+        targets = builder.copy(group, INPUT_IDS, depth=1, dtype="int64")
+        if LABELS in builder.found:
+            targets = group.read(builder.leaf(LABELS, 1))
+        group.add_causal_labels(targets, self._separator)
         if self._has_positions:
-            layout.output(group, (POSITION_IDS,), {"positions": self._start}, "int64")
-        if self._has_seq_idx:
-            layout.output(group, (SEQ_IDX,), "document_index", "int32")
-        if self._has_flash_attn_kwargs:
-            layout.add_flash_attn_kwargs(group)
+            group.add_positions(start=self._start)
+        group.add_documents(
+            None, flash_attn_kwargs=self._has_flash_attn_kwargs, seq_idx=self._has_seq_idx
+        )
 
     def _finish(self, batch: Batch) -> None:
         if not batch[INPUT_IDS].shape[1]:

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyTuple};
 
 use crate::error::DataError;
-use crate::view::Integers;
+use crate::output::Integers;
 
 type Any<'py> = Bound<'py, PyAny>;
 

@@ -1,27 +1,19 @@
 use padwise_core::{Error, Fault};
-use pyo3::exceptions::{PyIndexError, PyMemoryError};
+use pyo3::exceptions::{PyIndexError, PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 
 pyo3::import_exception!(padwise._errors, DataError);
+pyo3::import_exception!(padwise._errors, RowError);
 
-/// The Python exception for `error`.
+/// The Python exception for `error`. One about a row keeps its number, for the caller to name it.
 pub fn raise(error: Error) -> PyErr {
-    exception(&error, error.to_string())
-}
-
-/// The same, with the row named by `view`, which knows about files and the user's order.
-pub fn raise_in(view: &Bound<PyAny>, error: Error) -> PyErr {
-    let describe = |row| view.call_method1("describe", (row,))?.extract();
-    match error.row().map(describe).transpose() {
-        Ok(row) => exception(&error, error.message(row)),
-        Err(failure) => failure,
-    }
-}
-
-fn exception(error: &Error, message: String) -> PyErr {
-    match error.fault() {
-        Fault::Index { .. } => PyIndexError::new_err(message),
-        Fault::OutOfMemory(_) => PyMemoryError::new_err(message),
-        _ => DataError::new_err(message),
+    match (error.fault(), error.row()) {
+        (Fault::Index { .. }, _) => PyIndexError::new_err(error.to_string()),
+        (Fault::OutOfMemory(_), _) => PyMemoryError::new_err(error.to_string()),
+        (Fault::ThreadCount(_), _) => PyValueError::new_err(error.to_string()),
+        (fault, Some(row)) => {
+            RowError::new_err((error.column().map(str::to_owned), row, fault.to_string()))
+        }
+        (_, None) => DataError::new_err(error.to_string()),
     }
 }

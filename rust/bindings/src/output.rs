@@ -1,10 +1,12 @@
 //! Hands tensors to NumPy without copying.
 
 use numpy::ndarray::{ArrayViewMut, IxDyn};
-use numpy::{Element, PyArray};
+use numpy::{Element, PyArray, PyArray1};
 use padwise_core::{DType, Tensor};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+
+pub type Integers<'py> = Bound<'py, PyArray1<i64>>;
 
 /// The base object of an array. When the last view of it goes, its memory is recycled.
 #[pyclass(frozen, module = "padwise._native")]

@@ -3,12 +3,13 @@
 use std::num::NonZeroUsize;
 
 use numpy::{IntoPyArray, PyReadonlyArray1};
+use padwise_core::recipe::Padding;
 use padwise_core::{self as core, Budget, Packing};
 use pyo3::prelude::*;
 use pythonize::depythonize;
 
-use crate::error::{raise, raise_in};
-use crate::view::Integers;
+use crate::error::raise;
+use crate::output::Integers;
 
 type Any<'py> = Bound<'py, PyAny>;
 type Arrays<'py> = (
@@ -30,19 +31,29 @@ pub fn permutation(py: Python<'_>, len: usize, seed: u64) -> PyResult<Integers<'
 }
 
 #[pyfunction]
+pub fn line_widths<'py>(
+    lengths: PyReadonlyArray1<'py, i64>,
+    padding: Any,
+) -> PyResult<Integers<'py>> {
+    let (py, lengths) = (lengths.py(), lengths.as_slice()?);
+    let padding: Padding = depythonize(&padding)?;
+    let width = |&len: &i64| padding.line_width(len as usize) as i64;
+    let widths: Vec<_> = py.detach(|| lengths.iter().map(width).collect());
+    Ok(widths.into_pyarray(py))
+}
+
+#[pyfunction]
 pub fn cut_batches<'py>(
     lengths: PyReadonlyArray1<'py, i64>,
     order: PyReadonlyArray1<i64>,
     rows: Option<usize>,
     tokens: Option<usize>,
-    multiple: usize,
-    summed: bool,
+    padding: Any,
 ) -> PyResult<Integers<'py>> {
     let budget = Budget {
         rows,
         tokens,
-        multiple,
-        summed,
+        padding: depythonize(&padding)?,
     };
     let (py, lengths, order) = (lengths.py(), lengths.as_slice()?, order.as_slice()?);
     let bounds = py.detach(|| core::cut_batches(lengths, order, budget));
@@ -67,13 +78,10 @@ pub fn best_fit<'py>(
     length: NonZeroUsize,
     overflow: Any,
     seed: u64,
-    column: &str,
-    describer: Any,
 ) -> PyResult<Arrays<'py>> {
     let (py, lengths, overflow) = (lengths.py(), lengths.as_slice()?, depythonize(&overflow)?);
     let packing = py.detach(|| core::best_fit(lengths, length, overflow, seed));
-    let packing = packing.map_err(|error| raise_in(&describer, error.in_column(column)))?;
-    Ok(arrays(py, packing))
+    Ok(arrays(py, packing.map_err(raise)?))
 }
 
 fn arrays(py: Python<'_>, packing: Packing) -> Arrays<'_> {

@@ -1,240 +1,203 @@
-//! Light rows: a view and a position, which act as a dict once something looks inside.
+//! What makes light rows cheap to hand out and to take back. Python makes them act as dicts.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
-use numpy::{PyArray1, PyArrayMethods};
-use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyDict, PyIterator, PyList, PyType};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyList};
+use pyo3::{PyTraverseError, PyVisit};
 
-use crate::error::raise;
+use crate::indices::{Positions, positions};
 use crate::view::View;
 
 type Any<'py> = Bound<'py, PyAny>;
 
-#[pyclass(frozen, mapping, module = "padwise._native")]
-pub struct Row {
+const MAX_KEPT_HANDLES: usize = 4096;
+
+/// A position in a view, and the values that have been read from there.
+#[pyclass(frozen, subclass, module = "padwise._native")]
+pub struct Handle {
     #[pyo3(get, name = "_view")]
-    view: Py<View>,
-    /// Changes only while nobody else holds the row.
+    view: Py<PyAny>,
+    /// Changes only while nobody else holds the handle.
     position: AtomicUsize,
-    /// Kept once built, so that changes to the row last.
-    values: PyOnceLock<Py<PyAny>>,
+    cells: OnceLock<Cells>,
 }
 
-impl Row {
-    fn new(view: &Bound<View>, position: usize) -> Self {
-        Self {
-            view: view.clone().unbind(),
-            position: position.into(),
-            values: PyOnceLock::new(),
-        }
-    }
-
-    fn stored<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
-        self.view.bind(py).call_method1("row", (self.position(),))
-    }
-
-    fn dict<'py>(&self, py: Python<'py>) -> PyResult<&Any<'py>> {
-        let build = || self.stored(py).map(Bound::unbind);
-        Ok(self.values.get_or_try_init(py, build)?.bind(py))
-    }
-
-    /// Something with the row's keys, without building its values.
-    fn keyed<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
-        match self.values.get(py) {
-            Some(values) => Ok(values.bind(py).clone()),
-            None => self.view.bind(py).getattr("names"),
-        }
-    }
+struct Cells {
+    /// The user's, to change at will.
+    values: Py<PyDict>,
+    /// The same as they were read, in lists and dicts of their own.
+    originals: Py<PyDict>,
 }
 
 #[pymethods]
-impl Row {
+impl Handle {
+    #[new]
+    fn new(view: Py<PyAny>, position: usize) -> Self {
+        Self {
+            view,
+            position: position.into(),
+            cells: OnceLock::new(),
+        }
+    }
+
     #[getter(_position)]
     fn position(&self) -> usize {
         self.position.load(Relaxed)
     }
 
+    #[getter(_values)]
+    fn values(&self) -> Option<&Py<PyDict>> {
+        self.cells.get().map(|cells| &cells.values)
+    }
+
     #[getter(_changed)]
-    fn changed(&self, py: Python) -> PyResult<bool> {
-        match self.values.get(py) {
-            // Unlike `==`, this tells 1 from 1.0, takes NaN for itself, and works on arrays.
-            Some(values) => (values.bind(py).repr()?.as_any()).ne(self.stored(py)?.repr()?),
-            None => Ok(false),
+    fn changed(&self, py: Python) -> bool {
+        let differ = |cells: &Cells| !is_intact(cells.values.bind(py), cells.originals.bind(py));
+        self.cells.get().is_some_and(differ)
+    }
+
+    fn _open(&self, names: Bound<PyDict>, unread: Any) -> PyResult<&Py<PyDict>> {
+        let values = PyDict::new(names.py());
+        (names.iter()).try_for_each(|(name, _)| values.set_item(name, &unread))?;
+        let (originals, values) = (values.copy()?.unbind(), values.unbind());
+        Ok(&self
+            .cells
+            .get_or_init(|| Cells { values, originals })
+            .values)
+    }
+
+    fn _remember(&self, name: Any, value: Any) -> PyResult<()> {
+        if let Some(Cells { values, originals }) = self.cells.get() {
+            (originals.bind(name.py())).set_item(&name, snapshot(&value)?)?;
+            values.bind(name.py()).set_item(&name, value)?;
         }
+        Ok(())
     }
 
-    fn __len__(&self, py: Python) -> PyResult<usize> {
-        self.keyed(py)?.len()
-    }
-
-    fn __contains__(&self, key: Any) -> PyResult<bool> {
-        self.keyed(key.py())?.contains(&key)
-    }
-
-    fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
-        self.keyed(py)?.try_iter()
-    }
-
-    fn keys<'py>(&self, py: Python<'py>) -> PyResult<Any<'py>> {
-        self.keyed(py)?.call_method0("keys")
-    }
-
-    fn __getitem__<'py>(&self, key: Any<'py>) -> PyResult<Any<'py>> {
-        self.dict(key.py())?.get_item(&key)
-    }
-
-    fn __setitem__(&self, key: Any, value: Any) -> PyResult<()> {
-        self.dict(key.py())?.set_item(&key, value)
-    }
-
-    fn __delitem__(&self, key: Any) -> PyResult<()> {
-        self.dict(key.py())?.del_item(&key)
-    }
-
-    fn __eq__(&self, other: Any) -> PyResult<bool> {
-        self.dict(other.py())?.eq(&other)
-    }
-
-    fn __or__<'py>(&self, other: Any<'py>) -> PyResult<Any<'py>> {
-        self.dict(other.py())?.bitor(&other)
-    }
-
-    fn __ror__<'py>(&self, other: Any<'py>) -> PyResult<Any<'py>> {
-        other.bitor(self.dict(other.py())?)
-    }
-
-    fn __repr__(&self, py: Python) -> PyResult<String> {
-        Ok(self.dict(py)?.repr()?.to_string())
-    }
-
-    /// `get`, `items`, `pop` and the other methods of a dict.
-    fn __getattr__<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Any<'py>> {
-        // Libraries probe objects for attributes. That must fail here, before the row is built.
-        PyDict::new(py).getattr(name)?;
-        self.dict(py)?.getattr(name)
-    }
-
-    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyType>, (Any<'py>,))> {
-        Ok((py.get_type::<PyDict>(), (self.dict(py)?.clone(),)))
+    // Every cycle passes through a dict, whose own `clear` breaks it.
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        if let Some(cells) = self.cells.get() {
+            visit.call(&cells.values)?;
+            visit.call(&cells.originals)?;
+        }
+        visit.call(&self.view)
     }
 }
 
-/// Makes the light rows of one view. Allocating and freeing them would cost a third of a batch, so
-/// like CPython's `zip` it keeps the objects, and reuses those that nobody else holds any more.
-#[pyclass(frozen, module = "padwise._native")]
-pub struct RowMaker {
-    view: Py<View>,
-    made: Mutex<Vec<Py<Row>>>,
-}
-
-const MAX_KEPT_ROWS: usize = 4096;
-
-#[pymethods]
-impl RowMaker {
-    #[new]
-    fn new(view: Py<View>) -> Self {
-        let made = Mutex::default();
-        Self { view, made }
-    }
-
-    fn rows<'py>(&self, indices: Any<'py>) -> PyResult<Bound<'py, PyList>> {
-        let (py, view) = (indices.py(), self.view.bind(indices.py()));
-        let positions = positions(view, &indices)?;
-        let fresh = |position| Row::new(view, position);
-        let (Ok(mut made), ..=MAX_KEPT_ROWS) = (self.made.try_lock(), positions.len()) else {
-            return PyList::new(py, positions.into_iter().map(fresh));
-        };
-        for (slot, &position) in positions.iter().enumerate() {
-            match made.get_mut(slot) {
-                Some(row) if is_unused(py, row) => row.get().position.store(position, Relaxed),
-                Some(row) => *row = Py::new(py, fresh(position))?,
-                None => made.push(Py::new(py, fresh(position))?),
+/// Copies the containers in `value`, and shares what they hold.
+fn snapshot<'py>(value: &Any<'py>) -> PyResult<Any<'py>> {
+    let py = value.py();
+    if let Ok(list) = value.cast_exact::<PyList>() {
+        let copy = list.get_slice(0, list.len());
+        for (index, item) in list.iter().enumerate() {
+            if !is_number(&item) {
+                copy.set_item(index, snapshot(&item)?)?;
             }
         }
-        PyList::new(py, &made[..positions.len()])
-    }
-
-    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, (Py<View>,)) {
-        (py.get_type::<Self>(), (self.view.clone_ref(py),))
-    }
-}
-
-fn is_unused(py: Python, row: &Py<Row>) -> bool {
-    // SAFETY: `row` owns a reference to the object, and `py` shows that the GIL is held.
-    let references = unsafe { pyo3::ffi::Py_REFCNT(row.as_ptr()) };
-    references == 1 && row.get().values.get(py).is_none()
-}
-
-/// The view and positions of `rows`, if it is a list of unchanged light rows of one view.
-#[pyfunction]
-pub fn unpack<'py>(rows: Any<'py>) -> PyResult<Option<(Bound<'py, View>, Positions)>> {
-    let (py, Ok(rows)) = (rows.py(), rows.cast_into::<PyList>()) else {
-        return Ok(None);
-    };
-    let (mut view, mut positions) = (None, Vec::with_capacity(rows.len()));
-    for row in rows {
-        let Ok(row) = row.cast_exact::<Row>().map(Bound::get) else {
-            return Ok(None);
-        };
-        let first = view.get_or_insert_with(|| row.view.bind(py).clone());
-        if !first.is(&row.view) || row.changed(py)? {
-            return Ok(None);
+        Ok(copy.into_any())
+    } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+        let copy = PyDict::new(py);
+        for (key, item) in dict {
+            copy.set_item(key, snapshot(&item)?)?;
         }
-        positions.push(row.position());
-    }
-    Ok(view.map(|view| (view, Positions(positions))))
-}
-
-/// Indices that need no second pass over Python objects.
-#[pyclass(frozen, module = "padwise._native")]
-pub struct Positions(Vec<usize>);
-
-/// The positions in `view` of `indices`.
-pub fn positions(view: &Bound<View>, indices: &Any) -> PyResult<Vec<usize>> {
-    if let Ok(positions) = indices.cast_exact::<Positions>() {
-        return Ok(positions.get().0.clone());
-    }
-    let rows = &view.get().0;
-    let position = |item: Any| rows.position(index(&item)?).map_err(raise);
-    let mut positions = Vec::new();
-    if let Ok(list) = indices.cast::<PyList>() {
-        positions.reserve_exact(list.len());
-        for item in list {
-            positions.push(position(item)?);
-        }
-    } else if let Ok(array) = indices.cast::<PyArray1<i64>>() {
-        positions.reserve_exact(array.len()?);
-        for &index in array.try_readonly()?.as_array() {
-            positions.push(rows.position(index).map_err(raise)?);
-        }
+        Ok(copy.into_any())
     } else {
-        // `tolist` turns a boolean mask into bools, which are refused, where iterating would not.
-        let items = match indices.hasattr("tolist")? {
-            true => indices.call_method0("tolist")?,
-            false => indices.clone(),
-        };
-        for item in items.try_iter()? {
-            positions.push(position(item?)?);
-        }
+        Ok(value.clone())
     }
-    Ok(positions)
+}
+
+/// Whether `value` holds the very objects that its `snapshot` does. `==` would take 1.0 for 1.
+fn is_intact(value: &Any, snapshot: &Any) -> bool {
+    if value.is(snapshot) {
+        // What has no hash may have been changed in place.
+        is_number(value) || value.hash().is_ok()
+    } else if let (Ok(list), Ok(old)) = (value.cast_exact::<PyList>(), snapshot.cast::<PyList>()) {
+        let mut items = list.iter().zip(old);
+        list.len() == old.len() && items.all(|(item, old)| is_intact(&item, &old))
+    } else if let (Ok(dict), Ok(old)) = (value.cast_exact::<PyDict>(), snapshot.cast::<PyDict>()) {
+        let mut entries = dict.iter().zip(old);
+        dict.len() == old.len()
+            && entries.all(|(new, old)| new.0.is(&old.0) && is_intact(&new.1, &old.1))
+    } else {
+        false
+    }
 }
 
 #[inline]
-fn index(item: &Any) -> PyResult<i64> {
-    let not_an_integer = || PyTypeError::new_err(format!("indices must be integers, not {item:?}"));
-    if item.is_exact_instance_of::<PyBool>() {
-        return Err(not_an_integer());
-    }
-    item.extract().map_err(|error: PyErr| {
-        if error.is_instance_of::<PyOverflowError>(item.py()) {
-            PyIndexError::new_err(format!("index {item} is out of range"))
-        } else {
-            not_an_integer()
+fn is_number(value: &Any) -> bool {
+    value.is_exact_instance_of::<PyInt>() || value.is_exact_instance_of::<PyFloat>()
+}
+
+/// Hands out the handles of one view. Allocating and freeing them would cost a third of a batch, so
+/// like CPython's `zip` it keeps the objects, and reuses those that nobody else holds any more.
+#[pyclass(frozen, module = "padwise._native")]
+pub struct HandlePool {
+    view: Py<View>,
+    /// Makes the handle of a position.
+    new_handle: Py<PyAny>,
+    kept: Mutex<Vec<Py<Handle>>>,
+}
+
+#[pymethods]
+impl HandlePool {
+    #[new]
+    fn new(view: Py<View>, new_handle: Py<PyAny>) -> Self {
+        Self {
+            view,
+            new_handle,
+            kept: Mutex::default(),
         }
-    })
+    }
+
+    fn handles<'py>(&self, indices: Any<'py>) -> PyResult<Bound<'py, PyList>> {
+        let (py, positions) = (indices.py(), positions(&self.view.get().0, &indices)?);
+        let fresh = |position: usize| -> PyResult<Py<Handle>> {
+            let handle = self.new_handle.bind(py).call1((position,))?;
+            Ok(handle.cast_into()?.unbind())
+        };
+        let (Ok(mut kept), ..=MAX_KEPT_HANDLES) = (self.kept.try_lock(), positions.len()) else {
+            let handles = positions.into_iter().map(fresh);
+            return PyList::new(py, handles.collect::<PyResult<Vec<_>>>()?);
+        };
+        for (slot, &position) in positions.iter().enumerate() {
+            match kept.get_mut(slot) {
+                Some(old) if is_unused(py, old) => old.get().position.store(position, Relaxed),
+                Some(old) => *old = fresh(position)?,
+                None => kept.push(fresh(position)?),
+            }
+        }
+        PyList::new(py, &kept[..positions.len()])
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        // While `handles` holds the lock, the pool is in use and so no garbage.
+        if let Ok(kept) = self.kept.try_lock() {
+            kept.iter().try_for_each(|handle| visit.call(handle))?;
+        }
+        visit.call(&self.new_handle)
+    }
+}
+
+fn is_unused(_py: Python, handle: &Py<Handle>) -> bool {
+    // SAFETY: `handle` owns a reference to the object, and `_py` shows that the GIL is held.
+    let references = unsafe { pyo3::ffi::Py_REFCNT(handle.as_ptr()) };
+    references == 1 && handle.get().cells.get().is_none()
+}
+
+/// The view and positions of `rows`, if it is a list of unchanged handles of one view.
+#[pyfunction]
+pub fn unpack<'py>(rows: Any<'py>) -> Option<(Any<'py>, Positions)> {
+    let (py, rows) = (rows.py(), rows.cast_into::<PyList>().ok()?);
+    let (mut view, mut positions) = (None, Vec::with_capacity(rows.len()));
+    for row in rows {
+        let handle = row.cast::<Handle>().ok()?.get();
+        let first = view.get_or_insert_with(|| handle.view.bind(py).clone());
+        if !first.is(&handle.view) || handle.changed(py) {
+            return None;
+        }
+        positions.push(handle.position());
+    }
+    Some((view?, Positions(positions)))
 }

@@ -1,17 +1,17 @@
 //! Views, and the calls that read through them.
 
 use numpy::{IntoPyArray, PyArray1};
-use padwise_core::{self as core, Packs, Value};
+use padwise_core::recipe::Separator;
+use padwise_core::{self as core, DType, Packs, Value};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyList, PyTuple};
 use pythonize::depythonize;
 
 use crate::arrow::{Column, integers};
-use crate::error::raise_in;
-use crate::output::to_numpy;
-use crate::rows::positions;
+use crate::error::raise;
+use crate::indices::positions;
+use crate::output::{Integers, to_numpy};
 
-pub type Integers<'py> = Bound<'py, PyArray1<i64>>;
 type Any<'py> = Bound<'py, PyAny>;
 
 #[pyclass(frozen, module = "padwise._native")]
@@ -40,7 +40,7 @@ impl Recipe {
     }
 }
 
-#[pyclass(frozen, subclass, module = "padwise._native")]
+#[pyclass(frozen, module = "padwise._native")]
 pub struct View(pub core::View);
 
 #[pymethods]
@@ -69,35 +69,28 @@ impl View {
         self.0.len()
     }
 
-    fn positions<'py>(slf: &Bound<'py, Self>, indices: Any) -> PyResult<Integers<'py>> {
-        let positions = positions(slf, &indices)?.into_iter();
-        Ok(PyArray1::from_iter(slf.py(), positions.map(|it| it as i64)))
+    fn positions<'py>(&self, indices: Any<'py>) -> PyResult<Integers<'py>> {
+        let positions = positions(&self.0, &indices)?.into_iter();
+        let positions = positions.map(|position| position as i64);
+        Ok(PyArray1::from_iter(indices.py(), positions))
     }
 
     fn collate<'py>(
-        slf: &Bound<'py, Self>,
+        &self,
         recipe: &Recipe,
-        columns: Bound<PyTuple>,
+        columns: Bound<'py, PyTuple>,
         indices: Any,
         seed: u64,
-    ) -> PyResult<Bound<'py, PyDict>> {
-        let (py, view) = (slf.py(), slf.get());
-        let positions = positions(slf, &indices)?;
-        let columns = (columns
-            .iter()
-            .map(|column| Ok(column.cast_into::<Column>()?)))
-        .collect::<PyResult<Vec<_>>>()?;
-        let columns = columns
-            .iter()
-            .map(|column| &column.get().0)
-            .collect::<Vec<_>>();
+    ) -> PyResult<(Bound<'py, PyDict>, Option<String>)> {
+        let (py, positions) = (columns.py(), positions(&self.0, &indices)?);
+        let columns = (columns.iter())
+            .map(|column| Ok(column.cast_into::<Column>()?))
+            .collect::<PyResult<Vec<_>>>()?;
+        let columns: Vec<_> = columns.iter().map(|column| &column.get().0).collect();
         let batch = py
-            .detach(|| core::collate(&recipe.recipe, &columns, &view.0, &positions, seed))
-            .map_err(|error| raise_in(slf, error))?;
+            .detach(|| core::collate(&recipe.recipe, &columns, &self.0, &positions, seed))
+            .map_err(raise)?;
 
-        if let Some(place) = batch.without_target {
-            slf.call_method1("warn_without_target", place)?;
-        }
         let result = recipe.new_batch.bind(py).call0()?.cast_into::<PyDict>()?;
         for (key, value) in recipe.keys.iter().zip(batch.values) {
             let value = match (value, &recipe.wrap) {
@@ -109,21 +102,20 @@ impl View {
             };
             result.set_item(key, value)?;
         }
-        Ok(result)
+        Ok((result, batch.without_target))
     }
 
     fn export<'py>(
-        slf: &Bound<'py, Self>,
+        &self,
         column: &Column,
         spec: Any,
-        indices: Any,
+        indices: Any<'py>,
     ) -> PyResult<(Any<'py>, Integers<'py>, Integers<'py>, Integers<'py>)> {
-        let (py, view) = (slf.py(), slf.get());
+        let (py, positions) = (indices.py(), positions(&self.0, &indices)?);
         let (features, separator, dtype): (Vec<usize>, _, _) = depythonize(&spec)?;
-        let (column, positions) = (&column.0, positions(slf, &indices)?);
         let lists = py
-            .detach(|| core::export(column, &features, separator, dtype, &view.0, &positions))
-            .map_err(|error| raise_in(slf, error))?;
+            .detach(|| core::export(&column.0, &features, separator, dtype, &self.0, &positions))
+            .map_err(raise)?;
         Ok((
             to_numpy(py, lists.values)?,
             lists.offsets.into_pyarray(py),
@@ -132,15 +124,33 @@ impl View {
         ))
     }
 
-    fn list_lengths<'py>(
-        slf: &Bound<'py, Self>,
+    /// Keeps the GIL, since making the Python numbers is nearly all of the work.
+    fn numbers<'py>(
+        &self,
+        py: Python<'py>,
+        column: &Column,
+        floats: bool,
+        position: usize,
+    ) -> PyResult<Bound<'py, PyList>> {
+        let dtype = if floats { DType::Float64 } else { DType::Int64 };
+        let separator = Separator::default();
+        let row = core::export(&column.0, &[], separator, dtype, &self.0, &[position]);
+        let values = row.map_err(raise)?.values;
+        if floats {
+            PyList::new(py, values.elements::<f64>())
+        } else {
+            PyList::new(py, values.elements::<i64>())
+        }
+    }
+
+    fn lengths<'py>(
+        &self,
+        py: Python<'py>,
         column: &Column,
         depth: usize,
         allow_nulls: bool,
     ) -> PyResult<Integers<'py>> {
-        let (py, view) = (slf.py(), slf.get());
-        let column = &column.0;
-        let lengths = py.detach(|| core::lengths(column, &view.0, depth, allow_nulls));
-        Ok((lengths.map_err(|error| raise_in(slf, error))?).into_pyarray(py))
+        let lengths = py.detach(|| core::lengths(&column.0, &self.0, depth, allow_nulls));
+        Ok(lengths.map_err(raise)?.into_pyarray(py))
     }
 }

@@ -1,24 +1,24 @@
 //! Cuts a sequence of rows into batches.
 
+use crate::recipe::Padding;
 use crate::{Fault, Result};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
     pub rows: Option<usize>,
     pub tokens: Option<usize>,
-    /// Widths are rounded up to a multiple of this.
-    pub multiple: usize,
-    /// Whether rows are joined end to end, and not padded to the longest.
-    pub summed: bool,
+    /// How the batches will be padded, which decides what they count against `tokens`.
+    pub padding: Padding,
 }
 
 /// Makes each batch as long as `budget` allows, and returns their bounds within `order`.
 pub fn cut_batches(lengths: &[i64], order: &[i64], budget: Budget) -> Result<Vec<i64>> {
     let limit = budget.tokens.unwrap_or(usize::MAX);
     let most_rows = budget.rows.unwrap_or(usize::MAX);
+    let padding = budget.padding;
     let cost = |rows: usize, width: usize| {
-        let width = (width.checked_next_multiple_of(budget.multiple)).unwrap_or(usize::MAX);
-        width.saturating_mul(if budget.summed { 1 } else { rows })
+        let lines = if padding.joined { 1 } else { rows };
+        padding.rounded(width).saturating_mul(lines)
     };
     let mut bounds = vec![0];
     let (mut rows, mut width) = (0, 0usize);
@@ -29,18 +29,16 @@ pub fn cut_batches(lengths: &[i64], order: &[i64], budget: Budget) -> Result<Vec
             len: lengths.len(),
         };
         let len = *lengths.get(row).ok_or(out_of_range)? as usize;
-        if cost(1, len) > limit {
-            let len = cost(1, len);
+        let alone = padding.line_width(len);
+        if cost(1, alone) > limit {
+            let len = cost(1, alone);
             return Err(Fault::OverBudget { len, limit }.at(row));
         }
         rows += 1;
-        width = match budget.summed {
-            true => width.saturating_add(len),
-            false => width.max(len),
-        };
+        width = padding.widened(width, len);
         if rows > most_rows || cost(rows, width) > limit {
             bounds.push(position as i64);
-            (rows, width) = (1, len);
+            (rows, width) = (1, alone);
         }
     }
     bounds.extend((rows > 0).then_some(order.len() as i64));
@@ -51,13 +49,16 @@ pub fn cut_batches(lengths: &[i64], order: &[i64], budget: Budget) -> Result<Vec
 mod tests {
     use super::*;
 
-    fn cut(lengths: &[i64], tokens: usize, multiple: usize, summed: bool) -> Result<Vec<i64>> {
+    fn cut(lengths: &[i64], tokens: usize, multiple: usize, joined: bool) -> Result<Vec<i64>> {
         let order: Vec<_> = (0..lengths.len() as i64).collect();
         let budget = Budget {
             rows: Some(5),
             tokens: Some(tokens),
-            multiple,
-            summed,
+            padding: Padding {
+                multiple: Some(multiple),
+                joined,
+                ..Padding::default()
+            },
         };
         cut_batches(lengths, &order, budget)
     }

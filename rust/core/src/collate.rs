@@ -10,8 +10,8 @@ use crate::{Column, Fault, Recipe, Result, Tensor, View};
 pub struct Batch {
     /// One for each output of each group, in order.
     pub values: Vec<Value>,
-    /// A column, and a source row in it that truncation left without a target.
-    pub without_target: Option<(String, usize)>,
+    /// A column in which truncation left a row without a target.
+    pub without_target: Option<String>,
 }
 
 pub enum Value {
@@ -54,9 +54,9 @@ pub fn collate(
                 continue;
             };
             if let Content::Labels(_) | Content::NextTokens { .. } = output.content
-                && let Some(row) = placed.row_without_target(&plan)
+                && placed.cuts_all_targets(&plan)
             {
-                without_target = Some((plan.column.to_owned(), row));
+                without_target = Some(plan.column.to_owned());
             }
             plans.push(plan);
         }

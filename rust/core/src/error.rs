@@ -48,15 +48,14 @@ pub enum Fault {
          give its document lengths in a seq_lengths column"
     )]
     HiddenDocuments,
-    #[error(
-        "a document of {len} tokens does not fit a pack of {limit}; \
-         overflow=\"split\", \"truncate\" or \"drop\" allows it"
-    )]
+    #[error("a document of {len} tokens does not fit a pack of {limit}")]
     Overflow { len: usize, limit: usize },
     #[error("more than 2**32 documents cannot be packed at once; shard the dataset first")]
     TooManyDocuments,
     #[error("{len} tokens alone exceed max_tokens={limit}; raise it, or truncate the rows")]
     OverBudget { len: usize, limit: usize },
+    #[error("PADWISE_NUM_THREADS must be a positive whole number, not {0:?}")]
+    ThreadCount(String),
 }
 
 /// A [`Fault`] and where it is. Boxed, to keep `Result`s small in the loops over rows.
@@ -80,15 +79,8 @@ impl Error {
         self.0.row
     }
 
-    /// The message, with the row in the caller's own words.
-    pub fn message(&self, row: Option<String>) -> String {
-        let fault = self.fault();
-        match (&self.0.column, row) {
-            (Some(column), Some(row)) => format!("column '{column}', {row}: {fault}"),
-            (Some(column), None) => format!("column '{column}': {fault}"),
-            (None, Some(row)) => format!("{row}: {fault}"),
-            (None, None) => fault.to_string(),
-        }
+    pub fn column(&self) -> Option<&str> {
+        self.0.column.as_deref()
     }
 
     /// Names the column, unless the error has one already.
@@ -121,7 +113,13 @@ impl From<Fault> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message(self.row().map(|row| format!("row {row}"))))
+        let fault = self.fault();
+        match (self.column(), self.row()) {
+            (Some(column), Some(row)) => write!(f, "column '{column}', row {row}: {fault}"),
+            (Some(column), None) => write!(f, "column '{column}': {fault}"),
+            (None, Some(row)) => write!(f, "row {row}: {fault}"),
+            (None, None) => write!(f, "{fault}"),
+        }
     }
 }
 

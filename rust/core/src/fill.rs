@@ -4,7 +4,7 @@ use bytemuck::cast_slice_mut;
 use multiversion::multiversion;
 
 use crate::number::{Element, with_element};
-use crate::plan::{Plan, Source, Span};
+use crate::plan::{Origin, Plan, Span};
 use crate::prefetch::{CACHE_LINE, prefetch};
 use crate::second_thread::share;
 use crate::values::{Values, with_numbers};
@@ -19,10 +19,10 @@ const TOUCHED_SPANS: usize = 64;
 /// Batches from this size on are shared with the second thread.
 const SHARED_BYTES: usize = 1 << 20;
 /// How much of such a batch a thread takes at a time.
-const PART_BYTES: usize = 128 << 10;
+const TASK_BYTES: usize = 128 << 10;
 
 /// A stretch of one output, which starts at element `start`, and the spans in it.
-struct Part<'a> {
+struct Task<'a> {
     plan: &'a Plan<'a>,
     spans: &'a [Span<'a>],
     start: usize,
@@ -37,33 +37,33 @@ pub(crate) fn fill(plans: &[Plan]) -> Result<Vec<Tensor>> {
         tensors.push(Tensor::new(plan)?);
     }
     tensors.reverse();
-    let mut wholes = plans.iter().zip(&mut tensors).map(|(plan, tensor)| Part {
+    let mut wholes = plans.iter().zip(&mut tensors).map(|(plan, tensor)| Task {
         plan,
         spans: &plan.spans,
         start: 0,
         out: tensor.elements_mut(),
     });
     if plans.iter().map(Plan::bytes).sum::<usize>() < SHARED_BYTES {
-        wholes.try_for_each(Part::write)?;
+        wholes.try_for_each(Task::write)?;
     } else {
-        share(wholes.flat_map(Part::split).collect(), Part::write)?;
+        share(wholes.flat_map(Task::split).collect(), Task::write)?;
     }
     Ok(tensors)
 }
 
-impl<'a> Part<'a> {
-    /// Cuts between spans, about every `PART_BYTES`.
+impl<'a> Task<'a> {
+    /// Cuts between spans, about every `TASK_BYTES`.
     fn split(mut self) -> Vec<Self> {
-        let (size, mut parts) = (self.plan.dtype.size(), Vec::new());
+        let (size, mut tasks) = (self.plan.dtype.size(), Vec::new());
         loop {
-            let count = (self.spans).partition_point(|it| it.at < self.start + PART_BYTES / size);
+            let count = (self.spans).partition_point(|it| it.at < self.start + TASK_BYTES / size);
             let Some(next) = self.spans.get(count) else {
-                parts.push(self);
-                return parts;
+                tasks.push(self);
+                return tasks;
             };
             let (out, rest) = self.out.split_at_mut((next.at - self.start) * size);
             let (spans, later) = self.spans.split_at(count);
-            parts.push(Self { spans, out, ..self });
+            tasks.push(Self { spans, out, ..self });
             (self.spans, self.start, self.out) = (later, next.at, rest);
         }
     }
@@ -111,16 +111,16 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
         write_padding(&mut out[written..at]);
         written = at + span.len;
         let target = &mut out[at..written];
-        let fits = match span.source {
-            Source::Stored(values, first) => {
+        let fits = match span.origin {
+            Origin::Stored(values, first) => {
                 with_numbers!(values, first..first + span.len, numbers => convert(numbers, target))
             }
-            Source::Constant(value) => {
+            Origin::Constant(value) => {
                 let (value, fits) = T::exactly(value);
                 target.fill(value);
                 fits
             }
-            Source::Count(first) => {
+            Origin::Count(first) => {
                 let count = (0..span.len as i64).map(|step| first.wrapping_add(step));
                 convert(count.map(Number::Signed), target)
             }
@@ -147,7 +147,7 @@ fn convert<T: Element>(numbers: impl Iterator<Item = Number>, target: &mut [T]) 
 
 #[cold]
 fn misfit<T: Element>(plan: &Plan, span: &Span) -> Error {
-    let mut values = (0..span.len).map(|index| span.source.get(index));
+    let mut values = (0..span.len).map(|index| span.origin.get(index));
     let value = values.find(|&it| !T::exactly(it).1).unwrap_or(plan.pad);
     let dtype = plan.dtype;
     Fault::DoesNotFit { value, dtype }.at(span.row)
@@ -155,7 +155,7 @@ fn misfit<T: Element>(plan: &Plan, span: &Span) -> Error {
 
 #[inline(always)]
 fn prefetch_span(span: &Span, most: usize) {
-    if let Source::Stored(values, start) = span.source {
+    if let Origin::Stored(values, start) = span.origin {
         let bytes = values.bytes(start..start + span.len);
         let bytes = &bytes[..bytes.len().min(most)];
         for line in bytes.chunks(CACHE_LINE) {

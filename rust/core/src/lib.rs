@@ -30,6 +30,7 @@ mod second_thread;
 mod tensor;
 mod values;
 mod view;
+mod width;
 
 pub use batching::{Budget, cut_batches};
 pub use collate::{Batch, Value, collate};

@@ -36,9 +36,9 @@ pub struct Group {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Input {
-    /// Each block adds one line for every row of the batch, made of its parts end to end.
-    /// Most inputs are one block of one part.
-    pub blocks: Vec<Vec<Part>>,
+    /// Each block adds one line for every row of the batch, made of its segments end to end.
+    /// Most inputs are one block of one segment.
+    pub blocks: Vec<Vec<Segment>>,
     /// The sizes of the innermost levels that belong to one token.
     #[serde(default)]
     pub features: Vec<usize>,
@@ -48,7 +48,7 @@ pub struct Input {
 
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Part {
+pub struct Segment {
     pub column: usize,
     /// Stands in for each of the column's values.
     pub constant: Option<i64>,

@@ -3,13 +3,14 @@
 //! The caller never waits for it to start, so a busy machine costs nothing. That, and working
 //! after a fork, is what a thread pool such as rayon's would not give.
 
+use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::Result;
+use crate::{Fault, Result};
 
 /// Is told whether it runs on the second thread.
 type Work<'a> = &'a (dyn Fn(bool) + Sync);
@@ -26,7 +27,7 @@ static OFFERED: AtomicBool = AtomicBool::new(false);
 struct Helper {
     /// A forked child inherits this struct but not the thread.
     process: u32,
-    /// `None` where there is one core, or no thread could be started.
+    /// `None` where one thread is allowed, or no other could be started.
     thread: Option<Thread>,
     /// The thread keeps this locked for as long as it runs the work.
     offer: Arc<Mutex<Option<Work<'static>>>>,
@@ -49,23 +50,33 @@ pub(crate) fn share<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Syn
             }
             *lock(&left) -= 1;
         }
-    });
+    })?;
     assert_eq!(*lock(&left), 0, "the second thread panicked");
     let first = lock(&errors).drain(..).min_by_key(|(index, _)| *index);
     first.map_or(Ok(()), |(_, error)| Err(error))
 }
 
 /// Runs `work` here, and on the second thread too if that gets to it in time.
-fn with_help(work: Work) {
-    let Ok(mut helper) = HELPER.try_lock() else {
-        return work(false);
+fn with_help(work: Work) -> Result<()> {
+    let mut helper = match HELPER.try_lock() {
+        Ok(helper) => helper,
+        // An earlier caller panicked in its own share, which left the thread as it was.
+        Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+        Err(TryLockError::WouldBlock) => {
+            work(false);
+            return Ok(());
+        }
     };
     let process = std::process::id();
     // The parent's thread may have held its lock, so what was inherited is not even dropped.
     std::mem::forget(helper.take_if(|helper| helper.process != process));
-    let Helper { thread, offer, .. } = helper.get_or_insert_with(|| Helper::start(process));
+    let Helper { thread, offer, .. } = match &mut *helper {
+        Some(helper) => helper,
+        none => none.insert(Helper::start(process)?),
+    };
     let Some(thread) = thread else {
-        return work(false);
+        work(false);
+        return Ok(());
     };
     let _withdraw = Withdraw(offer);
     #[allow(unsafe_code)]
@@ -77,6 +88,7 @@ fn with_help(work: Work) {
     OFFERED.store(true, Relaxed);
     thread.unpark();
     work(false);
+    Ok(())
 }
 
 struct Withdraw<'a>(&'a Mutex<Option<Work<'static>>>);
@@ -95,7 +107,7 @@ impl Drop for Withdraw<'_> {
 }
 
 impl Helper {
-    fn start(process: u32) -> Self {
+    fn start(process: u32) -> Result<Self> {
         let offer = Arc::new(Mutex::new(None::<Work>));
         let offers = Arc::clone(&offer);
         let serve = move || {
@@ -108,15 +120,28 @@ impl Helper {
                 }
             }
         };
-        let has_cores = thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+        let is_wanted = allowed_threads()? > 1;
         let builder = thread::Builder::new().name("padwise-fill".to_owned());
-        let handle = has_cores.then(|| builder.spawn(serve).ok()).flatten();
-        Self {
+        let handle = is_wanted.then(|| builder.spawn(serve).ok()).flatten();
+        Ok(Self {
             process,
             thread: handle.map(|handle| handle.thread().clone()),
             offer,
-        }
+        })
     }
+}
+
+/// `PADWISE_NUM_THREADS`, else the cores, capped by `OMP_NUM_THREADS` as `torchrun` sets it.
+fn allowed_threads() -> Result<usize> {
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let count = |text: &str| text.trim().parse().ok().map(NonZeroUsize::get);
+    if let Some(own) = variable("PADWISE_NUM_THREADS") {
+        return count(&own).ok_or_else(|| Fault::ThreadCount(own).into());
+    }
+    let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    // OpenMP takes a list, with one number for each level of nesting.
+    let cap = variable("OMP_NUM_THREADS").and_then(|list| count(list.split(',').next()?));
+    Ok(cores.min(cap.unwrap_or(cores)))
 }
 
 fn wait_for_offer() {
@@ -137,7 +162,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Fault;
 
     #[test]
     fn concurrent_callers_each_get_all_items_done_once() {
@@ -173,5 +197,27 @@ mod tests {
         let work = |item| if item == 400 { panic!() } else { Ok(()) };
         let call = || share((0..500).collect(), work);
         assert!(catch_unwind(call).is_err());
+    }
+
+    #[test]
+    fn the_thread_goes_on_after_a_panic_in_the_caller() {
+        if allowed_threads() == Ok(1) {
+            return;
+        }
+        // Other tests may hold the thread for a while, so both steps are tried until they get it.
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while !HELPER.is_poisoned() {
+            let call = || with_help(&|is_second| assert!(is_second));
+            assert!(catch_unwind(call).is_err());
+        }
+        let helped = AtomicBool::new(false);
+        while !helped.load(Relaxed) {
+            assert!(Instant::now() < deadline, "the second thread never came");
+            let work = |is_second| {
+                helped.fetch_or(is_second, Relaxed);
+                thread::sleep(Duration::from_millis(1));
+            };
+            with_help(&work).unwrap();
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The documents of a packed batch.
 
-use super::{Grid, Lines, Runs, Source, Span};
+use super::{Grid, Lines, Origin, Ranges, Span};
 use crate::{Fault, Result};
 
 /// Spans that tile the whole grid. The padding of a line is a document of its own.
@@ -10,7 +10,7 @@ impl<'a> Documents<'a> {
     /// One document for each line, before placing.
     pub fn whole(lines: &Lines) -> Vec<Span<'a>> {
         let spans = lines.lines.iter().enumerate().map(|(index, line)| Span {
-            source: Source::Count(0),
+            origin: Origin::Count(0),
             at: 0,
             len: line.len,
             line: index,
@@ -31,12 +31,12 @@ impl<'a> Documents<'a> {
         for list in &lengths.spans {
             let at = &mut filled[list.line];
             for index in 0..list.len {
-                let len = (list.source.get(index).integer())
+                let len = (list.origin.get(index).integer())
                     .and_then(|len| usize::try_from(len).ok())
                     .filter(|&len| len <= lines.lines[list.line].len - *at)
                     .ok_or_else(|| wrong(list.line))?;
                 spans.push(Span {
-                    source: Source::Count(0),
+                    origin: Origin::Count(0),
                     at: *at,
                     len,
                     ..*list
@@ -51,7 +51,7 @@ impl<'a> Documents<'a> {
     }
 
     /// Places `documents` on `grid`, which pads on the right. `real` must cover them.
-    pub fn place(mut documents: Vec<Span<'a>>, grid: &Grid, real: &Runs) -> Result<Self> {
+    pub fn place(mut documents: Vec<Span<'a>>, grid: &Grid, real: &Ranges) -> Result<Self> {
         grid.place(&mut documents, 1)?;
         let mut tiles = Vec::with_capacity(documents.len() + grid.places.len());
         let mut end = 0;
@@ -76,7 +76,7 @@ impl<'a> Documents<'a> {
                 while starts.next_if(|&at| at <= span.at + index).is_some() {
                     before = None;
                 }
-                let position = span.source.get(index).integer();
+                let position = span.origin.get(index).integer();
                 if position <= before {
                     return Err(Fault::HiddenDocuments.at(span.row));
                 }
@@ -87,17 +87,17 @@ impl<'a> Documents<'a> {
     }
 
     /// Every position but each document's first.
-    pub fn continuations(&self) -> Runs {
+    pub fn continuations(&self) -> Ranges {
         (self.0.iter().map(|span| span.at + 1..span.range().end)).collect()
     }
 
     pub fn positions(&self, start: i64) -> Vec<Span<'a>> {
-        (self.0.iter().map(|span| span.with(Source::Count(start)))).collect()
+        (self.0.iter().map(|span| span.with(Origin::Count(start)))).collect()
     }
 
     pub fn indices(&self) -> Vec<Span<'a>> {
         let numbered = self.0.iter().enumerate();
-        (numbered.map(|(index, span)| span.with(Source::integer(index)))).collect()
+        (numbered.map(|(index, span)| span.with(Origin::integer(index)))).collect()
     }
 
     /// Where each document ends, leaving room for a leading 0.
@@ -105,7 +105,7 @@ impl<'a> Documents<'a> {
         let ends = self.0.iter().enumerate().map(|(index, span)| Span {
             at: index + 1,
             len: 1,
-            ..span.with(Source::integer(span.range().end))
+            ..span.with(Origin::integer(span.range().end))
         });
         ends.collect()
     }
@@ -120,7 +120,7 @@ fn pad(tiles: &mut Vec<Span>, mut at: usize, end: usize, width: usize) {
     while at < end {
         let len = (end - at).min(width - at % width);
         tiles.push(Span {
-            source: Source::Count(0),
+            origin: Origin::Count(0),
             at,
             len,
             line: at / width,

@@ -9,18 +9,17 @@ pub(crate) struct Grid {
     pub shape: Vec<usize>,
     pub width: usize,
     /// One for each line.
-    pub places: Vec<Place>,
+    pub places: Vec<Placement>,
     max_bytes: usize,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct Placement {
     pub at: usize,
     /// How many tokens truncation takes from the start of the line.
     pub skip: usize,
     pub len: usize,
     pub truncated: bool,
-    pub row: usize,
 }
 
 impl Grid {
@@ -28,15 +27,13 @@ impl Grid {
     pub fn new(lines: &Lines, padding: Option<&Padding>, max_bytes: usize) -> Result<Self> {
         let rules = padding.copied().unwrap_or_default();
         let mut places = truncate(lines, &rules)?;
-        let lens = places.iter().map(|place| place.len);
-        let needed = match rules.max_length {
-            _ if padding.is_none() => common_length(lines)?,
-            _ if rules.joined => lens.fold(0, usize::saturating_add),
-            Some(max_length) if rules.to_max_length => max_length,
-            _ => lens.max().unwrap_or(0),
+        let width = match padding {
+            Some(padding) => padding.width(lines.lines.iter().map(|line| line.len)),
+            None => common_length(lines)?,
         };
-        let width = (needed.checked_next_multiple_of(rules.multiple.unwrap_or(1)))
-            .ok_or(Fault::TooLarge(max_bytes))?;
+        if width == usize::MAX {
+            return Err(Fault::TooLarge(max_bytes).into());
+        }
 
         let mut shape = Vec::with_capacity(lines.outer.len() + 1);
         shape.extend_from_slice(if rules.joined { &[1] } else { &lines.outer });
@@ -85,7 +82,7 @@ impl Grid {
     }
 }
 
-fn truncate(lines: &Lines, rules: &Padding) -> Result<Vec<Place>> {
+fn truncate(lines: &Lines, rules: &Padding) -> Result<Vec<Placement>> {
     let limit = rules.max_length.unwrap_or(usize::MAX);
     if rules.truncation.is_none()
         && let Some(line) = lines.lines.iter().find(|line| line.len > limit)
@@ -95,13 +92,12 @@ fn truncate(lines: &Lines, rules: &Padding) -> Result<Vec<Place>> {
     }
     let from_left = rules.truncation == Some(Side::Left);
     let places = lines.lines.iter().map(|line| {
-        let len = line.len.min(limit);
-        Place {
+        let len = rules.kept(line.len);
+        Placement {
             at: 0,
             skip: if from_left { line.len - len } else { 0 },
             len,
             truncated: len < line.len,
-            row: line.row,
         }
     });
     Ok(places.collect())

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use super::{Documents, Grid, Lines, Nulls, Plan, Reader, Runs, Source, Span};
+use super::{Documents, Grid, Lines, Nulls, Origin, Plan, Ranges, Reader, Span};
 use crate::recipe::{Boundaries, Content, Group, Masking, Output, Separator};
 use crate::{Column, DType, Number, Result};
 
@@ -13,7 +13,7 @@ pub(crate) struct Placed<'a> {
     grid: Grid,
     documents: Option<Documents<'a>>,
     /// Plain padding never needs this, and finding it can mean reading a stored mask.
-    real: OnceCell<Runs>,
+    real: OnceCell<Ranges>,
 }
 
 impl<'a> Placed<'a> {
@@ -124,25 +124,25 @@ impl<'a> Placed<'a> {
         self.documents.as_ref().map_or(0, Documents::longest)
     }
 
-    /// The first row that was truncated and has only padding in `labels`.
-    pub fn row_without_target(&self, labels: &Plan) -> Option<usize> {
+    /// Whether a line that was truncated has only padding in `labels`.
+    pub fn cuts_all_targets(&self, labels: &Plan) -> bool {
         let places = &self.grid.places;
         let mut truncated = places.iter().filter(|place| place.truncated).peekable();
-        truncated.peek()?;
-        let targets = Runs::matching(&labels.spans, labels.pad.integer()?, false);
+        let (Some(_), Some(pad)) = (truncated.peek(), labels.pad.integer()) else {
+            return false;
+        };
+        let targets = Ranges::matching(&labels.spans, pad, false);
         let stride = super::product(&labels.shape[self.grid.shape.len()..]);
-        truncated
-            .find(|place| !targets.overlaps(place.at * stride..(place.at + place.len) * stride))
-            .map(|place| place.row)
+        truncated.any(|place| !targets.overlaps(place.at * stride..(place.at + place.len) * stride))
     }
 
     /// The tokens that `masking` may choose. Words do not reach across these spans.
     pub fn maskable(&self, masking: &Masking) -> Vec<Span<'a>> {
         let mut spans = self.real().keep(&self.inputs[0].spans);
         // What is not stored is a separator.
-        spans.retain(|span| matches!(span.source, Source::Stored(..)));
+        spans.retain(|span| matches!(span.origin, Origin::Stored(..)));
         match masking.special_input {
-            Some(input) => Runs::matching(&self.inputs[input].spans, 0, true).keep(&spans),
+            Some(input) => Ranges::matching(&self.inputs[input].spans, 0, true).keep(&spans),
             None => spans,
         }
     }
@@ -160,7 +160,7 @@ impl<'a> Placed<'a> {
     fn tokens(&self, input: usize) -> Vec<Span<'a>> {
         let lines = &self.inputs[input];
         let ones = lines.spans.iter();
-        let ones = ones.map(|span| span.with(Source::Constant(Number::ONE)));
+        let ones = ones.map(|span| span.with(Origin::Constant(Number::ONE)));
         let stride = lines.stride();
         if stride == 1 {
             return ones.collect();
@@ -189,23 +189,23 @@ impl<'a> Placed<'a> {
             return lines.spans.clone();
         }
         let in_values = |span: &Span| span.at * lines.stride()..span.range().end * lines.stride();
-        let tokens: Runs = self.tokens(0).iter().map(in_values).collect();
+        let tokens: Ranges = self.tokens(0).iter().map(in_values).collect();
         tokens.keep(&lines.spans)
     }
 
     /// The tokens that are attended to.
-    fn real(&self) -> &Runs {
+    fn real(&self) -> &Ranges {
         self.real.get_or_init(|| {
             let tokens = self.tokens(0);
             match self.group.stored_mask {
-                Some(mask) => runs(&self.non_zero(mask).keep(&tokens)),
-                None => runs(&tokens),
+                Some(mask) => covered(&self.non_zero(mask).keep(&tokens)),
+                None => covered(&tokens),
             }
         })
     }
 
-    fn non_zero(&self, input: usize) -> Runs {
-        Runs::matching(&self.inputs[input].spans, 0, false)
+    fn non_zero(&self, input: usize) -> Ranges {
+        Ranges::matching(&self.inputs[input].spans, 0, false)
     }
 
     fn positions(&self, start: i64) -> Vec<Span<'a>> {
@@ -215,15 +215,15 @@ impl<'a> Placed<'a> {
             if span.line != line {
                 (line, next) = (span.line, start);
             }
-            span.source = Source::Count(next);
+            span.origin = Origin::Count(next);
             next = next.saturating_add(span.len as i64);
         }
         spans
     }
 
     fn next_tokens(&self, input: usize, gates: &[usize]) -> Vec<Span<'a>> {
-        let predictable: Runs = (self.real().iter())
-            .map(|run| run.start + usize::from(run.start % self.grid.width != 0)..run.end)
+        let predictable: Ranges = (self.real().iter())
+            .map(|range| range.start + usize::from(range.start % self.grid.width != 0)..range.end)
             .collect();
         let mut spans = predictable.keep(&self.inputs[input].spans);
         if let Some(documents) = &self.documents {
@@ -236,6 +236,6 @@ impl<'a> Placed<'a> {
     }
 }
 
-fn runs(spans: &[Span]) -> Runs {
+fn covered(spans: &[Span]) -> Ranges {
     spans.iter().map(Span::range).collect()
 }

@@ -1,6 +1,6 @@
 //! The innermost lists of a batch, before any padding.
 
-use super::{Source, Span, product};
+use super::{Origin, Span, product};
 use crate::{Fault, Number, Result};
 
 #[derive(Debug, Clone, Copy)]
@@ -58,7 +58,7 @@ impl Lines<'_> {
 
     pub fn replace_values(&mut self, constant: i64) {
         for span in &mut self.spans {
-            span.source = Source::Constant(Number::Signed(constant));
+            span.origin = Origin::Constant(Number::Signed(constant));
         }
     }
 

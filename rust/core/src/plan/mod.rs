@@ -8,8 +8,8 @@ mod documents;
 mod grid;
 mod group;
 mod lines;
+mod ranges;
 mod read;
-mod runs;
 
 use std::ops::Range;
 
@@ -17,8 +17,8 @@ pub(crate) use documents::Documents;
 pub(crate) use grid::Grid;
 pub(crate) use group::Placed;
 pub(crate) use lines::Lines;
+pub(crate) use ranges::Ranges;
 pub(crate) use read::{Nulls, Reader};
-pub(crate) use runs::Runs;
 
 use crate::values::Values;
 use crate::{DType, Number};
@@ -44,7 +44,7 @@ impl Plan<'_> {
 /// `len` consecutive values of an output.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Span<'a> {
-    pub source: Source<'a>,
+    pub origin: Origin<'a>,
     /// Counted from the start of its line until a [`Grid`] places it, then of the output.
     pub at: usize,
     pub len: usize,
@@ -54,7 +54,7 @@ pub(crate) struct Span<'a> {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Source<'a> {
+pub(crate) enum Origin<'a> {
     /// Stored values, from this index on.
     Stored(&'a Values, usize),
     Constant(Number),
@@ -74,7 +74,7 @@ impl<'a> Span<'a> {
         let at = self.at.max(range.start);
         let end = (self.at + self.len).min(range.end);
         (at < end).then(|| Self {
-            source: self.source.skip(at - self.at),
+            origin: self.origin.skip(at - self.at),
             at,
             len: end - at,
             ..*self
@@ -82,12 +82,12 @@ impl<'a> Span<'a> {
     }
 
     #[inline]
-    pub fn with(&self, source: Source<'a>) -> Self {
-        Self { source, ..*self }
+    pub fn with(&self, origin: Origin<'a>) -> Self {
+        Self { origin, ..*self }
     }
 }
 
-impl Source<'_> {
+impl Origin<'_> {
     #[inline]
     fn skip(self, count: usize) -> Self {
         match self {

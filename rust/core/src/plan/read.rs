@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::lines::{Line, Lines};
-use super::{Source, Span, product};
-use crate::recipe::{Input, Part, Separator};
+use super::{Origin, Span, product};
+use crate::recipe::{Input, Segment, Separator};
 use crate::view::{Location, Packs, Selection};
 use crate::{Column, Error, Fault, Number, Result};
 
@@ -32,14 +32,15 @@ pub(crate) struct Reader<'s> {
 
 impl Reader<'_> {
     pub fn input<'a>(&self, input: &'a Input, columns: &[&'a Column]) -> Result<Lines<'a>> {
-        let part = |part: &Part| {
-            let mut lines = self.column(columns[part.column], &input.features, input.separator)?;
-            if let Some(constant) = part.constant {
+        let segment = |segment: &Segment| {
+            let column = columns[segment.column];
+            let mut lines = self.column(column, &input.features, input.separator)?;
+            if let Some(constant) = segment.constant {
                 lines.replace_values(constant);
             }
             Ok(lines)
         };
-        let block = |parts: &Vec<Part>| combine(parts.iter().map(part), Lines::join);
+        let block = |segments: &Vec<Segment>| combine(segments.iter().map(segment), Lines::join);
         combine(input.blocks.iter().map(block), Lines::stack)
     }
 
@@ -204,7 +205,7 @@ impl<'a> Walk<'_, 'a> {
                 if start < end && end > stored.len() {
                     self.separator(place, stored.end - 1, filled + end - start - 1, separator);
                 }
-                let piece = self.span(Source::Count(0), filled, end - start, place);
+                let piece = self.span(Origin::Count(0), filled, end - start, place);
                 self.out.pieces.push(piece);
                 filled += end - start;
             }
@@ -230,7 +231,7 @@ impl<'a> Walk<'_, 'a> {
             }
         };
         let at = at.saturating_mul(self.stride);
-        let span = self.span(Source::Constant(value), at, self.stride, place);
+        let span = self.span(Origin::Constant(value), at, self.stride, place);
         self.out.spans.push(span);
     }
 
@@ -310,21 +311,21 @@ impl<'a> Walk<'_, 'a> {
         // Features that are stored as lists arrive token by token, but mostly lie end to end.
         if at > 0
             && let Some(last) = self.out.spans.last_mut()
-            && let Source::Stored(_, start) = last.source
+            && let Origin::Stored(_, start) = last.origin
             && (last.line, last.row) == (self.out.lines.len(), place.row)
             && (last.at + last.len, start + last.len) == (at, range.start)
         {
             last.len += range.len();
             return;
         }
-        let span = self.span(Source::Stored(values, range.start), at, range.len(), place);
+        let span = self.span(Origin::Stored(values, range.start), at, range.len(), place);
         self.out.spans.push(span);
     }
 
     #[inline(always)]
-    fn span(&self, source: Source<'a>, at: usize, len: usize, place: &Location) -> Span<'a> {
+    fn span(&self, origin: Origin<'a>, at: usize, len: usize, place: &Location) -> Span<'a> {
         Span {
-            source,
+            origin,
             at,
             len,
             line: self.out.lines.len(),

@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
 use padwise_core::recipe::{
-    Boundaries, Content, Documents, Group, Input, Output, Padding, Part, Separator, Side,
+    Boundaries, Content, Documents, Group, Input, Output, Padding, Segment, Separator, Side,
 };
 use padwise_core::{Column, DType, Fault, Number, Packs, Recipe, Value, View};
 
@@ -152,13 +152,13 @@ impl Case {
             let (input, gates) = (0, Vec::new());
             outputs.push(output(Content::NextTokens { input, gates }, IGNORED));
         }
-        let part = Part {
+        let segment = Segment {
             column: 0,
             constant: None,
         };
         let group = Group {
             inputs: vec![Input {
-                blocks: vec![vec![part]],
+                blocks: vec![vec![segment]],
                 features: self.features.clone(),
                 separator: Separator::Value(SEPARATOR),
             }],

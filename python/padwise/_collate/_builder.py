@@ -1,0 +1,154 @@
+"""The one way to write a recipe. `Collator` and the converted collators each bring their rules."""
+
+import importlib
+from collections.abc import Sequence
+
+from padwise import _native
+from padwise._collate import _spec
+from padwise._collate._batch import Batch
+from padwise._collate._masking import MaskedLM
+from padwise._collate._options import Options
+from padwise._collate._recipe import Assembly, Recipe
+from padwise._data._view import View
+from padwise._errors import DataError
+from padwise._schema import _columns
+from padwise._schema._columns import Column
+from padwise._schema._types import Leaf, Path
+
+
+class Builder:
+    def __init__(self, view: View, options: Options) -> None:
+        self.options, self.packs = options, view.packs
+        self.assembly = Assembly({}, {})
+        self._leaves: dict[Path, Leaf] = {}
+        self._groups: list[Group] = []
+        self._parents: set[Path] = set()
+
+    def group(self, padding: _spec.Padding | None) -> "Group":
+        """Inputs that share a grid. Without `padding`, their rows are stacked as they are."""
+        self._groups.append(Group(self, padding))
+        return self._groups[-1]
+
+    def column(self, leaf: Leaf) -> int:
+        """The number by which the core knows `leaf`."""
+        self._leaves.setdefault(leaf.path, leaf)
+        return list(self._leaves).index(leaf.path)
+
+    def entry(self, key: Path, value: Column | bool | None) -> None:
+        """Adds a key to the batch: a column of Python values, a constant, or None for an output."""
+        entries = self.assembly.entries
+        if key in entries or key in self._parents or key[:-1] in entries:
+            raise DataError(
+                f"two outputs would be named {'.'.join(key)!r}; mask_names={{...}} renames or "
+                "drops a mask, and columns=[...] leaves a column out"
+            )
+        entries[key] = value
+        self._parents.update(key[:end] for end in range(1, len(key)))
+
+    def finish(self) -> Recipe:
+        options, assembly = self.options, self.assembly
+        groups = [group.spec for group in self._groups]
+        paths = [key for group in self._groups for key in group.keys]
+        is_flat = all(len(key) == 1 for key in paths) and not assembly.shapes
+        is_final = is_flat and paths == list(assembly.entries)
+        native = _native.Recipe(
+            {"groups": groups, "pad_nulls": options.pad_nulls, "max_bytes": options.max_bytes},
+            [key[0] for key in paths] if is_final else paths,
+            Batch,
+            importlib.import_module("torch").from_numpy if options.return_tensors == "pt" else None,
+        )
+        return Recipe(native, groups, tuple(self._leaves.values()), None if is_final else assembly)
+
+
+class Group:
+    """Reading gives the number of an input, from which outputs are then made."""
+
+    def __init__(self, builder: Builder, padding: _spec.Padding | None) -> None:
+        self._builder = builder
+        self.spec: _spec.Group = {"padding": padding, "inputs": [], "outputs": []}
+        self.keys: list[Path] = []
+
+    def read(self, leaf: Leaf, features: tuple[int, ...] = ()) -> int:
+        packs = self._builder.packs
+        index = self.read_joined([[(leaf, None)]])
+        self.spec["inputs"][index]["features"] = features
+        self.spec["inputs"][index]["separator"] = packs.columns[leaf.name][1] if packs else "repeat"
+        return index
+
+    def read_joined(self, blocks: Sequence[Sequence[tuple[Leaf, int | None]]]) -> int:
+        """A line a row for each block: its columns end to end, or a constant for their values."""
+        column = self._builder.column
+        segments: list[list[_spec.Segment]] = [
+            [{"column": column(leaf), "constant": constant} for leaf, constant in block]
+            for block in blocks
+        ]
+        self.spec["inputs"].append({"blocks": segments})
+        return len(self.spec["inputs"]) - 1
+
+    def add(self, key: Path, kind: _spec.Copy, input: int, dtype: str, pad: float = 0) -> None:
+        self._output(key, {kind: input}, dtype, pad)
+
+    def add_positions(self, key: Path = (_columns.POSITION_IDS,), start: int = 0) -> None:
+        self._output(key, {"positions": start}, self._builder.options.dtype)
+
+    def _output(self, key: Path, content: object, dtype: str, pad: float = 0) -> int:
+        self._builder.entry(key, None)
+        self.keys.append(key)
+        self.spec["outputs"].append({"content": content, "dtype": dtype, "pad": pad})
+        return len(self.keys) - 1
+
+    def add_causal_labels(self, targets: int, pad: float, gates: Sequence[int] = ()) -> None:
+        content = {"next_tokens": {"input": targets, "gates": list(gates)}}
+        self._output((_columns.LABELS,), content, self._builder.options.dtype, pad)
+
+    def add_masked_labels(
+        self,
+        pad: float,
+        special_ids: list[int],
+        special_input: int | None,
+        words: _spec.Words | None,
+    ) -> None:
+        """Masks the group's first output."""
+        options = self._builder.options
+        objective, vocabulary = options.objective, options.vocabulary
+        assert isinstance(objective, MaskedLM) and vocabulary is not None  # noqa: PT018
+        self.spec["masking"] = {
+            "ids_output": 0,
+            "labels_output": self._output((_columns.LABELS,), "blank", options.dtype, pad),
+            "probability": float(objective.probability),
+            "mask_share": float(objective.mask_replace_prob),
+            "random_share": float(objective.random_replace_prob),
+            "mask_id": vocabulary.mask_id,
+            "vocabulary": vocabulary.size,
+            "special_ids": special_ids,
+            "special_input": special_input,
+            "words": words,
+        }
+
+    def add_documents(
+        self,
+        lengths: Leaf | None,
+        *,
+        flash_attn_kwargs: bool,
+        seq_idx: bool,
+        stored_positions: int | None = None,
+    ) -> None:
+        """Makes it a packed batch. Without `lengths`, each row is one document."""
+        documents: dict[str, object] = {"boundaries": "rows", "stored_positions": stored_positions}
+        if lengths and self._builder.packs:
+            documents["boundaries"] = "pieces"
+        elif lengths and lengths.is_numeric and lengths.depth == 1:
+            documents["boundaries"] = {"column": self._builder.column(lengths)}
+        elif lengths:
+            raise DataError(
+                f"column {lengths.name!r} must list the lengths of each row's documents, but it "
+                f"holds {lengths.type}; columns=[...] leaves it out"
+            )
+        self.spec["documents"] = documents
+        if flash_attn_kwargs:
+            for name in _columns.CU_SEQ_LENS:
+                self._output((name,), "document_offsets", "int32")
+            for name in _columns.MAX_LENGTHS:
+                self._output((name,), "longest_document", "int64")
+        if seq_idx:
+            self._output((_columns.SEQ_IDX,), "document_index", "int32")

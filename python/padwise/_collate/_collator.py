@@ -1,0 +1,128 @@
+"""`Collator` and `pad_batch`."""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, SupportsIndex, TypeAlias, Unpack
+
+import numpy as np
+
+from padwise import _native
+from padwise._collate import _options
+from padwise._collate._batch import Batch
+from padwise._collate._builder import Builder
+from padwise._collate._masking import MaskedLM, Seeds
+from padwise._collate._options import Keywords
+from padwise._collate._recipe import Cost, Recipe
+from padwise._collate._rules import Rules
+from padwise._data import _inputs
+from padwise._data._dataset import with_views
+from padwise._data._view import View
+from padwise._errors import RowError
+from padwise._schema import _columns
+from padwise._schema._columns import Column
+from padwise._util._pickles import Versioned
+
+Data: TypeAlias = _inputs.ArrowArray | _inputs.ArrowStream | Mapping[str, Any] | Sequence[Any] | Any
+
+#: Collators and schemas come in small numbers. These only bound a caller that makes them endlessly.
+_MAX_RECIPES = 256
+_MAX_PREPARED = 32
+_recipes: dict[object, Recipe] = {}
+
+
+class Collator(Versioned):
+    """A picklable `collate_fn` that pads Arrow data, light rows or Python rows.
+
+    Pad ids, sides and the length to truncate to come from `tokenizer` unless they are given.
+    docs/collating.md lists the options, and what each column becomes.
+    """
+
+    __module__ = "padwise"
+
+    def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:
+        self.tokenizer = tokenizer
+        self._options = _options.resolve(tokenizer, options)
+        objective = self._options.objective
+        self._seeds = Seeds(objective.seed) if isinstance(objective, MaskedLM) else None
+        # Hashes faster than the options, and unlike `id(self)` is never reused.
+        self._token = object()
+
+    def __call__(self, data: Data) -> Batch:
+        if (unpacked := _native.unpack(data)) is not None:
+            view, indices = unpacked
+            return self._run(view, indices)
+        return self._run_on(data, None)
+
+    def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
+        view = _inputs.open_batch(with_views(data), self._options.columns)
+        return self._run(view, np.arange(len(view)) if indices is None else view.positions(indices))
+
+    def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
+        native, columns, assembly = view.prepared.get(self._token) or self._prepare(view)
+        if seed is None:
+            seed = self._seeds.draw() if self._seeds else 0
+        try:
+            batch, without_target = view.native.collate(native, columns, indices, seed)
+        except RowError as error:
+            raise error.named(view.describe) from None
+        if without_target is not None:
+            # The row is left out, so that Python shows the warning once and not for every batch.
+            warnings.warn(
+                f"truncation left a row with no target in {without_target!r}, so it adds nothing "
+                "to the loss; raise max_length, or try the other truncation_side",
+                stacklevel=3,
+            )
+        if assembly is not None:
+            batch = assembly.batch(batch, view, indices)
+        return batch  # type: ignore[no-any-return]
+
+    def _prepare(self, view: View) -> tuple[Any, ...]:
+        recipe = self._recipe(view)
+        if len(view.prepared) >= _MAX_PREPARED:
+            view.prepared.clear()
+        columns = tuple(map(view.stored, recipe.leaves))
+        view.prepared[self._token] = prepared = recipe.native, columns, recipe.assembly
+        return prepared
+
+    def _recipe(self, view: View) -> Recipe:
+        """Streams and Python rows make a new view for each batch, but rarely a new schema."""
+        packing = view.packs and (view.packs.options.separator,)
+        key = self._recipe_key(view), view.schema.serialize().to_pybytes(), packing
+        if (recipe := _recipes.get(key)) is None:
+            if len(_recipes) >= _MAX_RECIPES:
+                _recipes.clear()
+            recipe = _recipes[key] = self._build(view).finish()
+        return recipe
+
+    def _cost(self, view: View) -> Cost:
+        main = self._main_column(view)
+        return self._recipe(view).cost(view, main)
+
+    # Converted collators bring their own rules through the next three.
+
+    def _build(self, view: View) -> Builder:
+        return Rules(self._options, view).build()
+
+    def _recipe_key(self, view: View) -> Hashable:
+        """What the recipe depends on, beside the schema."""
+        return self._options
+
+    def _main_column(self, view: View) -> Column:
+        return _columns.main_column(Rules(self._options, view).columns)
+
+
+def pad_batch(
+    data: Data, indices: Iterable[SupportsIndex] | None = None, **options: Unpack[Keywords]
+) -> Batch:
+    """Pads the rows `indices` of `data`, or all of them. The options are those of `Collator`.
+
+    Each call imports the chunks of `data` anew. To take many batches from one large table, wrap
+    it in a `Dataset` first.
+    """
+    is_simple = all(type(value) in (bool, int, str, type(None)) for value in options.values())
+    collator = (_cached_collator if is_simple else Collator)(**options)
+    return collator(data) if indices is None else collator._run_on(data, indices)
+
+
+_cached_collator: Callable[..., Collator] = functools.lru_cache(maxsize=32, typed=True)(Collator)

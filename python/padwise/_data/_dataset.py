@@ -1,0 +1,178 @@
+"""The map-style dataset."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, Self, SupportsIndex
+
+import pyarrow as pa
+
+from padwise import _native, _save
+from padwise._data import _inputs, _packing
+from padwise._data._packs import Overflow, PackOptions, PackReport, Strategy
+from padwise._data._rows import row_pool
+from padwise._data._view import CACHED_BATCH_BYTES, View
+from padwise._schema import _columns
+from padwise._util import Integers, _arguments
+from padwise._util._cached import cached_property
+from padwise._util._pickles import Versioned
+
+
+class Dataset(Versioned):
+    """Arrow data that a `DataLoader` fetches from without building Python rows.
+
+    Args:
+        source: A `datasets.Dataset` or `DatasetDict`, an Arrow table, a pandas or polars frame,
+            a dict of columns, a local path or glob, or a list of these to join end to end.
+        columns: The columns to read. By default, all.
+        split: The split to read, where the source has several.
+    """
+
+    __module__ = "padwise"
+    _not_pickled = ("_row_pool",)
+
+    def __init__(
+        self, source: Any, *, columns: Iterable[str] | None = None, split: str | None = None
+    ) -> None:
+        names = None if columns is None else _arguments.column_names("columns", columns)
+        self._view = _inputs.open_source(with_views(source), names, split)
+
+    @classmethod
+    def _of(cls, view: View) -> Self:
+        dataset = cls.__new__(cls)
+        dataset._view = view
+        return dataset
+
+    @cached_property
+    def _row_pool(self) -> _native.HandlePool:
+        return row_pool(self._view)
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        """One row, as Python values."""
+        return self._view.row(index)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self._view.batches(1 << 20):
+            yield from batch.to_pylist()
+
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Mapping[str, Any]]:
+        """Light rows. They act as dicts, but a `Collator` reads straight through them."""
+        return self._row_pool.handles(indices)
+
+    def __repr__(self) -> str:
+        return f"padwise.Dataset({len(self):,} rows, columns={self.column_names})"
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._view.fields)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._view.schema
+
+    @property
+    def report(self) -> PackReport:
+        """What the call of `pack` that made this dataset kept and dropped."""
+        if self._view.packs is None:
+            raise AttributeError("only a dataset that pack() made has a report")
+        return self._view.packs.report
+
+    def lengths(self, column: str | None = None) -> Integers:
+        """The length of each row's list: by default in `input_ids`, else the first token column."""
+        return self._view.lengths(_columns.named_or_main(self._view.columns, column).leaf)
+
+    def select(self, indices: Iterable[SupportsIndex]) -> Self:
+        """A view of the rows `indices`, in that order."""
+        return self._of(self._view.select(indices))
+
+    def shuffle(self, seed: int) -> Self:
+        """A view of the rows in a random order, which only `seed` and their number decide."""
+        return self._of(self._view.shuffled(_arguments.random_seed(seed)))
+
+    def shard(self, num_shards: int, index: int) -> Self:
+        """A view of one of `num_shards` contiguous parts. The first ones get the extra rows."""
+        num_shards = _arguments.integer("num_shards", num_shards, 1)
+        index = _arguments.integer("index", index, -_arguments.INT64_MAX)
+        if not 0 <= index < num_shards:
+            raise IndexError(f"shard {index} is out of range for {num_shards} shards")
+        rows, extra = divmod(len(self), num_shards)
+        start = index * rows + min(index, extra)
+        return self.select(range(start, start + rows + (index < extra)))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        strategy: Strategy = "best_fit",
+        overflow: Overflow = "error",
+        separator: int | None = None,
+        boundaries: bool | None = None,
+        drop_last: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """A view whose rows are packs of up to `length` tokens. See its `report`.
+
+        Args:
+            length: The most tokens in a pack.
+            strategy: "best_fit" keeps documents whole. "concat" joins them in order and cuts.
+            overflow: What "best_fit" does with a document longer than `length`.
+            separator: A token to append to each document.
+            boundaries: Whether to add `seq_lengths`. By default, only for "best_fit".
+            drop_last: Whether "concat" drops the last pack if it is short.
+            seed: Decides which documents meet under "best_fit", and the order of the packs.
+        """
+        options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
+        return self._of(_packing.pack(self._view, options))
+
+    def to_arrow(self) -> pa.Table:
+        """The rows of this view, copied."""
+        return pa.Table.from_batches(self._view.batches(), self.schema)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        reader = pa.RecordBatchReader.from_batches(self.schema, self._view.batches())
+        return reader.__arrow_c_stream__(requested_schema)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["arrow", "parquet"] = "arrow",
+        max_shard_size: int | str = "500MB",
+        num_shards: int | None = None,
+        overwrite: bool = False,
+        progress: bool = True,
+    ) -> None:
+        """Writes the rows of this view to a folder, which appears whole or not at all.
+
+        Args:
+            path: The folder.
+            format: "arrow" for `datasets.load_from_disk`, or "parquet".
+            max_shard_size: The size at which a new file is started.
+            num_shards: The number of files, in place of `max_shard_size`.
+            overwrite: Whether to replace a dataset that is saved at `path`.
+            progress: Whether to show a progress bar.
+        """
+        _save.save(
+            lambda: self._view.batches(CACHED_BATCH_BYTES),
+            path,
+            schema=self.schema,
+            rows=len(self),
+            format=format,
+            max_shard_size=max_shard_size,
+            num_shards=num_shards,
+            overwrite=overwrite,
+            progress=progress,
+        )
+
+
+def view_of(dataset: Dataset) -> View:
+    return dataset._view
+
+
+def with_views(data: Any) -> Any:
+    """`data`, or the list that it is, with a view in place of each `Dataset`."""
+    if isinstance(data, list | tuple):
+        return [item._view if isinstance(item, Dataset) else item for item in data]
+    return data._view if isinstance(data, Dataset) else data

@@ -1,0 +1,164 @@
+"""Turns whatever a user passes into a view. A `Dataset` arrives here as its own view."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _files
+from padwise._data import _cells, _datasets
+from padwise._data._rows import Row
+from padwise._data._source import Fragment, Source, join, table_batches
+from padwise._data._view import View
+from padwise._errors import DataError
+from padwise._schema import _columns, _types
+from padwise._util import Integers
+
+Opened = tuple[Sequence[Fragment], Integers | None]
+
+
+class ArrowArray(Protocol):
+    def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]: ...
+
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
+
+
+def open_source(source: Any, columns: Sequence[str] | None, split: str | None) -> View:
+    """The view of a `Dataset`'s source."""
+    if isinstance(source, View) and columns is None and split is None:
+        return source
+    items = source if isinstance(source, list | tuple) else [source]
+    if not items:
+        raise DataError("the list of sources is empty")
+    if all(map(_is_path, items)):
+        items = [tuple(items)]
+    view = View.of(join([_open(item, columns, split) for item in items]))
+    if items is source and _are_rows(items):
+        _columns.check_not_rows(view.columns.values())
+    return view
+
+
+def open_batch(data: Any, columns: Sequence[str] | None) -> View:
+    """The view of what is passed to a collator. It may hold more than `columns`."""
+    if isinstance(data, View):
+        return data
+    if _is_path(data) or _datasets.is_a(data, "DatasetDict"):
+        raise TypeError(f"a {type(data).__name__} is no batch; open it with padwise.Dataset")
+    if isinstance(data, list | tuple):
+        if data and all(type(row) is Row and not row._changed for row in data):
+            return _join_rows(data)
+        if data and not _are_rows(data):
+            return View.of(join([_open(item, columns, None) for item in data]))
+        data = _cells.transpose(data, columns if data else None)
+    objects: _cells.Objects = {}
+    if _is_columns(data):
+        return View.of(Source([Fragment(arrow_batches(data, columns, objects))], objects=objects))
+    return View.of(join([_open(data, columns, None)]))
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_columns(value: object) -> bool:
+    return isinstance(value, Mapping) and not _datasets.is_a(value, "DatasetDict")
+
+
+def _are_rows(items: Sequence[Any]) -> bool:
+    return bool(items) and _is_columns(items[0])
+
+
+def _join_rows(rows: Sequence[Row]) -> View:
+    """Light rows of several views, as a shuffled stream yields them."""
+    members: dict[View, list[int]] = {}
+    for number, row in enumerate(rows):
+        members.setdefault(row._view, []).append(number)
+    fragments = [
+        Fragment([view.take([rows[number]._position for number in numbers])])
+        for view, numbers in members.items()
+    ]
+    return View.of(Source(fragments, np.argsort(np.concatenate(list(members.values())))))
+
+
+def _open(item: Any, columns: Sequence[str] | None, split: str | None) -> Opened:
+    if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
+        files = _files.find(item if isinstance(item, tuple) else [item], split=split)
+        return [_open_file(file, columns) for file in files], None
+    if _datasets.is_a(item, "DatasetDict"):
+        item = _datasets.choose_split(item, split)
+    elif split is not None:
+        raise ValueError(f"split={split!r} was given, but the source has no splits")
+    if _datasets.is_a(item, "Dataset"):
+        fragment, order = _datasets.open_dataset(item, columns)
+        return [fragment], order
+    if isinstance(item, View):
+        return item.opened(columns)
+    return [Fragment(arrow_batches(item, columns))], None
+
+
+def _open_file(file: _files.File, columns: Sequence[str] | None) -> Fragment:
+    reopen = functools.partial(_files.read, file, columns)
+    return Fragment(reopen(), file.name, reopen=reopen)
+
+
+def arrow_batches(
+    data: Any, columns: Sequence[str] | None = None, objects: _cells.Objects | None = None
+) -> list[pa.RecordBatch]:
+    """The batches of Arrow data, a data frame or a mapping of columns. At least one."""
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        if not data.columns.is_unique:
+            raise DataError(f"two columns have the same name among {list(data.columns)}")
+        data = {str(name): cells for name, cells in data.items()}
+    elif hasattr(data, "get_column") and columns is not None:
+        # polars has types that pyarrow cannot import.
+        data = data[_columns.require(data.columns, columns)]
+    if isinstance(data, Mapping):
+        names = data.keys() if columns is None else _columns.require(data.keys(), columns)
+        data = _cells.to_table({name: data[name] for name in names}, objects)
+    try:
+        batches = _import(data)
+        names = _columns.choose(batches[0].schema, columns)
+        if names != batches[0].schema.names:
+            batches = [batch.select(names) for batch in batches]
+        for batch in batches:
+            batch.validate()
+    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+        raise DataError(f"the Arrow data is corrupt: {error}") from error
+    return batches
+
+
+def _import(data: Any) -> list[pa.RecordBatch]:
+    if isinstance(data, pa.RecordBatch):
+        return [data]
+    if isinstance(data, pa.Table):
+        return table_batches(data)
+    if isinstance(data, pa.RecordBatchReader):
+        # A reader does not check its batches against its schema, and the C interface trusts it.
+        return list(data) or [_types.empty_batch(data.schema)]
+    if hasattr(data, "iloc"):
+        return arrow_batches({_columns.INPUT_IDS: data})
+    if isinstance(data, pa.Array) or hasattr(data, "__arrow_c_array__"):
+        arrays = [data if isinstance(data, pa.Array) else pa.array(data)]
+    elif hasattr(data, "__arrow_c_stream__"):
+        chunked = data if isinstance(data, pa.ChunkedArray) else pa.chunked_array(data)
+        arrays = chunked.chunks or [pa.nulls(0, chunked.type)]
+    else:
+        streamed = _datasets.is_a(data, "IterableDataset")
+        raise TypeError(
+            f"cannot read a {type(data).__name__}; pass Arrow data, a dataset or a dict of columns"
+            f"{', or use padwise.Stream' if streamed else ''}"
+        )
+    return [_as_batch(array) for array in arrays]
+
+
+def _as_batch(array: pa.Array) -> pa.RecordBatch:
+    array.validate()
+    if pa.types.is_struct(_types.storage(array.type)):
+        struct = _types.storage_array(array)
+        return pa.RecordBatch.from_arrays(struct.flatten(), [field.name for field in struct.type])
+    return pa.RecordBatch.from_arrays([array], [_columns.INPUT_IDS])

@@ -1,0 +1,119 @@
+"""Plans packs from the lengths of documents, and decides which columns go into them."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from padwise import _native
+from padwise._data._packs import PackOptions, PackReport, Packs
+from padwise._data._view import View
+from padwise._errors import DataError, RowError
+from padwise._schema import _columns
+from padwise._schema._columns import Column
+from padwise._util import Integers
+from padwise._util._messages import columns_option, option
+
+
+def pack(
+    view: View,
+    options: PackOptions,
+    columns: Sequence[str] | None = None,
+    *,
+    skip: int = 0,
+    warn: bool = True,
+) -> View:
+    """A view of packs. For "concat", the first `skip` tokens are left out."""
+    if view.packs:
+        raise ValueError("this dataset is packed already; pack the one that it was made from")
+    names = packable_columns(view, columns)
+    packs = _plan(view, options, names, skip)
+    if warn and (left_out := [name for name in view.fields if name not in names]):
+        warnings.warn(
+            f"packing leaves out {', '.join(map(repr, left_out))}: "
+            "only columns with a number for each token can be packed",
+            stacklevel=3,
+        )
+    return View(view.source, None, packs)
+
+
+def document_lengths(view: View, separator: int | None) -> Integers:
+    """The tokens of each row as packing counts them."""
+    lengths = view.token_counts(_main(view), allow_nulls=False)
+    if separator is not None:
+        np.add(lengths, 1, out=lengths, where=lengths > 0)
+    return lengths
+
+
+def packable_columns(view: View, required: Sequence[str] | None = None) -> list[str]:
+    """The columns that are packed with the main one. Each of `required` must be, and no other."""
+    main = _main(view)
+    names, expected = [], None
+    for column in view.columns.values():
+        is_flat_list = _is_per_token(column) and len(column.key) == 1 and column.token_depth == 0
+        if not is_flat_list or column.name == _columns.SEQ_LENGTHS:
+            continue
+        if required is not None and column.name not in required:
+            continue
+        if column is not main:
+            expected = view.token_counts(main) if expected is None else expected
+            if (differs := view.token_counts(column) != expected).any():
+                if required or column.ids == main.key or column.key == (_columns.LABELS,):
+                    row = view.describe_position(int(differs.argmax()))
+                    raise DataError(
+                        f"column {column.name!r}, {row}: its length differs from that of "
+                        f"{main.name!r}, so they cannot be packed together; "
+                        f"{columns_option()} leaves a column out"
+                    )
+                continue
+        names.append(column.name)
+    return names if required is None else _columns.require(names, required)
+
+
+def _is_per_token(column: Column) -> bool:
+    # Labels that JSON turned into floats would be stacked, but packing must not lose them.
+    return column.is_padded or (column.leaf.is_numeric and column.leaf.sizes == (None,))
+
+
+def _main(view: View) -> Column:
+    main = _columns.main_column(view.columns)
+    if main.token_depth or len(main.key) > 1:
+        raise DataError(f"column {main.name!r} is nested, and only plain lists can be packed")
+    return main
+
+
+def _plan(view: View, options: PackOptions, names: Sequence[str], skip: int) -> Packs:
+    if options.boundaries and (_columns.SEQ_LENGTHS,) in view.columns:
+        no_boundaries = option("boundaries=False", "--no-boundaries")
+        raise DataError(
+            f"the rows are packed already: packing them again would lose the boundaries in "
+            f"{_columns.SEQ_LENGTHS!r}; pack the original documents, or pass {no_boundaries}"
+        )
+    main, lengths = _main(view), document_lengths(view, options.separator)
+    if options.strategy == "concat":
+        offsets, rows, starts, sizes = _native.concat(
+            lengths, options.length, options.drop_last, skip
+        )
+    else:
+        try:
+            offsets, rows, starts, sizes = _native.best_fit(
+                lengths, options.length, options.overflow, options.seed
+            )
+        except RowError as error:
+            allow = option(
+                'overflow="split", "truncate" or "drop"', "--overflow split, truncate or drop"
+            )
+            raise DataError(
+                f"column {main.name!r}, {view.describe_position(error.row)}: {error.problem}; "
+                f"{allow} allows it"
+            ) from None
+    tokens_in, kept = max(int(lengths.sum()) - skip, 0), int(sizes.sum())
+    report = PackReport.of(len(lengths), len(sizes), tokens_in, kept, options.length)
+    del lengths
+    columns = {
+        column.name: (column, column.at_separator(options.separator, main))
+        for column in view.columns.values()
+        if column.name in names
+    }
+    rows = rows if view.order is None else view.order[rows]
+    return Packs(offsets, rows, starts, sizes, options, report, columns)

@@ -1,0 +1,180 @@
+"""A source: record batches end to end, never copied and never concatenated."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _native
+from padwise._errors import DataError
+from padwise._schema import _types, _widening
+from padwise._schema._types import Leaf, Path
+from padwise._util import Integers
+from padwise._util._cached import cached_property
+
+#: So few chunks are imported into the core in no time.
+_FEW_CHUNKS = 64
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Record batches from one origin. With no rows, it needs an empty one to have a schema."""
+
+    batches: Sequence[pa.RecordBatch]
+    #: The file, and the row in it that the fragment starts at.
+    name: str | None = None
+    first_row: int = 0
+    #: Reads the batches again, so that a pickle need not hold them.
+    reopen: Callable[[], Sequence[pa.RecordBatch]] | None = field(default=None, repr=False)
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(batch.num_rows for batch in self.batches)
+
+    def select(self, names: list[str]) -> "Fragment":
+        reopen = self.reopen and functools.partial(_select, self.reopen, names)
+        return Fragment(_select(lambda: self.batches, names), self.name, self.first_row, reopen)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.reopen:
+            return _reopen, (self.reopen, self.rows, self.name, self.first_row)
+        # Pickling a slice would copy all of its parent. IPC writes only the slice.
+        return _deserialize, (list(map(_serialize, self.batches)), self.name, self.first_row)
+
+
+def _select(read: Callable[[], Sequence[pa.RecordBatch]], names: list[str]) -> list[pa.RecordBatch]:
+    return [batch.select(names) for batch in read()]
+
+
+def _reopen(
+    reopen: Callable[[], Sequence[pa.RecordBatch]], rows: int, name: str | None, first_row: int
+) -> Fragment:
+    fragment = Fragment(reopen(), name, first_row, reopen)
+    if fragment.rows != rows:
+        raise DataError(f"{name or 'a file'} has changed since it was opened; open it again")
+    return fragment
+
+
+def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(
+        sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)
+    ) as to:
+        to.write_batch(batch)
+    return sink.getvalue()
+
+
+def _deserialize(streams: list[pa.Buffer], name: str | None, first_row: int) -> Fragment:
+    return Fragment(
+        [pa.ipc.open_stream(each).read_next_batch() for each in streams], name, first_row
+    )
+
+
+def table_batches(table: pa.Table) -> list[pa.RecordBatch]:
+    """The chunks of `table`, cut where any column has a boundary. At least one."""
+    batches: list[pa.RecordBatch] = table.to_batches()
+    return batches or [_types.empty_batch(table.schema)]
+
+
+class Source:
+    """`order` holds the rows as the user passed them, where that is not all of them in turn.
+
+    `objects` holds, for Python input, the columns that Arrow has only a placeholder for.
+    """
+
+    def __init__(
+        self,
+        fragments: Sequence[Fragment],
+        order: Integers | None = None,
+        objects: Mapping[Path, Sequence[object]] | None = None,
+    ) -> None:
+        self.fragments, self.order, self.objects = fragments, order, objects or {}
+        self.schema = _widening.unify(
+            (fragment.name or f"source {number}", batch.schema)
+            for number, fragment in enumerate(fragments)
+            for batch in fragment.batches
+        )
+        chunks = [batch for fragment in fragments for batch in fragment.batches if batch.num_rows]
+        self.chunks = chunks or [_types.empty_batch(self.schema)]
+        self.chunk_lens = [chunk.num_rows for chunk in self.chunks]
+        self._columns: dict[tuple[Path, int], _native.Column] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.fragments, self.order, self.objects)
+
+    @cached_property
+    def starts(self) -> Integers:
+        """The first row of each chunk, then the number of rows."""
+        return np.cumsum([0, *self.chunk_lens], dtype=np.int64)
+
+    def column(self, leaf: Leaf) -> _native.Column:
+        """The core's handle on a numeric column, imported when first needed."""
+        key = leaf.path, leaf.depth
+        if key not in self._columns:
+            self._columns[key] = _native.Column(leaf.name, list(self._arrays(leaf)))
+        return self._columns[key]
+
+    def is_worth_importing(self, leaf: Leaf, rows: int) -> bool:
+        """Importing a chunk takes about as long as copying a row without the core."""
+        return (leaf.path, leaf.depth) in self._columns or len(self.chunks) <= _FEW_CHUNKS + rows
+
+    def _arrays(self, leaf: Leaf) -> Iterator[pa.Array]:
+        last_type, readable = None, False
+        for chunk in self.chunks:
+            array = member(chunk[leaf.path[0]], leaf.path)
+            if last_type is None or array.type != last_type:
+                last_type, found = array.type, Leaf.of(leaf.path, array.type)
+                readable = found.depth == leaf.depth and (found.is_numeric or found.kind == "null")
+            if not readable:
+                array = _widening.cast(array, leaf.type, leaf.name)
+            yield _with_offsets(array) if leaf.depth > 1 or not len(array) else array
+
+    def describe(self, row: int) -> str:
+        """Names a row as the user knows it."""
+        given = row if self.order is None else int(np.argmax(self.order == row))
+        for fragment in self.fragments:
+            if row < fragment.rows:
+                break
+            row -= fragment.rows
+        else:
+            return f"row {given}"
+        if fragment.name is None:
+            return f"row {given}"
+        in_file = f"row {fragment.first_row + row} of {fragment.name}"
+        is_whole_file = fragment.reopen is not None
+        return f"row {given} ({in_file})" if is_whole_file and given != row else in_file
+
+
+def _with_offsets(array: pa.Array) -> pa.Array:
+    """Arrow lets an empty list array leave out its offsets, but arrow-rs cannot import that."""
+    if not len(array):
+        return pa.nulls(0, array.type)
+    if not _types.is_list(array.type) or (values := _with_offsets(inner := array.values)) is inner:
+        return array
+    buffers, rows = array.buffers()[: array.type.num_buffers], len(array)
+    return pa.Array.from_buffers(array.type, rows, buffers, offset=array.offset, children=[values])
+
+
+def member(array: pa.Array, path: Path) -> pa.Array:
+    """Follows `path[1:]` into the struct `array`. A member of a null struct is null."""
+    for name in path[1:]:
+        array = _types.storage_array(array)
+        index = array.type.get_field_index(name) if pa.types.is_struct(array.type) else -1
+        array = array.flatten()[index] if index >= 0 else pa.nulls(len(array))
+    return array
+
+
+def join(sources: Sequence[tuple[Sequence[Fragment], Integers | None]]) -> Source:
+    """One source of several, each given as its fragments and the order of their rows."""
+    fragments = [fragment for own, _ in sources for fragment in own]
+    if len(sources) == 1 or all(order is None for _, order in sources):
+        return Source(fragments, sources[0][1] if sources else None)
+    orders, start = [], 0
+    for own, order in sources:
+        rows = sum(fragment.rows for fragment in own)
+        orders.append(start + (np.arange(rows) if order is None else order))
+        start += rows
+    return Source(fragments, np.concatenate(orders))

@@ -1,0 +1,42 @@
+"""What a file format must be able to do."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import pyarrow as pa
+
+from padwise._files._file import File, Part
+from padwise._files.storage._content import Content
+
+#: The columns to read, in order. None reads all.
+Columns = Sequence[str] | None
+Batches = Iterator[pa.RecordBatch]
+Rows = tuple[pa.Schema, Batches]
+
+
+class Format(Protocol):
+    name: str
+
+    def recognizes(self, content: Content) -> bool:
+        """Goes by the first bytes."""
+
+    def parts(self, content: Content, columns: Columns) -> list[Part]:
+        """Cuts a file that is not compressed. Loader states count these parts."""
+
+    def read(self, content: Content, columns: Columns, span: range | None) -> Rows:
+        """The rows of a part's span, or all of them."""
+
+    def read_all(self, content: Content, columns: Columns) -> Rows:
+        """All rows, in batches of one schema."""
+        return self.read(content, columns, None)
+
+    def schema(self, content: Content) -> pa.Schema:
+        return self.read(content, None, None)[0]
+
+    def is_mapped(self, file: File, batch: pa.RecordBatch) -> bool:
+        """Whether a batch still lies in the file, and takes no memory of its own."""
+        return False
+
+    def sidecar_of(self, name: str) -> str | None:
+        """The file that belongs with the file `name`. It is read through `Content.sidecar`."""
+        return None

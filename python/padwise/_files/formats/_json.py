@@ -1,0 +1,175 @@
+"""JSON Lines, and JSON that holds an array of rows."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate, chain, islice, pairwise
+from typing import Any
+
+import pyarrow as pa
+
+from padwise._errors import DataError
+from padwise._files._file import Part, part_size, require_columns
+from padwise._files.formats import _json_rows, _json_text
+from padwise._files.formats._format import Batches, Columns, Format, Rows
+from padwise._files.formats._json_ids import keeping_integers
+from padwise._files.formats._json_text import BLOCK_BYTES, BadLine, Row, first_text
+from padwise._files.storage._content import Content
+from padwise._schema import _widening
+
+_SMALLEST_PART = 2**16
+_BLOCKS_TO_FIND_A_COLUMN = 64
+_BYTES_WORTH_COUNTING = 2**30
+_NAMED_AS_LINES = re.compile(r"\.(ndjson|jsonl)(\.\w+)?$", re.IGNORECASE)
+_NAMED_AS_JSON = re.compile(r"\.(nd)?jsonl?(\.\w+)?$", re.IGNORECASE)
+_A_TABLE = (
+    "holds a whole table keyed by row number; "
+    'in pandas, write it with to_json(orient="records", lines=True)'
+)
+
+
+class _Json(Format):
+    """Each block of rows has types of its own, so a schema is only what is known before any."""
+
+    @abstractmethod
+    def _blocks(self, content: Content) -> Iterator[Iterable[Row]]: ...
+
+    @abstractmethod
+    def _batches(self, content: Content, columns: Columns, span: range | None) -> Batches: ...
+
+    def parts(self, content: Content, columns: Columns) -> list[Part]:
+        return [Part(content.file, content.file.size, first_row=0)]
+
+    def read(self, content: Content, columns: Columns, span: range | None) -> Rows:
+        def batches() -> Batches:
+            with _naming_lines(content, span.start if span else 0):
+                yield from keeping_integers(filter(len, self._batches(content, columns, span)))
+
+        if span is None:
+            self._check_start(content, columns)
+        return pa.schema([(name, pa.null()) for name in columns or ()]), batches()
+
+    def read_all(self, content: Content, columns: Columns) -> Rows:
+        schema, batches = self.read(content, columns, None)
+        if not (blocks := _widening.with_same_columns(list(batches))):
+            return schema, iter(())
+        starts = accumulate(map(len, blocks), initial=0)
+        try:
+            schema = _widening.unify(
+                (f"the rows from {start}", block.schema)
+                for block, start in zip(blocks, starts, strict=False)
+            )
+            # Casting also refuses to round an integer.
+            return schema, iter([_widening.conform(block, schema) for block in blocks])
+        except DataError as error:
+            raise DataError(f"{content.file.name}: {error}") from None
+
+    def schema(self, content: Content) -> pa.Schema:
+        """A guess from the first rows, with null for an unknown type."""
+        self._check_start(content, None)
+        with _naming_lines(content, 0):
+            return _json_rows.guess_schema(list(next(self._blocks(content), ())))
+
+    def _check_start(self, content: Content, columns: Columns) -> None:
+        rows = chain.from_iterable(islice(self._blocks(content), _BLOCKS_TO_FIND_A_COLUMN))
+        with _naming_lines(content, 0):
+            if _may_be_a_table(content):
+                first = list(islice(rows, 2))
+                if len(first) == 1 and _is_keyed_by_row_number(first[0][1]):
+                    raise BadLine(first[0][0], _A_TABLE)
+                rows = chain(first, rows)
+            if columns is None:
+                return
+            # A key that some rows lack is null there. One that never appears is a mistake.
+            keys: dict[str, None] = {}
+            for _, row in rows:
+                keys.update(dict.fromkeys(row))
+                if all(name in keys for name in columns):
+                    return
+        if keys:
+            require_columns(content.file, columns, list(keys))
+
+
+class JsonDocument(_Json):
+    """An array of rows, or indented objects one after another."""
+
+    name = "json"
+
+    def recognizes(self, content: Content) -> bool:
+        return re.match(r"\[|\{[ \t]*[\r\n]", first_text(content)) is not None
+
+    def _blocks(self, content: Content) -> Iterator[list[Row]]:
+        yield from _json_text.parse_document(_json_text.chunks(content))
+
+    def _batches(self, content: Content, columns: Columns, span: range | None) -> Batches:
+        return (_json_rows.from_rows(rows, columns) for rows in self._blocks(content))
+
+
+class JsonLines(_Json):
+    name = "json lines"
+
+    def recognizes(self, content: Content) -> bool:
+        if text := first_text(content):
+            return text.startswith("{")
+        # No other format has an empty form, but a failed copy of any is empty too.
+        return len(content.head) >= 16 or _NAMED_AS_JSON.search(content.file.name) is not None
+
+    def parts(self, content: Content, columns: Columns) -> list[Part]:
+        file = content.file
+        step = max(part_size(file), _SMALLEST_PART)
+        if file.size <= step or not _json_text.is_utf8(content):
+            return super().parts(content, columns)
+        self._check_start(content, columns)
+        count = -(-file.size // step)
+        ends = (file.size * at // count for at in range(count + 1))
+        return [
+            Part(file, stop - start, None, None if start else 0, self.name, range(start, stop))
+            for start, stop in pairwise(ends)
+        ]
+
+    def _blocks(self, content: Content) -> Iterator[Iterable[Row]]:
+        for first, lines in _json_text.blocks(_json_text.chunks(content)):
+            if any(map(bytes.strip, lines)):
+                yield _json_text.parse_lines(first, lines)
+
+    def _batches(self, content: Content, columns: Columns, span: range | None) -> Batches:
+        text = _json_text.chunks_within(content, span) if span else _json_text.chunks(content)
+        return (_json_rows.from_lines(*block, columns) for block in _json_text.blocks(text))
+
+
+def _may_be_a_table(content: Content) -> bool:
+    """By default, pandas writes a whole frame as one object of objects."""
+    if _NAMED_AS_LINES.search(content.file.name):
+        # The name says that the object is a row, unless it is spelled exactly as pandas would.
+        return re.fullmatch(rb'\{"[^"]*":\{"[^\n]*', content.head) is not None
+    return re.match(r'\{\s*"[^"]*"\s*:\s*\{', first_text(content)) is not None
+
+
+def _is_keyed_by_row_number(value: dict[str, Any]) -> bool:
+    if not all(isinstance(each, dict) and each for each in value.values()):
+        return False
+    return all(map(str.isdecimal, value)) or all(map(str.isdecimal, chain(*value.values())))
+
+
+@contextmanager
+def _naming_lines(content: Content, start: int) -> Iterator[None]:
+    try:
+        yield
+    except BadLine as bad:
+        line, row = bad.line
+        if row is not None:
+            where = f"row {row}, line {line}"
+        elif start > _BYTES_WORTH_COUNTING:
+            where = f"line {line} of those from byte {start}"
+        else:
+            where = f"line {line + _lines_starting_before(content, start)}"
+        raise DataError(f"{content.file.name}, {where}: {bad.problem}") from None
+
+
+def _lines_starting_before(content: Content, start: int) -> int:
+    if start == 0:
+        return 0
+    stream = content.stored()
+    sizes = (min(BLOCK_BYTES, start - 1 - at) for at in range(0, start - 1, BLOCK_BYTES))
+    return 1 + sum(stream.read(size).count(b"\n") for size in sizes)

@@ -1,0 +1,165 @@
+"""The bytes of one file, wherever it is and however it is compressed."""
+
+import io
+import lzma
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import IO, Any
+
+import pyarrow as pa
+
+from padwise._errors import DataError
+from padwise._files._file import File, cut_off
+from padwise._files.storage import _remote
+from padwise._files.storage._retry import Retry
+from padwise._util._cached import cached_property
+
+_HEAD_BYTES = 4096
+_BUFFER_BYTES = 2**20
+_CODECS = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x50\x2a\x4d\x18": "zstd",  # pzstd starts with a skippable frame
+    b"\x04\x22\x4d\x18": "lz4",
+    b"BZh": "bz2",
+    b"\xfd7zXZ\x00": "xz",
+}
+
+
+class Content:
+    """Opens a file any number of times. Leaving `opened` closes it all."""
+
+    def __init__(self, file: File, retry: Retry, stack: ExitStack) -> None:
+        self.file = file
+        self.connection = _remote.Connection(file, retry)
+        self._retry = retry
+        self._stack = stack
+        stack.callback(self.connection.close)
+
+    @cached_property
+    def codec(self) -> str | None:
+        head = self._stored_head
+        return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes, decompressed."""
+        return self.stream().read(_HEAD_BYTES) if self.codec else self._stored_head
+
+    @cached_property
+    def sidecar(self) -> "Content":
+        if self.file.sidecar is None:
+            raise DataError(f"{self.file.name} is one of a pair of files; give it its usual name")
+        return self._stack.enter_context(opened(self.file.sidecar, self._retry))
+
+    def stream(self) -> pa.NativeFile:
+        """To read from start to end."""
+        stream = self.stored()
+        if not self.file.is_local:
+            stream = pa.BufferedInputStream(stream, _BUFFER_BYTES)
+        if self.codec == "xz":
+            return pa.PythonFile(io.BufferedReader(_Xz(stream)), "r")
+        return pa.CompressedInputStream(stream, self.codec) if self.codec else stream
+
+    def seekable(self) -> pa.NativeFile:
+        """To read in any order."""
+        return self._local(self._decompressed) if self.codec else self.stored()
+
+    def mapped(self) -> pa.NativeFile:
+        """To read without copying. What is read keeps the mapping alive, but no descriptor."""
+        with pa.memory_map(self.file.name) as mapping:
+            buffer = mapping.read_buffer()
+        require_unchanged(self.file)
+        return pa.BufferReader(buffer)
+
+    def stored(self) -> pa.NativeFile:
+        """The bytes as they are stored, in any order."""
+        if self.file.is_local:
+            handle = self._local(self.file.name)
+            require_unchanged(self.file)
+            return handle
+        if not self.file.seekable:
+            return self._local(self._downloaded)
+        return pa.PythonFile(_remote.RemoteFile(self.connection), "r")
+
+    @cached_property
+    def _stored_head(self) -> bytes:
+        return bytes(self.stored().read(_HEAD_BYTES))
+
+    @cached_property
+    def _downloaded(self) -> str:
+        with self._temporary() as copy:
+            _remote.download(self.file, copy, self._retry)
+        return copy.name
+
+    @cached_property
+    def _decompressed(self) -> str:
+        with self._temporary() as copy:
+            shutil.copyfileobj(self.stream(), copy, _BUFFER_BYTES)
+        return copy.name
+
+    @contextmanager
+    def _temporary(self) -> Iterator[IO[bytes]]:
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="padwise-"))
+        with open(os.path.join(folder, "copy"), "wb") as copy:
+            yield copy
+
+    def _local(self, path: str) -> pa.NativeFile:
+        return self._stack.enter_context(pa.OSFile(path))
+
+
+class _Xz(io.RawIOBase):
+    """Joined xz streams. `LZMAFile` stops without an error at padding, or at a damaged one."""
+
+    def __init__(self, stored: pa.NativeFile) -> None:
+        self._chunks = iter(lambda: stored.read(_BUFFER_BYTES), b"")
+        self._decoder = lzma.LZMADecompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            stored = b""
+            if self._decoder.eof:
+                rest = chain([self._decoder.unused_data], self._chunks)
+                if not (stored := next(filter(None, (each.lstrip(b"\0") for each in rest)), b"")):
+                    return 0
+                self._decoder = lzma.LZMADecompressor()
+            elif self._decoder.needs_input and not (stored := next(self._chunks, b"")):
+                raise EOFError("the xz stream has no end mark")
+            if data := self._decoder.decompress(stored, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+
+def require_unchanged(file: File) -> None:
+    status = os.stat(file.name)
+    if (status.st_size, status.st_mtime_ns) != (file.size, file.modified):
+        raise DataError(f"{file.name} has changed since it was opened; open it again")
+
+
+@contextmanager
+def opened(file: File, retry: Retry) -> Iterator[Content]:
+    """Within this, a failure to decode is a DataError, and a failure to read an OSError."""
+    with ExitStack() as stack:
+        content = Content(file, retry, stack)
+        try:
+            yield content
+        except (pa.ArrowException, OSError, EOFError, UnicodeError, lzma.LZMAError) as error:
+            if failure := content.connection.failure:
+                raise failure from failure.__cause__
+            # pyarrow also raises a bare OSError, with no errno, for bytes that it cannot decode.
+            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                raise
+            if file.is_local:
+                require_unchanged(file)
+            if isinstance(error, MemoryError):
+                raise MemoryError(f"{file.name} is damaged, or too large: {error}") from error
+            raise cut_off(file, str(error).strip().partition("\n")[0]) from error
+        if file.is_local:
+            require_unchanged(file)

@@ -1,0 +1,114 @@
+"""A `batch_sampler` for torch's `DataLoader`, with token budgets and length grouping."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from padwise._collate._recipe import Cost
+from padwise._data._checksums import checksum
+from padwise._errors import DataError
+from padwise._loader._batching import Batching, Epochs
+from padwise._loader._checkpoints import Progress
+from padwise._util import Integers
+from padwise._util._cached import cached_property
+from padwise._util._pickles import Versioned
+
+
+class BatchSampler(Versioned):
+    """Yields the row indices of each batch, given the length of every row.
+
+    Args:
+        lengths: One length a row, such as `Dataset.lengths()`.
+        batch_size: The most rows in a batch.
+        max_tokens: The most that rows times the longest row may come to.
+        shuffle: Put the rows in a new order each epoch.
+        seed: With the epoch, fixes every random choice.
+        group_by_length: Put like lengths together, and the batches in random order.
+        drop_last: Leave out the last batch if it has fewer than `batch_size` rows.
+
+    It yields the same batches on every rank, for `accelerate` to share out.
+    """
+
+    __module__ = "padwise"
+    _not_pickled = ("_epochs",)
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        *,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        group_by_length: bool = False,
+        drop_last: bool = False,
+    ) -> None:
+        self._batching = Batching.checked(
+            batch_size, max_tokens, shuffle, seed, group_by_length, drop_last
+        )
+        self._cost = Cost(_checked_lengths(lengths))
+        self._setup = {"lengths": checksum(self._cost.widths), **self._batching.identity()}
+        self._progress = Progress()
+        self._epochs.batches(0)  # a row over the budget should not wait for the first pass
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size of every batch but the last, or None if sizes can differ before that.
+
+        Given a number, `accelerate` discards each step that ends in a batch of another size.
+        """
+        return None if self._batching.needs_lengths else self._batching.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._batching.drop_last
+
+    @property
+    def sampler(self) -> "BatchSampler":
+        """Where `accelerate` and Lightning look for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass. Otherwise each pass is one more than the last."""
+        self._progress.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place of the next batch not yet yielded."""
+        return self._progress.state(self._setup)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from where `state` was taken."""
+        self._progress.load(state, self._setup)
+
+    def __len__(self) -> int:
+        opening = self._progress.current
+        return len(self._epochs.batches(opening.epoch)) - (opening.place or 0)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # StatefulDataLoader takes a state between this call and the first batch.
+        self._progress.leave()
+        return self._batches()
+
+    def _batches(self) -> Iterator[list[int]]:
+        with self._progress.begin() as (opening, reach):
+            batches = self._epochs.batches(opening.epoch)
+            for index in range(opening.place or 0, len(batches)):
+                reach(index + 1)
+                yield batches[index].tolist()
+
+    @cached_property
+    def _epochs(self) -> Epochs:
+        return Epochs(self._batching, self._cost)
+
+
+def _checked_lengths(lengths: ArrayLike) -> Integers:
+    given = np.asarray(lengths)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise TypeError("lengths must be one integer for each row, such as Dataset.lengths()")
+    checked = given.astype(np.int64)
+    if (checked < 0).any():
+        row = int(np.argmax(checked < 0))
+        raise DataError(f"row {row} cannot have the length {given[row]}")
+    return checked

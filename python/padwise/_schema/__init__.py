@@ -1,0 +1,1 @@
+"""Arrow types, and the roles of columns."""

@@ -1,0 +1,129 @@
+"""The nodes of a stream, how they pass rows on, and why a stream resumes from a few numbers.
+
+A node yields windows, each a small view. A stage makes each window from consecutive rows of its
+inputs, and never keeps rows in any other way. So all that is needed to make a window again, and all
+that follow it, is its place: where those rows began, and a counter or two.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from padwise._data._view import View
+from padwise._stream._shares import Share
+from padwise._util._threads import ThreadGroup
+
+
+@dataclass(frozen=True)
+class Window:
+    view: View
+    """Never empty."""
+    place: Any
+    """Plain data."""
+
+
+@dataclass(frozen=True)
+class ShuffleOptions:
+    seed: int
+    buffer_size: int
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the nodes of one pass have in common."""
+
+    threads: ThreadGroup
+    epoch: int
+    share: Share
+    tallies: dict["Node", Any]
+    """Where a node leaves its counts. Streams share nodes, so a node keeps nothing itself."""
+    shuffle: ShuffleOptions | None = None
+    """That of the nearest shuffle above the node. A source reads in random order for it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node(ABC):
+    inputs: tuple["Node", ...]
+
+    @abstractmethod
+    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+        """From the window at `place` on, or from the first for None."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a place to mean the same. Loader states store it."""
+
+    def walk(self) -> Iterator["Node"]:
+        """This node, then all below it."""
+        yield self
+        for node in self.inputs:
+            yield from node.walk()
+
+
+class Stage(Node):
+    """A node with one input."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The stage and its options, as loader states spell them."""
+
+    def identity(self) -> dict[str, Any]:
+        below = self.inputs[0].identity()
+        return {**below, "stages": [*below["stages"], self.describe()]}
+
+
+class Cursor:
+    """Goes through the rows of a node, and can look ahead."""
+
+    def __init__(self, node: Node, context: Context, place: Any) -> None:
+        window_place, offset = place or (None, 0)
+        self._windows = node.windows(context, window_place)
+        self._held: deque[Window] = deque()
+        self._offset = offset  # the rows of the first window held that are behind the cursor
+        if place and not (self._hold_next() and self._is_in(window_place)):
+            raise ValueError("cannot resume: the stream no longer gives the rows that it did")
+
+    def _is_in(self, place: Any) -> bool:
+        return bool(self._held[0].place == place and self._offset < len(self._held[0].view))
+
+    def _hold_next(self) -> bool:
+        window = next(self._windows, None)
+        if window is not None:
+            self._held.append(window)
+        return window is not None
+
+    @property
+    def at_end(self) -> bool:
+        return not (self._held or self._hold_next())
+
+    @property
+    def place(self) -> list[Any]:
+        """Plain data for a new `Cursor` to start from. There is none at the end."""
+        return [self._held[0].place, self._offset]
+
+    def ahead(self) -> Iterator[View]:
+        """The rows from here on, a window at a time, reading no more than is asked for."""
+        for index in count():
+            if index == len(self._held) and not self._hold_next():
+                return
+            view = self._held[index].view
+            is_begun = index == 0 and self._offset > 0
+            yield view.select(range(self._offset, len(view))) if is_begun else view
+
+    def peek(self, rows: int, *, whole_windows: bool = False) -> View:
+        """The next `rows` rows, or as many as there are."""
+        views = []
+        for view in self.ahead():
+            views.append(view if whole_windows or len(view) <= rows else view.select(range(rows)))
+            rows -= len(view)
+            if rows <= 0:
+                break
+        return views[0] if len(views) == 1 else View.joined(views)
+
+    def advance(self, rows: int) -> None:
+        self._offset += rows
+        while self._held and self._offset >= len(self._held[0].view):
+            self._offset -= len(self._held.popleft().view)

@@ -1,0 +1,85 @@
+"""The leaf of a stream's tree: it reads one share of some shards, and transforms the rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from padwise import _native
+from padwise._data import _inputs
+from padwise._data._source import Fragment, Source
+from padwise._data._view import View
+from padwise._schema._widening import CommonSchema
+from padwise._stream import _reading, _shares
+from padwise._stream._node import Context, Node, Window
+from padwise._stream._reading import Chunk
+from padwise._stream._shards import Sharded, owned
+from padwise._util._threads import Prefetcher
+
+_READERS_FOR_SHUFFLING = 8
+# What a chunk counts against the look-ahead beyond its rows, so that empty ones are bounded too.
+_CHUNK_OVERHEAD = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class StreamSource(Node):
+    data: Sharded
+    columns: Sequence[str] | None
+    transform: Callable[[pa.RecordBatch], Any] | None
+    batch_size: int
+    num_threads: int
+    lookahead: int
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "data": self.data.identity(),
+            "columns": self.columns and list(self.columns),
+            "transform": self.transform is not None,
+            "stream_batch_size": self.batch_size,
+            "stages": [],
+        }
+
+    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+        readers, rows, epoch, seed = 1, self.batch_size, 0, None
+        if shuffle := context.shuffle:
+            readers, epoch = _READERS_FOR_SHUFFLING, context.epoch
+            seed = _native.mix([shuffle.seed, epoch])
+            rows = min(rows, max(1, shuffle.buffer_size // readers))  # each buffer sees each reader
+        shards = self.data.shards(context.share.count, epoch, context.threads.cancelled)
+        dealt = _shares.deal(shards, context.share, readers, seed)
+        transformed = Prefetcher[tuple[Fragment, Any]](
+            context.threads,
+            _reading.chunks(context.threads, dealt, rows, place),
+            lambda item: (self._transformed(item[0]), item[1]),
+            limit=self.lookahead,
+            weigh=lambda item: _CHUNK_OVERHEAD + sum(map(_bytes_of, item[0].batches)),
+            threads=self.num_threads,
+        )
+        common = CommonSchema()
+        for fragment, own_place in transformed:
+            if fragment.rows:
+                view = View.of(Source([fragment]))
+                common.add(str(fragment.name), view.schema)  # raises where files disagree
+                yield Window(view, own_place)
+
+    def _transformed(self, chunk: Chunk) -> Fragment:
+        if self.transform is None:
+            return Fragment([chunk.batch], chunk.name, chunk.first_row)
+        last_row = chunk.first_row + len(chunk.batch) - 1
+        origin = f"rows {chunk.first_row} to {last_row} of {chunk.name}"
+        try:
+            batches = _inputs.arrow_batches(owned(self.transform(chunk.batch)))
+        except Exception as error:
+            error.add_note(f"while transforming {origin}")
+            raise
+        if sum(map(len, batches)) == len(chunk.batch):
+            return Fragment(batches, chunk.name, chunk.first_row)
+        return Fragment(batches, f"what the transform made of {origin}")
+
+
+def _bytes_of(batch: pa.RecordBatch) -> int:
+    try:
+        return int(batch.nbytes)
+    except pa.ArrowException:  # older pyarrow cannot measure a slice of a view type
+        return int(batch.get_total_buffer_size())

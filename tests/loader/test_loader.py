@@ -1,0 +1,222 @@
+"""Loader over a Dataset: what it yields, on which rank and on which device."""
+
+import collections
+import dataclasses
+import itertools
+import pickle
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from loading_samples import dataset, documents, eventually, flat, plain, row_numbers, table
+from padwise import BatchSampler, Collator, DataError, Dataset, Loader, MaskedLM, Stream
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 3},
+        {"batch_size": 7, "shuffle": True, "seed": 4, "drop_last": True},
+        {"max_tokens": 20, "shuffle": True},
+        {"max_tokens": 30, "batch_size": 5, "group_by_length": True},
+    ],
+)
+def test_it_yields_what_a_data_loader_does(options, prefetch):
+    data, collator = dataset(200), Collator(objective="causal")
+    sampler = BatchSampler(data.lengths(), **options)
+    stock = DataLoader(data, batch_sampler=sampler, collate_fn=collator)
+    loader = Loader(data, collator, prefetch=prefetch, **options)
+    for _ in range(2):
+        assert len(loader) == len(stock)
+        assert plain(loader) == plain(stock)
+    assert plain(pickle.loads(pickle.dumps(loader))) == plain(stock)
+
+
+def test_each_pass_that_is_begun_is_the_next_epoch():
+    loader = Loader(dataset(60), max_tokens=20, shuffle=True)
+    epochs = [row_numbers(loader) for _ in range(5)]
+    assert len({len(epoch) for epoch in epochs}) > 1
+    loader.set_epoch(0)
+    for epoch in epochs:
+        assert len(loader) == len(epoch)
+        for batch in loader:
+            assert (row_numbers([batch]), len(loader)) == (epoch[:1], len(epoch))
+            break
+
+
+@pytest.mark.parametrize("kind", [Dataset, Stream])
+def test_any_collate_fn_gets_a_list_of_rows(kind):
+    def collate(rows):
+        assert type(rows) is list
+        return [row["input_ids"] for row in rows]
+
+    batches = list(Loader(kind(table(documents(10))), collate, max_tokens=18))
+    assert flat(batches) == documents(10)
+    assert max(len(batch) * max(map(len, batch)) for batch in batches) <= 18
+
+
+def test_a_subclass_of_collator_is_called():
+    class Tagging(Collator):
+        def __call__(self, rows):
+            return {**super().__call__(rows), "tag": 7}
+
+    assert [batch["tag"] for batch in Loader(dataset(4), Tagging(), batch_size=2)] == [7, 7]
+
+
+def test_rows_without_tokens_can_be_batched_by_count():
+    batches = Loader(Dataset({"x": [1, 2, 3]}), batch_size=2)
+    assert plain(batches) == [{"x": [1, 2]}, {"x": [3]}]
+
+
+@pytest.mark.parametrize("kind", [Dataset, Stream])
+@pytest.mark.parametrize(
+    ("options", "shapes"),
+    [
+        ({}, [(4, 3), (1, 9), (1, 1)]),
+        ({"pad_to_multiple_of": 4}, [(3, 4), (1, 4), (1, 12), (1, 4)]),
+        ({"padding": "max_length", "max_length": 12}, [(1, 12)] * 6),
+        ({"truncation": True, "max_length": 2}, [(6, 2)]),
+        ({"padding_free": True}, [(1, 9), (1, 10)]),
+    ],
+)
+def test_a_budget_counts_the_width_that_the_collator_makes(kind, options, shapes):
+    data = kind(table([[1] * length for length in (3, 2, 1, 3, 9, 1)]))
+    loader = Loader(data, Collator(**options), max_tokens=12)
+    assert [batch["input_ids"].shape for batch in loader] == shapes
+
+
+def test_batches_are_built_ahead_on_a_thread_and_no_further():
+    builders = []
+
+    def collate(rows):
+        builders.append(threading.current_thread())
+
+    batches = iter(Loader(dataset(50), collate, batch_size=1, prefetch=3))
+    for taken in range(1, 20):
+        next(batches)
+        eventually(lambda: len(builders) >= taken + 3)  # noqa: B023
+        assert len(builders) == taken + 3
+    assert threading.current_thread() not in builders
+
+    builders = []
+    next(iter(Loader(dataset(50), collate, batch_size=1, prefetch=0)))
+    assert builders == [threading.current_thread()]
+
+
+def shares(data, ranks, **options):
+    loaders = [Loader(data, rank=r, world_size=ranks, prefetch=0, **options) for r in range(ranks)]
+    lengths = [len(loader) for loader in loaders]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        batches = [row_numbers(loader) for loader in loaders]
+    assert [len(each) for each in batches] == lengths
+    return batches, any("some rows repeat" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("limit", [{"batch_size": 1}, {"batch_size": 4}, {"max_tokens": 12}])
+def test_ranks_take_equal_steps_and_repeat_rows_only_when_they_must(limit):
+    for rows, ranks in itertools.product(range(26), [2, 3, 8]):
+        data = dataset(rows)
+        whole = row_numbers(Loader(data, shuffle=True, prefetch=0, **limit))
+        steps = -(-len(whole) // ranks)
+        batches, warned = shares(data, ranks, shuffle=True, **limit)
+        assert [len(each) for each in batches] == [steps] * ranks
+        assert all(any(set(batch) <= set(own) for own in whole) for batch in flat(batches))
+        assert all(flat(batches))
+        seen = flat(flat(batches))
+        assert set(seen) == set(range(rows))
+        assert len(seen) == max(rows, steps * ranks)
+        assert warned == (len(seen) > rows)
+
+
+def test_a_last_batch_is_split_evenly():
+    batches, _ = shares(dataset(32 + 8), 4, batch_size=8)
+    assert [[len(batch) for batch in each] for each in batches] == [[8, 2]] * 4
+
+
+def test_drop_last_drops_an_uneven_step():
+    batches, _ = shares(dataset(11), 2, batch_size=2, drop_last=True)
+    assert batches == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 8])
+def test_uneven_batches_give_every_row_exactly_once(batch_size):
+    batches, warned = shares(dataset(5), 2, batch_size=batch_size, even_batches=False)
+    assert (sorted(flat(flat(batches))), warned) == ([0, 1, 2, 3, 4], False)
+
+
+def test_masks_follow_the_seed_and_differ_by_batch_epoch_and_rank(bert):
+    data = Dataset(table([list(range(2000, 2100))] * 8))
+
+    def masks(seed, **options):
+        collator = Collator(bert, objective=MaskedLM(seed=seed))
+        loader = Loader(data, collator, batch_size=1, **options)
+        return [tuple(batch["labels"][0].tolist()) for _ in range(2) for batch in loader]
+
+    assert masks(1) == masks(1, prefetch=0)
+    by_rank = [masks(1, rank=rank, world_size=2) for rank in range(2)]
+    assert len({*flat(by_rank), *masks(2)}) == 32
+    torch.manual_seed(0)
+    drawn, other = masks(None), masks(None)
+    torch.manual_seed(0)
+    assert masks(None) == drawn != other
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_every_tensor_is_delivered_to_the_device(prefetch):
+    Pair = collections.namedtuple("Pair", "batch name")
+    Box = dataclasses.make_dataclass("Box", ["tensor"], frozen=True)
+
+    def collate(rows):
+        return [Pair(Collator()(rows), "a"), collections.UserDict(box=Box(torch.ones(1)))]
+
+    loader = Loader(dataset(3), collate, batch_size=3, device="meta", prefetch=prefetch)
+    [[pair, boxes]] = loader
+    assert (type(pair.batch), pair.name) == (type(Collator()(dataset(1))), "a")
+    assert pair.batch["input_ids"].is_meta
+    assert boxes["box"].tensor.is_meta
+
+
+@needs_cuda
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_cuda_batches_are_not_overwritten_while_the_gpu_is_behind(prefetch):
+    data, busy = dataset(2000), torch.ones(2048, 2048, device="cuda")
+    copies = []
+    for batch in Loader(data, batch_size=16, device="cuda", prefetch=prefetch):
+        torch.mm(busy, busy)
+        copies.append({key: value.clone() for key, value in batch.items()})
+    assert all(value.is_cuda for batch in copies for value in batch.values())
+    assert plain(copies) == plain(Loader(data, batch_size=16))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"data": [[1]]}, TypeError, "padwise.Dataset or a padwise.Stream"),
+        ({"collate_fn": 8}, TypeError, "collate_fn"),
+        ({"batch_size": None}, ValueError, "batch_size, max_tokens or both"),
+        ({"max_tokens": 7}, DataError, "row 1"),
+        ({"prefetch": -1}, ValueError, "prefetch"),
+        ({"rank": 2, "world_size": 2}, ValueError, "less than world_size"),
+        ({"rank": 1}, ValueError, "less than world_size"),
+        ({"world_size": 2}, ValueError, "give rank"),
+        ({"device": "abacus"}, ValueError, "device"),
+        ({"device": "cpu", "collate_fn": Collator(return_tensors="np")}, ValueError, "tensors"),
+        ({"data": Stream(dataset(2)), "rank": 0, "world_size": 2}, ValueError, "process group"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        Loader(**{"data": dataset(4), "batch_size": 2, **options})
+
+
+def test_kept_batches_are_not_overwritten():
+    rows = np.arange(3000).reshape(-1, 1).tolist()
+    kept = list(Loader(Dataset(table(rows)), batch_size=1))
+    assert flat(batch["input_ids"].tolist() for batch in kept) == rows

@@ -1,0 +1,58 @@
+"""Loaders on two real ranks."""
+
+from pathlib import Path
+
+import pytest
+
+from loading_samples import flat, write_files
+from two_ranks import run_on_two_ranks
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """By scenario of train_on_ranks.py, what each rank saw."""
+    folder = tmp_path_factory.mktemp("ranks")
+    for name, counts in {"uneven": [7, 2], "24": [24], "many": [9, 14, 6, 11]}.items():
+        (folder / name).mkdir()
+        write_files(folder / name, counts)
+    return run_on_two_ranks(Path(__file__).with_name("train_on_ranks.py"), folder)
+
+
+def epochs_in_step(first, second):
+    """The rows of each epoch, once it is certain that the ranks trained as one."""
+    assert first["weights"] == second["weights"]
+    pairs = list(zip(first["epochs"], second["epochs"], strict=True))
+    assert all(len(own) == len(other) for own, other in pairs)
+    return [flat(own + other) for own, other in pairs]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "accelerate"])
+def test_a_dataset_gives_every_row_once_in_equal_steps(ranks, engine):
+    first, second = epochs_in_step(*ranks[f"{engine} dataset"])
+    assert sorted(first) == sorted(second) == list(range(23))
+    assert first != second
+
+
+@pytest.mark.parametrize("engine", ["ddp", "accelerate"])
+def test_ranks_stop_together_on_uneven_files_and_warn(ranks, engine):
+    for rows in epochs_in_step(*ranks[f"{engine} stream"]):
+        assert 4 <= len(rows) == len(set(rows)) < 9
+    assert all(rank["left over"] for rank in ranks[f"{engine} stream"])
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("kind", ["sampler", "stream"])
+def test_a_prepared_data_loader_gives_every_row_exactly_once(ranks, kind, workers):
+    for rows in epochs_in_step(*ranks[f"prepared {kind} {workers}"]):
+        assert sorted(rows) == list(range(24))
+
+
+def test_each_rank_resumes_its_own_part_of_a_stream(ranks):
+    for rank in ranks["resume"]:
+        assert rank["rest"] == rank["unbroken"][3:] != []
+
+
+def test_a_failure_on_one_rank_raises_on_all(ranks):
+    first, second = ranks["failure"]
+    assert "another rank failed" in first
+    assert second == "ZeroDivisionError()"
