@@ -69,7 +69,7 @@ def pad_nested(rows, depth, value, options):
 def collate(rows, **options):
     """Rows of `input_ids`, and any of its companions, `labels` and `seq_lengths`."""
     columns = {name: [row[name] for row in rows] for name in rows[0]}
-    if options.get("padding_free") or "seq_lengths" in columns:
+    if options.get("padding_free") or "packs" in options or "seq_lengths" in columns:
         return collate_packed(columns, options)
     batch = {"input_ids": pad(columns["input_ids"], options.get("pad_value", 0), options)}
     for name in columns.keys() & COMPANION_PADS.keys():
@@ -115,6 +115,13 @@ def collate_packed(columns, options):
             for name, rows in columns.items()
         }
         options["max_length"] = None
+    if packs := options.get("packs"):  # the rows that share each row of the batch
+        width = width_of([cut(row, options) for row in columns["input_ids"]], options)
+        columns = {
+            name: [list(chain(*(cut(rows[row], options) for row in pack))) for pack in packs]
+            for name, rows in columns.items()
+        }
+        options |= {"padding": "max_length", "max_length": width}
     pads = {**COMPANION_PADS, "input_ids": options.get("pad_value", 0), "labels": IGNORE}
     batch = {name: pad(rows, pads.get(name), options) for name, rows in columns.items()}
 

@@ -129,12 +129,24 @@ def test_packed_batches_need_consent(bert):
     packs = Dataset({"input_ids": [[2000, 2001], [2002]]}).pack(4)
     with pytest.raises(DataError, match="boundaries=False"):
         masked(bert, packs)
-    with pytest.raises(ValueError, match="boundaries=False"):
-        Collator(bert, objective=MaskedLM(), padding_free=True)
+    for option in "padding_free", "pack_rows":
+        with pytest.raises(ValueError, match="boundaries=False"):
+            Collator(bert, objective=MaskedLM(), **{option: True})
     batch = Collator(bert, objective=MaskedLM(1), position_ids_start=2)(packs)
     assert batch["position_ids"].tolist() == [[2, 3, 2]]
     assert batch["labels"].tolist() == [[2000, 2001, 2002]]
     assert "use_cache" not in batch
+
+
+@pytest.mark.parametrize("whole_word", [False, True])
+def test_packed_rows_hide_their_own_tokens(bert, whole_word):
+    rows = bert(["Unaffable.", "Tokenizers split uncommon words into several pieces.", "No"])
+    options = {"pack_rows": True, "position_ids_start": 0}
+    ids = Collator(bert, **options)(dict(rows))["input_ids"]
+    batch = Collator(bert, objective=MaskedLM(1, whole_word=whole_word), **options)(dict(rows))
+    is_special = torch.isin(ids, torch.tensor(bert.all_special_ids))
+    assert len(ids) == 2
+    assert batch["labels"].tolist() == ids.masked_fill(is_special, -100).tolist()
 
 
 @pytest.mark.parametrize(

@@ -235,6 +235,24 @@ def test_padding_free():
     assert batch["use_cache"] is False
 
 
+def test_pack_rows():
+    rows = {"input_ids": [[1], [2, 3, 4, 5, 6], [], [7, 8]], "text": [*"abcd"]}
+    batch = padded(rows, pack_rows=True, objective="causal", truncation=True, max_length=4)
+    assert sorted(zip(batch["input_ids"], batch["position_ids"], batch["labels"], strict=True)) == [
+        ([2, 3, 4, 5], [0, 1, 2, 3], [-100, 3, 4, 5]),
+        ([7, 8, 1, 0], [0, 1, 0, 0], [-100, 8, -100, -100]),
+    ]
+    assert batch["text"] == rows["text"]
+    assert "attention_mask" not in batch
+
+
+def test_pack_rows_counts_the_packed_size_against_max_bytes():
+    rows = {"input_ids": [[1] * 100, *[[2]] * 100]}
+    assert pad_batch(rows, pack_rows=True, max_bytes=10_000)["input_ids"].shape == (2, 100)
+    with pytest.raises(DataError, match="max_bytes"):
+        pad_batch(rows, pack_rows=True, max_bytes=150)
+
+
 def test_padding_is_a_last_document():
     pack = {"input_ids": [[1, 2, 3]], "seq_lengths": [[2, 1]]}
     batch = padded(pack, padding="max_length", max_length=6)
@@ -290,6 +308,12 @@ def test_batches_move_to_a_device():
         (IDS | {"name": ["a", "b"]}, {"mask_names": {"input_ids": "name"}}, "named 'name'"),
         (IDS | {"label": [0, 1]}, {"objective": "causal"}, "'label' is no list"),
         (IDS | {"x": [[1], [2]]}, {"padding_free": True}, "'x', row 0: its length differs"),
+        (IDS | {"x": [[1], [2]]}, {"pack_rows": True}, "'x', row 0: its length differs"),
+        (IDS | {"label": [0, 1]}, {"pack_rows": True}, "'label' has values for whole rows"),
+        (IDS | {"x": [[1], [2]]}, {"pack_rows": True, "stack": "x"}, "'x' has values for whole"),
+        (IDS | {"x": [[[1]], [[2]]]}, {"pack_rows": True}, "'x' has values for whole rows"),
+        (IDS | {"s": [{"w": 0.5}, {"w": 1.0}]}, {"pack_rows": True}, "'s.w' has values for whole"),
+        (IDS | {"attention_mask": [[1, 0], [1]]}, {"pack_rows": True}, "row 0: holds padding"),
         (IDS | {"seq_lengths": [[2], [2]]}, {}, "'seq_lengths', row 1: .*add up"),
         (IDS | {"seq_lengths": [[3, -1], [1]]}, {}, "'seq_lengths', row 0"),
         (IDS | {"seq_lengths": [2, 1]}, {}, "must list the lengths"),
@@ -326,6 +350,7 @@ def test_bad_data_is_named(columns, options, message):
         ({"padding": False}, ValueError),
         ({"padding": "max_length"}, ValueError),
         ({"padding": "max_length", "max_length": 4, "padding_free": True}, ValueError),
+        ({"pack_rows": True, "padding_free": True}, ValueError),
         ({"truncation": True}, ValueError),
         ({"truncation": True, "tokenizer": tokenizer()}, ValueError),
         ({"tokenizer": tokenizer(pad_token_id=None)}, ValueError),

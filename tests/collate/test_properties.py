@@ -84,11 +84,37 @@ def test_packed_batches(listed, padding_free):
         options["objective"] = rng.choice([None, "causal"])
         options["position_ids_start"] = rng.choice([None, 2])
         rows = random_rows(rng, zeros=False)
-        for row in rows if listed else []:
-            length = len(row["input_ids"])
-            cuts = sorted(rng.choices(range(length + 1), k=rng.randint(0, 3)))
-            row["seq_lengths"] = np.diff([0, *cuts, length]).tolist()
-        check(rng, rows, options)
+        check(rng, with_documents(rng, rows) if listed else rows, options)
+
+
+def with_documents(rng, rows):
+    for row in rows:
+        length = len(row["input_ids"])
+        cuts = sorted(rng.choices(range(length + 1), k=rng.randint(0, 3)))
+        row["seq_lengths"] = np.diff([0, *cuts, length]).tolist()
+    return rows
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_packed_rows(listed):
+    for seed in range(CASES):
+        rng = random.Random(seed)
+        options = random_options(rng) | {"objective": rng.choice([None, "causal"])}
+        options["pad_value"] = 2
+        options["position_ids_start"] = rng.choice([None, 2])
+        rows = random_rows(rng, zeros=False)
+        for number, row in enumerate(rows):  # Each id tells its row.
+            row["input_ids"] = [10 * (number + 1) + it for it in row["input_ids"]]
+        table = random_table(rng, with_documents(rng, rows) if listed else rows)
+        batch = lists(padwise.pad_batch(table, pack_rows=True, **options))
+
+        lines = batch["input_ids"]
+        packs = [[*dict.fromkeys(it // 10 - 1 for it in line if it >= 10)] for line in lines]
+        assert batch == reference.collate(rows, packs=packs, **options)
+        kept = [reference.cut(row["input_ids"], options) for row in rows]
+        assert sorted(np.concatenate(packs)) == [number for number, it in enumerate(kept) if it]
+        lengths, width = [len(it) for it in kept if it], reference.width_of(kept, options)
+        assert len(packs) == max(reference.best_fit_decreasing(lengths, width), 1)
 
 
 def random_nested(rng, depth):

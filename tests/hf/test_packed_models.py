@@ -15,6 +15,8 @@ def packed_batch(form="packs", **options):
     options = {"objective": "causal"} | options
     if form == "packs":
         return padwise.Collator(**options)(DATA.pack(25))
+    if form == "packed rows":
+        return padwise.Collator(pack_rows=True, **options)(DATA)
     return padwise.Collator(padding_free=True, pad_to_multiple_of=16, **options)(DATA)
 
 
@@ -37,7 +39,7 @@ def stays_apart(model, batch):
     return error <= 1e-4
 
 
-@pytest.mark.parametrize("form", ["packs", "padding-free"])
+@pytest.mark.parametrize("form", ["packs", "packed rows", "padding-free"])
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_documents_get_the_logits_they_have_alone(model_type, attention, form):
@@ -51,7 +53,7 @@ def test_documents_get_the_logits_they_have_alone(model_type, attention, form):
         assert not stays_apart(model, {key: batch[key] for key in batch if key != needed})
 
 
-@pytest.mark.parametrize("form", ["packs", "padding-free"])
+@pytest.mark.parametrize("form", ["packs", "packed rows", "padding-free"])
 def test_the_loss_is_that_of_a_padded_batch(form):
     model = tiny("llama", "AutoModelForCausalLM").eval()
     padded = model(**padwise.pad_batch(DATA, objective="causal")).loss

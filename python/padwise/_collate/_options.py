@@ -35,6 +35,7 @@ class Keywords(TypedDict, total=False):
     nulls: Literal["raise", "pad"]
     objective: Literal["causal"] | MaskedLM | None
     padding_free: bool
+    pack_rows: bool
     return_position_ids: bool
     position_ids_start: int | None
     return_flash_attn_kwargs: bool | None
@@ -74,6 +75,13 @@ class Options:
     return_seq_idx: bool
     return_tensors: str
     max_bytes: int
+    #: Version 1 pickles lack it.
+    pack_rows: bool = False
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether several rows of the data come to lie in one row of the batch."""
+        return self.padding_free or self.pack_rows
 
 
 def resolve(tokenizer: Any, given: Keywords) -> Options:
@@ -103,6 +111,9 @@ def resolve(tokenizer: Any, given: Keywords) -> Options:
         raise ValueError(
             'padding_free=True does not pad rows, so padding="max_length" cannot apply'
         )
+    pack_rows = flag("pack_rows", given.get("pack_rows", False))
+    if pack_rows and padding_free:
+        raise ValueError("padding_free=True joins all rows into one, so pack_rows cannot apply")
     max_length = _max_length(
         given.get("max_length"), tokenizer, truncation or padding == "max_length"
     )
@@ -141,8 +152,11 @@ def resolve(tokenizer: Any, given: Keywords) -> Options:
         vocabulary=vocabulary,
         has_tokenizer=tokenizer is not None,
         padding_free=padding_free,
+        pack_rows=pack_rows,
         return_position_ids=flag("return_position_ids", given.get("return_position_ids", False)),
-        position_ids_start=_position_ids_start(given, vocabulary is not None and padding_free),
+        position_ids_start=_position_ids_start(
+            given, vocabulary is not None and (padding_free or pack_rows)
+        ),
         return_flash_attn_kwargs=on_unless_off("return_flash_attn_kwargs"),
         return_seq_idx=on_unless_off("return_seq_idx"),
         return_tensors=choice("return_tensors", given.get("return_tensors", "pt"), ("pt", "np")),
@@ -152,8 +166,8 @@ def resolve(tokenizer: Any, given: Keywords) -> Options:
 
 ENCODERS_LEAK = (
     "most encoders let packed documents attend to each other, so MaskedLM refuses a packed batch; "
-    "pack with boundaries=False and do without padding_free, or pass position_ids_start if your "
-    "model keeps documents apart"
+    "pack with boundaries=False and do without padding_free and pack_rows, or pass "
+    "position_ids_start if your model keeps documents apart"
 )
 
 

@@ -67,7 +67,7 @@ class Rules:
         self.stored_masks = {it.ids for it in columns.values() if it.companion == ATTENTION_MASK}
         self._check_named_columns()
         self.seq_lengths = columns.pop((SEQ_LENGTHS,), None)
-        self.is_packed = options.padding_free or self.seq_lengths is not None
+        self.is_packed = options.shares_rows or self.seq_lengths is not None
         needs_main = self.is_packed or options.objective or options.return_position_ids
         self.main = self._find_main() if needs_main else None
         self.builder = Builder(view, options)
@@ -120,7 +120,7 @@ class Rules:
         ids = ids if ids and ids.is_padded else None
         if not column.is_padded:
             return column
-        if main and options.padding_free and not column.token_depth:
+        if main and options.shares_rows and not column.token_depth:
             return main
         if column.role == "companion":
             return ids or column
@@ -141,6 +141,12 @@ class Rules:
             lead = self.columns[key]
             if lead.role == "objects":
                 self.builder.entry(key, lead)
+            elif self.options.pack_rows and lead is not self.main:
+                raise DataError(
+                    f"column {lead.name!r} has values for whole rows, which pack_rows=True "
+                    "reorders and joins; columns=[...] leaves it out, and "
+                    "padwise.hf.skip_padding(model) saves the padding without moving rows"
+                )
             else:
                 self._add_group(lead, [lead, *(it for it in columns if it is not lead)])
         if self.is_packed and self.options.objective == "causal":
@@ -177,6 +183,7 @@ class Rules:
             "side": "right" if self.is_packed else options.padding_side,
             "multiple": options.pad_to_multiple_of,
             "joined": options.padding_free and lead is self.main,
+            "packed": options.pack_rows,
         }
 
     def _add_input(self, group: Group, column: Column, lead: Column) -> int:

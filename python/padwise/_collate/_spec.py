@@ -14,6 +14,7 @@ class Padding(TypedDict, total=False):
     side: Side
     multiple: int | None
     joined: bool
+    packed: bool
 
 
 class Segment(TypedDict):

@@ -83,6 +83,8 @@ pub struct Padding {
     pub multiple: Option<usize>,
     /// Put all lines end to end in one.
     pub joined: bool,
+    /// Pack the lines, which must be plain lists, into few rows of the width that they would have.
+    pub packed: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]

@@ -1,8 +1,10 @@
 //! The shape of an output, and the place of each line in it.
 
+use std::num::NonZeroUsize;
+
 use super::{Lines, Span, product};
 use crate::recipe::{Padding, Side};
-use crate::{Fault, Result};
+use crate::{Fault, Overflow, Result, best_fit};
 
 /// All in tokens.
 pub(crate) struct Grid {
@@ -10,6 +12,8 @@ pub(crate) struct Grid {
     pub width: usize,
     /// One for each line.
     pub places: Vec<Placement>,
+    /// Whether the lines lie in another order than they came in.
+    reordered: bool,
     max_bytes: usize,
 }
 
@@ -36,23 +40,29 @@ impl Grid {
         }
 
         let mut shape = Vec::with_capacity(lines.outer.len() + 1);
-        shape.extend_from_slice(if rules.joined { &[1] } else { &lines.outer });
+        let shares_rows = rules.joined || rules.packed;
+        shape.extend_from_slice(if shares_rows { &[1] } else { &lines.outer });
         shape.extend((!lines.scalar).then_some(width));
         check_size(product(&shape), max_bytes)?;
 
-        let mut end = 0;
-        for (place, line) in places.iter_mut().zip(&lines.lines) {
-            place.at = match rules.side {
-                _ if rules.joined => end,
-                Side::Right => line.slot * width,
-                Side::Left => line.slot * width + (width - place.len),
-            };
-            end = place.at + place.len;
+        if rules.packed {
+            shape[0] = pack(&mut places, width, max_bytes)?;
+        } else {
+            let mut end = 0;
+            for (place, line) in places.iter_mut().zip(&lines.lines) {
+                place.at = match rules.side {
+                    _ if rules.joined => end,
+                    Side::Right => line.slot * width,
+                    Side::Left => line.slot * width + (width - place.len),
+                };
+                end = place.at + place.len;
+            }
         }
         Ok(Self {
             shape,
             width,
             places,
+            reordered: rules.packed,
             max_bytes,
         })
     }
@@ -78,8 +88,30 @@ impl Grid {
             span.at += place.at * stride;
             span.len > 0
         });
+        if self.reordered {
+            spans.sort_unstable_by_key(|span| span.at);
+        }
         Ok(())
     }
+}
+
+/// Places the lines in rows of `width`, and returns how many that takes: at least one.
+fn pack(places: &mut [Placement], width: usize, max_bytes: usize) -> Result<usize> {
+    let lengths: Vec<_> = places.iter().map(|place| place.len as i64).collect();
+    let length = NonZeroUsize::new(width).unwrap_or(NonZeroUsize::MIN);
+    // With one seed, the same rows always give the same batch.
+    let packing = best_fit(&lengths, length, Overflow::Error, 0)?;
+    let rows = packing.sizes.len().max(1);
+    check_size(rows.saturating_mul(width), max_bytes)?;
+    for (row, bounds) in packing.offsets.windows(2).enumerate() {
+        let mut at = row * width;
+        for &line in &packing.rows[bounds[0] as usize..bounds[1] as usize] {
+            let place = &mut places[line as usize];
+            place.at = at;
+            at += place.len;
+        }
+    }
+    Ok(rows)
 }
 
 fn truncate(lines: &Lines, rules: &Padding) -> Result<Vec<Placement>> {

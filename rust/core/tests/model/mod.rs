@@ -46,13 +46,15 @@ impl Case {
         let plain = depth - features.len() == 1;
         let side = |left| if left { Side::Left } else { Side::Right };
         let joined = plain && u.ratio(1, 4)?;
+        let packed = plain && !joined && u.ratio(1, 4)?;
         let padding = Padding {
             max_length: Option::<u8>::arbitrary(u)?.map(|it| usize::from(it % 9)),
             to_max_length: !joined && u.arbitrary()?,
             truncation: Option::arbitrary(u)?.map(side),
-            side: side(!joined && u.arbitrary()?),
+            side: side(!joined && !packed && u.arbitrary()?),
             multiple: Option::<u8>::arbitrary(u)?.map(|it| usize::from(it % 5 + 1)),
             joined,
+            packed,
         };
         let length = NonZeroUsize::MIN.saturating_add(u.int_in_range(0..=9)?);
         let packs = (plain && u.ratio(1, 3)?).then_some((length, u.arbitrary()?));
@@ -70,6 +72,10 @@ impl Case {
             pad_nulls,
             narrow,
         })
+    }
+
+    fn has_documents(&self) -> bool {
+        self.padding.joined || self.padding.packed
     }
 
     fn check(&self) -> bool {
@@ -164,7 +170,7 @@ impl Case {
             }],
             padding: Some(self.padding),
             stored_mask: None,
-            documents: self.padding.joined.then_some(Documents {
+            documents: self.has_documents().then_some(Documents {
                 boundaries: Boundaries::Rows,
                 stored_positions: None,
             }),

@@ -1,6 +1,9 @@
 //! Collating one value at a time. `None` means that the core must refuse the batch.
 
+use std::num::NonZeroUsize;
+
 use padwise_core::recipe::Side;
+use padwise_core::{Overflow, best_fit};
 
 use super::Case;
 use super::column::Tree;
@@ -19,7 +22,7 @@ pub struct Grid {
 struct Token {
     values: Vec<Option<i64>>,
     real: bool,
-    /// Whether a document starts here. Only joined rows have documents.
+    /// Whether a document starts here. Only joined and packed rows have documents.
     first: bool,
 }
 
@@ -49,13 +52,19 @@ pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
         }
     }
     let mut lines = all(&lists, |list| line(case, list))?;
+    if case.has_documents() && !lines.iter().flatten().all(|token| token.real) {
+        return None;
+    }
     if rules.joined {
         (shape, lines) = (vec![1], vec![lines.concat()]);
-        lines[0].iter().all(|token| token.real).then_some(())?;
     }
     let longest = lines.iter().map(Vec::len).max().unwrap_or(0);
     let width = rules.max_length.filter(|_| rules.to_max_length);
     let width = (width.unwrap_or(longest)).next_multiple_of(rules.multiple.unwrap_or(1));
+    if rules.packed {
+        lines = pack(&lines, width)?;
+        shape = vec![lines.len()];
+    }
     shape.push(width);
 
     let [mut values, mut mask, mut positions, mut labels] = [const { Vec::new() }; 4];
@@ -63,7 +72,7 @@ pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
         let padding = (0..width - line.len()).map(|index| Token {
             values: vec![None; case.features.iter().product()],
             real: false,
-            first: rules.joined && index == 0,
+            first: case.has_documents() && index == 0,
         });
         let line: Vec<_> = match rules.side {
             Side::Left => padding.chain(line).collect(),
@@ -72,7 +81,7 @@ pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
         let (mut position, mut follows_real) = (0, true);
         for token in line {
             position *= i64::from(!token.first);
-            let counts = token.real || rules.joined;
+            let counts = token.real || case.has_documents();
             let is_target = token.real && follows_real && !token.first;
             values.extend(token.values.iter().map(|value| value.unwrap_or(PAD)));
             mask.push(token.real.into());
@@ -98,6 +107,25 @@ pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
     Some(grids)
 }
 
+/// Which lines share a row is the choice of `best_fit`, which has tests of its own.
+fn pack(lines: &[Vec<Token>], width: usize) -> Option<Vec<Vec<Token>>> {
+    let lengths: Vec<_> = lines.iter().map(|line| line.len() as i64).collect();
+    let packing = best_fit(
+        &lengths,
+        NonZeroUsize::new(width.max(1))?,
+        Overflow::Error,
+        0,
+    )
+    .ok()?;
+    let mut rows = vec![Vec::new(); packing.sizes.len().max(1)];
+    for (row, bounds) in rows.iter_mut().zip(packing.offsets.windows(2)) {
+        for at in bounds[0]..bounds[1] {
+            row.extend_from_slice(&lines[packing.rows[at as usize] as usize]);
+        }
+    }
+    Some(rows)
+}
+
 fn all<T, U>(items: &[T], convert: impl Fn(&T) -> Option<U>) -> Option<Vec<U>> {
     items.iter().map(convert).collect()
 }
@@ -119,7 +147,7 @@ fn line(case: &Case, list: &Tree) -> Option<Vec<Token>> {
         _ => tokens.truncate(tokens.len() - extra),
     }
     if let Some(token) = tokens.first_mut() {
-        token.first = case.padding.joined;
+        token.first = case.has_documents();
     }
     Some(tokens)
 }
