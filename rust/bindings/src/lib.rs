@@ -19,7 +19,7 @@ mod _native {
     use crate::{
         arrow::Column,
         cells::read_cells,
-        planning::{best_fit, concat, cut_batches, line_widths, mix, permutation},
+        planning::{best_fit, concat, cut_batches, group_by_length, line_widths, mix, permutation},
         rows::{Handle, HandlePool, unpack},
         view::{Recipe, View},
     };

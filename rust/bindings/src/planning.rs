@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use numpy::{IntoPyArray, PyReadonlyArray1};
 use padwise_core::recipe::Padding;
-use padwise_core::{self as core, Budget, Packing};
+use padwise_core::{self as core, Budget, CallCost, Packing};
 use pyo3::prelude::*;
 use pythonize::depythonize;
 
@@ -58,6 +58,17 @@ pub fn cut_batches<'py>(
     let (py, lengths, order) = (lengths.py(), lengths.as_slice()?, order.as_slice()?);
     let bounds = py.detach(|| core::cut_batches(lengths, order, budget));
     Ok(bounds.map_err(raise)?.into_pyarray(py))
+}
+
+#[pyfunction]
+pub fn group_by_length<'py>(
+    lengths: PyReadonlyArray1<'py, i64>,
+    fixed: f64,
+    per_pair: f64,
+) -> PyResult<Integers<'py>> {
+    let (py, lengths) = (lengths.py(), lengths.as_slice()?);
+    let bounds = py.detach(|| core::group_by_length(lengths, CallCost { fixed, per_pair }));
+    Ok(bounds.into_pyarray(py))
 }
 
 #[pyfunction]
