@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-BENCHMARKS = ("collating", "scale", "training", "packing", "saving", "loading", "files")
+BENCHMARKS = ("collating", "scale", "training", "skipping", "packing", "saving", "loading", "files")
 HERE = Path(__file__).resolve().parent
 
 

@@ -1,6 +1,7 @@
-"""Moves the collators and trainers of `transformers` and TRL to the Arrow path."""
+"""Speeds up the collators, models and trainers of `transformers` and TRL."""
 
 from padwise.hf._convert import convert
+from padwise.hf._skipping import skip_padding
 from padwise.hf._trainer import speed_up
 
-__all__ = ["convert", "speed_up"]
+__all__ = ["convert", "skip_padding", "speed_up"]

@@ -17,6 +17,7 @@ from padwise._data import _datasets
 from padwise._data._dataset import Dataset, view_of
 from padwise._schema import _columns
 from padwise._schema._types import Leaf
+from padwise._util._arguments import flag
 from padwise.hf._convert import convert
 from padwise.hf._unpadded import Default
 
@@ -35,16 +36,18 @@ _LOADING_METHODS = (
 _SAMPLING_BY_LENGTH = ("group_by_length", "batch_rebalance")
 
 
-def speed_up(trainer: Trainer) -> Trainer:
+def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
     """Makes a `Trainer` fetch and collate on the Arrow path, with the same batches, and returns it.
 
-    This also holds for datasets that are passed to `evaluate` or `predict` later.
+    This also holds for datasets that are passed to `evaluate` or `predict` later. With
+    `skip_padding`, its models also stop computing on padding.
 
     Raises:
         TypeError: If the trainer, its collator or the type of a dataset is not known.
         ValueError: If a dataset cannot be read as the trainer would, say for its transform.
             The trainer is unchanged after either.
     """
+    skip_padding = flag("skip_padding", skip_padding)
     _check_loads_plainly(trainer)
     # The trainer caches its signature when it first removes columns.
     trial: Any = copy.copy(trainer)
@@ -54,8 +57,12 @@ def speed_up(trainer: Trainer) -> Trainer:
     for dataset in (trial.train_dataset, *evaluated):
         if dataset is not None:
             _open(trial, dataset, None)
+    if skip_padding:
+        from padwise.hf._skipping import _in_trainer  # which imports torch
+
+        _in_trainer.install(trainer)
     attributes = vars(trainer)
-    attributes["_get_dataloader"] = _Replacement(trainer)
+    attributes["_get_dataloader"] = _Replacement(trainer, keeps_random_masks=skip_padding)
     attributes.pop("_eval_dataloaders", None)
     return trainer
 
@@ -73,7 +80,8 @@ def _check_loads_plainly(trainer: object) -> None:
         if not isinstance(method, _Replacement) and getattr(method, "__func__", None) is not stock:
             raise TypeError(
                 f"cannot speed up {kind.__name__}, which loads data with its own {name}(); "
-                "use padwise.Dataset and padwise.hf.convert there"
+                "use padwise.Dataset and padwise.hf.convert there, and "
+                "padwise.hf.skip_padding(trainer.model) to save the padding"
             )
 
 
@@ -83,19 +91,20 @@ class _Replacement:
     It holds the trainer weakly: in a cycle, the model and the workers would outlive `del trainer`.
     """
 
-    def __init__(self, trainer: object) -> None:
+    def __init__(self, trainer: object, keeps_random_masks: bool = False) -> None:
         self._trainer = weakref.ref(trainer)
+        self._keeps_random_masks = keeps_random_masks
         #: A seeded stock collator goes on drawing from loader to loader, and does not start over.
         self._seeds: dict[int | None, Seeds] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Replacement, (self._trainer(),)
+        return _Replacement, (self._trainer(), self._keeps_random_masks)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A shallow copy of the trainer shares this object. Its sampler tells which one calls.
         caller = getattr(kwargs.get("sampler_fn"), "__self__", None)
         trainer = caller if getattr(caller, "_get_dataloader", None) is self else self._trainer()
-        return _get_dataloader(trainer, self._seeds, *args, **kwargs)
+        return _get_dataloader(trainer, self._seeds, self._keeps_random_masks, *args, **kwargs)
 
 
 class _WhileUnchanged:
@@ -125,6 +134,7 @@ class _WhileUnchanged:
 def _get_dataloader(
     trainer: Any,
     seeds: dict[int | None, Seeds],
+    keeps_random_masks: bool,
     dataset: Any,
     description: str,
     batch_size: int,
@@ -141,6 +151,9 @@ def _get_dataloader(
             f"padwise leaves the {description.lower()} set on the slow path: {error}", stacklevel=4
         )
     else:
+        if collator._seeds and keeps_random_masks:
+            # A converted collator draws other masks, and `skip_padding` promises the same loss.
+            collator = stock
         if collator is not stock:
             if collator._seeds:
                 collator._seeds = seeds.setdefault(stock.seed, collator._seeds)

@@ -1,0 +1,26 @@
+"""`skip_padding`. docs/architecture.md says how its parts fit together."""
+
+from typing import TypeVar
+
+from padwise._util._arguments import flag
+
+Model = TypeVar("Model")
+
+
+def skip_padding(model: Model, enabled: bool = True) -> Model:
+    """Changes `model` in place so that its layers do not compute on padding, and returns it.
+
+    `model` is a `transformers` model, or a module that holds some. Outputs keep their shapes, and
+    their values at real tokens. Where a result would change, it warns and computes as before.
+    `enabled=False` undoes it.
+
+    Raises:
+        TypeError: If `model` holds no `transformers` model that takes `input_ids` and a mask.
+    """
+    from padwise.hf._skipping import _install  # which imports torch
+
+    if flag("enabled", enabled):
+        _install.install(model)
+    else:
+        _install.uninstall(model)
+    return model

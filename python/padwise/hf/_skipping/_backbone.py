@@ -1,0 +1,226 @@
+"""The patch of a backbone: the model that turns tokens into hidden states."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from padwise._schema._columns import (
+    ATTENTION_MASK,
+    CU_SEQ_LENS,
+    INPUT_IDS,
+    POSITION_IDS,
+    SEQ_IDX,
+    TOKEN_TYPE_IDS,
+    USE_CACHE,
+)
+from padwise.hf._skipping import _ranks
+from padwise.hf._skipping._layout import CannotLayOut, Cost, Layout, Method, Rows
+from padwise.hf._skipping._patch import Arguments, Patch, current_scope, passed_through, uncompiled
+from padwise.hf._skipping._probe import CACHE, EMBEDS, Conditions, Verdict, probe, safe_width
+from padwise.hf._skipping._run import run, uses_flash_attention
+
+#: A batch is left alone unless a layout costs at most this share of it.
+WORTHWHILE = 0.9
+
+_PER_TOKEN = (INPUT_IDS, ATTENTION_MASK, EMBEDS, TOKEN_TYPE_IDS, POSITION_IDS)
+_OF_DECODING = (CACHE, "past_key_values", "cache_params", "encoder_hidden_states")
+
+
+def is_decoding(arguments: Arguments) -> bool:
+    """Whether the call is a step of generation, or that of a decoder."""
+    kept = arguments.get("logits_to_keep")
+    keeps_some = isinstance(kept, Tensor) or bool(kept)
+    return keeps_some or any(arguments.get(name) is not None for name in _OF_DECODING)
+
+
+def padding_mask(arguments: Arguments) -> Tensor | None:
+    """The mask of a plain padded batch, if the call has one."""
+    mask = arguments.get(ATTENTION_MASK)
+    # The tensors of torch.export are of a subclass, and have no values.
+    is_plain = type(mask) is Tensor and mask.dim() == 2 and mask.numel() > 0 and not mask.is_meta
+    return mask if is_plain and not is_decoding(arguments) else None
+
+
+class NoCache:
+    """Stands where a model would have returned a cache that the caller did not ask for."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError("with skip_padding, a model returns a cache only if use_cache=True")
+
+
+class Backbone(Patch):
+    def __init__(self) -> None:
+        super().__init__()
+        #: Is told what becomes of the next padded batch.
+        self.announce: Callable[[str], None] | None = None
+        self._verdicts: dict[Conditions, Verdict] = {}
+
+    @property
+    def has_refused(self) -> bool:
+        return not self.enabled or any(it.refusal for it in self._verdicts.values())
+
+    def check_ahead(self, module: Any) -> None:
+        conditions = Conditions(module.config._attn_implementation)
+        if refusal := self._verdict(module, conditions, safe_width(module)).refusal:
+            self.warn(refusal)
+
+    @passed_through
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        arguments = self.by_name(args, kwargs)
+        return_dict = arguments.pop("return_dict", None)
+        try:
+            if layout := self._plan(module, arguments):
+                output = run(module, self._forward(module), layout, arguments)
+                return self._finish(module, output, layout.rows, arguments, return_dict)
+        except CannotLayOut as obstacle:
+            self.warn(str(obstacle))
+        return self.stock(module, *args, **kwargs)
+
+    def _forward(self, module: Any) -> Callable[..., Any]:
+        return functools.partial(self.stock, module, return_dict=True)
+
+    @uncompiled
+    def _plan(self, module: Any, arguments: Arguments) -> Layout | None:
+        """None if there is nothing to gain."""
+        mask, scope = padding_mask(arguments), current_scope()
+        if mask is None:
+            return None
+        rows = Rows.of(mask)
+        scope.padded.extend([rows] if rows.is_padded else [])
+        conditions = Conditions(
+            module.config._attn_implementation,
+            rows.pads_left,
+            takes_embeds=arguments.get(EMBEDS) is not None,
+            takes_positions=arguments.get(POSITION_IDS) is not None,
+        )
+        if is_sharded := _ranks.is_sharded(module):
+            # Every rank must probe when any does.
+            width, pads_left = _ranks.largest([rows.width, rows.pads_left], mask.device)
+            self._checked(module, conditions._replace(pads_left=bool(pads_left)), width)
+            if pads_left != rows.pads_left:
+                return None
+        if scope.as_before or not rows.is_padded:
+            return None
+        if arguments.get(USE_CACHE):
+            if module.training:
+                raise CannotLayOut("it is called with use_cache=True")
+            return None
+        self._check_arguments(module, arguments, rows)
+        rows.check_plain()
+
+        cost = Cost.on(mask.device, module.config.get_text_config().hidden_size)
+        limit = WORTHWHILE * cost.of(*mask.shape)
+        # Before the probe, which a batch with little padding need not pay for.
+        if cost.fixed + rows.lengths.sum() * (1 + cost.per_pair * rows.width) > limit:
+            return self._announced(None, rows)
+        verdict = self._checked(module, conditions, rows.width)
+        layouts = _layouts(module, arguments, rows, verdict, cost, is_sharded)
+        best = min(layouts, key=lambda layout: layout.cost(cost))
+        return self._announced(best if best.cost(cost) <= limit else None, rows)
+
+    def _check_arguments(self, module: Any, arguments: Arguments, rows: Rows) -> None:
+        attentions = arguments.get("output_attentions")
+        if module.config.output_attentions if attentions is None else attentions:
+            raise CannotLayOut("its attentions are asked for")
+        for name, value in arguments.items():
+            if not isinstance(value, Tensor) or value.dim() == 0:
+                continue
+            shape = value.shape[:2] if name == EMBEDS else value.shape
+            is_per_token = shape in (rows.mask.shape, (1, rows.width))
+            if name in self.__signature__.parameters or name in (*CU_SEQ_LENS, SEQ_IDX):
+                can_move = is_per_token and name in _PER_TOKEN
+            else:  # a column of the data that the model passes over
+                can_move = is_per_token or value.dim() == 1
+            if not can_move:
+                raise CannotLayOut(f"it is given {name!r}, which cannot be moved with the tokens")
+
+    def _checked(self, module: Any, conditions: Conditions, width: int) -> Verdict:
+        try:
+            verdict = self._verdict(module, conditions, width)
+        except Exception as error:
+            verdict = Verdict(width, refusal=f"it could not be checked ({error!r})")
+            self._verdicts[conditions] = verdict
+        if verdict.refusal:
+            raise CannotLayOut(verdict.refusal)
+        return verdict
+
+    def _verdict(self, module: Any, conditions: Conditions, width: int) -> Verdict:
+        forward = self._forward(module)
+        verdict = self._verdicts.get(conditions)
+        verdict = verdict or probe(module, forward, conditions, safe_width(module), None)
+        if verdict.width < width and not verdict.refusal:
+            verdict = probe(module, forward, conditions, width, verdict)
+        self._verdicts[conditions] = verdict
+        return verdict
+
+    def _would_cache(self, module: Any) -> bool:
+        can_cache = any(verdict.can_cache for verdict in self._verdicts.values())
+        return can_cache and bool(module.config.use_cache)
+
+    def _announced(self, layout: Layout | None, rows: Rows) -> Layout | None:
+        announce, self.announce = self.announce, None
+        if announce:
+            announce(_describe(layout, rows))
+        return layout
+
+    @uncompiled
+    def _finish(
+        self, module: Any, output: Any, rows: Rows, arguments: Arguments, return_dict: bool | None
+    ) -> Any:
+        self.watch(module, output, rows.mask, self.ZEROS_WERE_READ)
+        if arguments.get(USE_CACHE) is None and self._would_cache(module):
+            fields = output.__dataclass_fields__
+            output = type(output)(
+                **{name: NoCache() if name == CACHE else output.get(name) for name in fields}
+            )
+        return_dict = module.config.return_dict if return_dict is None else return_dict
+        return output if return_dict else output.to_tuple()
+
+
+def _layouts(
+    module: Any, arguments: Arguments, rows: Rows, verdict: Verdict, cost: Cost, is_sharded: bool
+) -> list[Layout]:
+    """Those that give this batch its own result."""
+    # NEFTune scales its noise by the width.
+    keeps_width = module.training and any(
+        hasattr(it, "neftune_noise_alpha") for it in module.modules()
+    )
+    needs_one_call = is_sharded or _ranks.reduces_in_each_call(module)
+    layouts = []
+    if verdict.groups and not (keeps_width or needs_one_call):
+        layouts.append(Layout.groups(rows, verdict.groups, cost))
+    if verdict.fold and _can_fold(module, arguments, rows, verdict.fold, is_sharded):
+        width = rows.lengths.sum() if uses_flash_attention(module) else rows.lengths.max()
+        layouts.append(Layout.fold(rows, verdict.fold, rows.width if keeps_width else int(width)))
+    if not layouts:
+        cause = (
+            "NEFTune" if keeps_width else "sharding" if is_sharded else "reentrant checkpointing"
+        )
+        raise CannotLayOut(
+            f"{cause} allows it only one call, and its rows cannot be packed into one"
+        )
+    return layouts
+
+
+def _can_fold(
+    module: Any, arguments: Arguments, rows: Rows, fold: Method, is_sharded: bool
+) -> bool:
+    pooler, ids = getattr(module, "pooler", None), arguments.get(INPUT_IDS)
+    if is_sharded and pooler is not None and _ranks.gathers_its_weights(pooler):
+        return False  # A fold calls it once more.
+    if fold.positions == "after pad id" and ids is not None:
+        # Such a model finds its padding by the ids, and not by the mask.
+        return torch.equal(ids != module.config.pad_token_id, rows.mask)
+    return True
+
+
+def _describe(layout: Layout | None, rows: Rows) -> str:
+    size, tokens = rows.mask.numel(), int(rows.lengths.sum())
+    first = f"The first batch is {1 - tokens / size:.0%} padding"
+    if layout is None:
+        return f"skips padding where that pays. {first}, and is as fast on this device as it is."
+    how = "packing rows together" if layout.method.folds else "grouping rows of like lengths"
+    return f"skips padding by {how}. {first}: it takes {layout.size:,} places instead of {size:,}."

@@ -1,0 +1,105 @@
+"""Finds the backbones and heads of a model, and patches them."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from padwise._schema._columns import ATTENTION_MASK, INPUT_IDS
+from padwise.hf._skipping import _probe, _ranks
+from padwise.hf._skipping._backbone import Backbone
+from padwise.hf._skipping._head import Head
+from padwise.hf._skipping._patch import Patch, patch_of, patches_in
+
+DATA_PARALLEL = (
+    "skip_padding does not work under DataParallel, whose copies would all call the first; "
+    "start one process for each GPU, with torchrun or accelerate"
+)
+
+
+def install(model: object) -> list[Patch]:
+    """Patches `model` unless it is patched, checks what can be without a batch, and lists all."""
+    holder = _unwrapped(model)
+    backbones = _backbones(holder)
+    if not backbones:
+        raise TypeError(
+            f"skip_padding needs a transformers model that takes {INPUT_IDS} and {ATTENTION_MASK}, "
+            f"or a module that holds one, but {type(holder).__name__} has none"
+        )
+    for backbone in backbones:
+        if patch_of(backbone) is None:
+            Backbone().attach(backbone)
+    heads = [it for it in _outermost(holder) if it not in backbones and _backbones(it)]
+    holders = [] if holder in backbones or holder in heads else [holder]
+    for head in (*heads, *holders):
+        patch = patch_of(head)
+        if patch is not None and not patch.is_outermost(head):
+            # What was wrapped around it may call the backbone itself, as TRL's fused head does.
+            patch.detach(head)
+        if patch_of(head) is None:
+            Head().attach(head)
+    if not _ranks.is_sharded(holder):
+        _check_ahead([*backbones, *heads])
+    return patches_in(holder)
+
+
+def uninstall(model: object) -> None:
+    for module in _unwrapped(model).modules():
+        if (patch := patch_of(module)) is not None:
+            patch.detach(module)
+
+
+def _check_ahead(modules: list[nn.Module]) -> None:
+    """So that a warning comes now. A model that cannot run yet is checked at its first batch."""
+    for module in modules:
+        patch = patch_of(module)
+        try:
+            if isinstance(patch, Backbone):
+                patch.check_ahead(module)
+                if patch.has_refused:
+                    return
+            elif isinstance(patch, Head) and patch.is_stock:
+                with _probe.undisturbed(module, evaluate=True):
+                    patch(module, **_probe.made_up_batch(module, _probe.safe_width(module)))
+        except Warning:  # raised only where the user has made warnings errors
+            raise
+        except Exception:
+            return
+
+
+def _unwrapped(model: object) -> nn.Module:
+    if isinstance(model, nn.DataParallel):
+        raise TypeError(DATA_PARALLEL)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"skip_padding needs a torch.nn.Module, not {type(model).__name__}")
+    for name in ("_orig_mod", "_fsdp_wrapped_module"):
+        if name in model._modules:
+            return _unwrapped(model._modules[name])
+    return model
+
+
+def _backbones(module: Any) -> list[nn.Module]:
+    """The innermost models that take tokens. Of an encoder-decoder model, only the encoder."""
+    is_model = isinstance(module, PreTrainedModel)
+    has_decoder = is_model and getattr(module.config, "is_encoder_decoder", False)
+    if has_decoder and module.get_encoder() is not module:
+        inner = _backbones(module.get_encoder())
+        if inner or not _takes_tokens(module):
+            return inner
+    inner = [backbone for child in module.children() for backbone in _backbones(child)]
+    if not inner and is_model and _takes_tokens(module):
+        return [module]
+    return list(dict.fromkeys(inner))
+
+
+def _takes_tokens(module: nn.Module) -> bool:
+    return {INPUT_IDS, ATTENTION_MASK} <= inspect.signature(type(module).forward).parameters.keys()
+
+
+def _outermost(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return list(dict.fromkeys(model for child in module.children() for model in _outermost(child)))
