@@ -29,7 +29,7 @@ from corpus import docstrings
 
 ON_GPU = torch.cuda.is_available()
 BATCH_SIZE, MAX_LENGTH, VOCABULARY = 32, 256, 4096
-STEPS = 48 if ON_GPU else 8
+STEPS = 48 if ON_GPU else 6
 ROWS = STEPS * BATCH_SIZE
 PRETRAINED = "distilbert/distilbert-base-uncased"
 SIZES = {

@@ -10,8 +10,6 @@ from hf_support import VOCABULARY, tiny
 import padwise
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-#: A GPU is worth another layout only for many more tokens.
-REPEATS = 1
 LENGTHS = (40, 3, 17, 9, 2, 5, 23, 11, 4, 7, 6, 13)
 WINDOW = 6
 
@@ -83,10 +81,10 @@ def pair_of(model):
     return model, padwise.hf.skip_padding(copy.deepcopy(model))
 
 
-def batch_of(model, side="right", lengths=LENGTHS, labels="tokens", seed=0):
+def batch_of(model, side="right", lengths=LENGTHS, labels="tokens", seed=0, **options):
     rng = np.random.default_rng(seed)
     rows = {"input_ids": [rng.integers(3, VOCABULARY, length) for length in lengths]}
-    options = {"pad_value": model.config.pad_token_id, "padding_side": side}
+    options |= {"pad_value": model.config.pad_token_id, "padding_side": side}
     batch = padwise.pad_batch(rows, objective="causal" if labels == "tokens" else None, **options)
     if labels == "classes":
         batch["labels"] = torch.arange(len(lengths)) % 2

@@ -11,6 +11,7 @@ from padwise._schema._columns import (
     ATTENTION_MASK,
     CU_SEQ_LENS,
     INPUT_IDS,
+    LABELS,
     POSITION_IDS,
     SEQ_IDX,
     TOKEN_TYPE_IDS,
@@ -63,7 +64,7 @@ class Backbone(Patch):
         return not self.enabled or any(it.refusal for it in self._verdicts.values())
 
     def check_ahead(self, module: Any) -> None:
-        conditions = Conditions(module.config._attn_implementation)
+        conditions = Conditions.of(module, {}, pads_left=False)
         if refusal := self._verdict(module, conditions, safe_width(module)).refusal:
             self.warn(refusal)
 
@@ -90,12 +91,7 @@ class Backbone(Patch):
             return None
         rows = Rows.of(mask)
         scope.padded.extend([rows] if rows.is_padded else [])
-        conditions = Conditions(
-            module.config._attn_implementation,
-            rows.pads_left,
-            takes_embeds=arguments.get(EMBEDS) is not None,
-            takes_positions=arguments.get(POSITION_IDS) is not None,
-        )
+        conditions = Conditions.of(module, arguments, rows.pads_left)
         if is_sharded := _ranks.is_sharded(module):
             # Every rank must probe when any does.
             width, pads_left = _ranks.largest([rows.width, rows.pads_left], mask.device)
@@ -133,7 +129,7 @@ class Backbone(Patch):
             if name in self.__signature__.parameters or name in (*CU_SEQ_LENS, SEQ_IDX):
                 can_move = is_per_token and name in _PER_TOKEN
             else:  # a column of the data that the model passes over
-                can_move = is_per_token or value.dim() == 1
+                can_move = is_per_token or value.dim() == 1 or name == LABELS
             if not can_move:
                 raise CannotLayOut(f"it is given {name!r}, which cannot be moved with the tokens")
 
@@ -156,10 +152,6 @@ class Backbone(Patch):
         self._verdicts[conditions] = verdict
         return verdict
 
-    def _would_cache(self, module: Any) -> bool:
-        can_cache = any(verdict.can_cache for verdict in self._verdicts.values())
-        return can_cache and bool(module.config.use_cache)
-
     def _announced(self, layout: Layout | None, rows: Rows) -> Layout | None:
         announce, self.announce = self.announce, None
         if announce:
@@ -171,7 +163,8 @@ class Backbone(Patch):
         self, module: Any, output: Any, rows: Rows, arguments: Arguments, return_dict: bool | None
     ) -> Any:
         self.watch(module, output, rows.mask, self.ZEROS_WERE_READ)
-        if arguments.get(USE_CACHE) is None and self._would_cache(module):
+        verdict = self._verdicts[Conditions.of(module, arguments, rows.pads_left)]
+        if verdict.caches and arguments.get(USE_CACHE) is None:
             fields = output.__dataclass_fields__
             output = type(output)(
                 **{name: NoCache() if name == CACHE else output.get(name) for name in fields}

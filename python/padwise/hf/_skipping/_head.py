@@ -163,6 +163,7 @@ def _compare_replays(module: Any, batches: list[Rows], replay: Callable[[Edit], 
     return None if are_close(outputs[0], outputs[1], 1e-6) else _READS_PADDING
 
 
+@uncompiled
 def _kind_of_call(module: Any, arguments: Arguments) -> Hashable:
     given = {name: value for name, value in arguments.items() if value is not None}
     flags = frozenset((name, it if isinstance(it, bool) else None) for name, it in given.items())

@@ -55,12 +55,12 @@ class Rows:
         return torch.from_numpy(np.flatnonzero(self.is_real)).to(self.mask.device)
 
     def check_plain(self) -> None:
+        if not self.lengths.all():
+            raise CannotLayOut("a batch has a row that is all padding")
         columns = np.arange(self.width) - self.starts[:, None]
         is_inside = (columns >= 0) & (columns < self.lengths[:, None])
         if not np.array_equal(is_inside, self.is_real):
             raise CannotLayOut("a batch is padded on both sides, or its mask has holes")
-        if not self.lengths.all():
-            raise CannotLayOut("a batch has a row that is all padding")
 
 
 class Cost(NamedTuple):
@@ -74,7 +74,7 @@ class Cost(NamedTuple):
         # A token takes 24 H^2 operations in a layer, and a pair 4 H.
         per_pair = 1 / (6 * hidden_size)
         if device.type == "cpu":
-            return cls(32, 2 * per_pair)
+            return cls(48, per_pair)
         # An accelerator could compute this many tokens while the kernels of a call are launched.
         return cls(max(256, 3e9 / hidden_size**2), per_pair)
 

@@ -7,10 +7,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from transformers.utils.import_utils import is_torchdynamo_exporting
 
 from padwise.hf._skipping._layout import Rows
 from padwise.hf._skipping._tensors import map_per_token, tensors_in
@@ -108,6 +110,11 @@ class Patch:
     def __signature__(self) -> inspect.Signature:
         return _signature(self._kind.forward)
 
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return self._kind.forward.__code__
+
     def attach(self, module: nn.Module) -> None:
         # Not a hook, because PEFT and sentence-transformers call `forward` directly.
         attributes = vars(module)
@@ -126,10 +133,14 @@ class Patch:
         del attributes[_ATTRIBUTE]
         self._is_attached = False
 
+    @property
+    def __call__(self) -> Callable[..., Any]:
+        """A property, because `torch.export` refuses to enter a function that is passed through."""
+        is_recorded = torch.jit.is_tracing() or is_torchdynamo_exporting()  # type: ignore[attr-defined, no-untyped-call]
+        return self._intercepted if self._is_attached and not is_recorded else self._stock
+
     @passed_through
-    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_attached or torch.jit.is_tracing():  # type: ignore[no-untyped-call]
-            return self.stock(module, *args, **kwargs)
+    def _intercepted(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(self._call, module, args, kwargs)
         intercept = current_scope().intercept
         return intercept(call) if intercept else call()
@@ -149,12 +160,14 @@ class Patch:
     def run(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         raise NotImplementedError
 
-    @passed_through
-    def stock(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _stock(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._previous is not None:
             return self._previous(*args, **kwargs)
         return self._kind.forward(module, *args, **kwargs)
 
+    stock = passed_through(_stock)
+
+    @uncompiled
     def by_name(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
         names = list(self.__signature__.parameters)[1:]
         return dict(zip(names, args, strict=False)) | kwargs

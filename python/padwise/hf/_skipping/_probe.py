@@ -1,20 +1,22 @@
 """Finds out, on made-up rows, which layouts give a backbone's own outputs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from transformers.pytorch_utils import Conv1D
 
 from padwise._schema._columns import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, USE_CACHE
 from padwise.hf._skipping._layout import CannotLayOut, Cost, Layout, Method, Rows
 from padwise.hf._skipping._patch import Arguments
 from padwise.hf._skipping._run import run, uses_flash_attention
-from padwise.hf._skipping._tensors import are_close, rounding, tensors_in, without_padding
+from padwise.hf._skipping._tensors import are_close, rounding, without_padding
 
 CACHE = "cache"
 EMBEDS = "inputs_embeds"
@@ -30,9 +32,20 @@ class Conditions(NamedTuple):
     """What a verdict holds for."""
 
     attention: str | None
-    pads_left: bool = False
-    takes_embeds: bool = False
-    takes_positions: bool = False
+    use_cache: bool
+    pads_left: bool
+    takes_embeds: bool
+    takes_positions: bool
+
+    @classmethod
+    def of(cls, module: Any, arguments: Arguments, pads_left: bool) -> Self:
+        return cls(
+            module.config._attn_implementation,
+            bool(getattr(module.config, USE_CACHE, False)),
+            pads_left,
+            takes_embeds=arguments.get(EMBEDS) is not None,
+            takes_positions=arguments.get(POSITION_IDS) is not None,
+        )
 
 
 @dataclass(frozen=True)
@@ -41,7 +54,8 @@ class Verdict:
     width: int
     groups: Method | None = None
     fold: Method | None = None
-    can_cache: bool = False
+    #: Whether the model returns a cache without being asked.
+    caches: bool = False
     #: Why there is no layout.
     refusal: str | None = None
 
@@ -54,7 +68,7 @@ def safe_width(module: Any) -> int:
 
 def made_up_batch(module: Any, width: int, pads_left: bool = False, seed: int = 0) -> Arguments:
     """A full row, two that fold into one with the second across the middle, and a tiny one."""
-    config = module.config.get_text_config(encoder=module.config.is_encoder_decoder or None)
+    config = module.config.get_text_config()
     pad_id = getattr(config, "pad_token_id", None) or 0
     lengths = torch.tensor([width, width * 0.55, width * 0.4, width / 64 + 1]).long().clamp(min=1)
     mask = torch.arange(width) < lengths[:, None]
@@ -62,7 +76,15 @@ def made_up_batch(module: Any, width: int, pads_left: bool = False, seed: int = 
     ids = torch.randint(
         config.vocab_size - 1, mask.shape, generator=torch.Generator().manual_seed(seed)
     )
-    ids = (ids + (ids >= pad_id)).masked_fill(~mask, max(pad_id, 0))
+    ids += ids >= pad_id
+    # A model may count its special tokens in a row, as ESM does its masks.
+    named = (value for name, value in vars(config).items() if name.endswith("_token_id"))
+    special = [
+        it for it in named if isinstance(it, int) and it != pad_id and 0 <= it < config.vocab_size
+    ]
+    columns = mask[2].nonzero()[1 : len(special) + 1, 0]
+    ids[2, columns] = torch.tensor(special[: len(columns)], dtype=ids.dtype)
+    ids = ids.masked_fill(~mask, max(pad_id, 0))
     device = next(module.parameters()).device
     return {INPUT_IDS: ids.to(device), ATTENTION_MASK: mask.long().to(device)}
 
@@ -143,7 +165,7 @@ class _Probe:
             raise self.refusal()
         fold = next(filter(self.holds, _FOLDS), None)
         fold = fold if fold and self.keeps_apart(fold) else None
-        return Verdict(self.rows.width, groups, fold, can_cache=CACHE in self.expected)
+        return Verdict(self.rows.width, groups, fold, caches=CACHE in self.expected)
 
     def again(self, known: Verdict) -> Verdict:
         if not (known.groups and self.holds(known.groups)):
@@ -167,19 +189,19 @@ class _Probe:
         return arguments
 
     def stock(self, ids: Tensor) -> Any:
-        caching = {USE_CACHE: True} if hasattr(self.module.config, USE_CACHE) else {}
-        output = self.forward(**self.arguments(ids), **caching)
+        output = self.forward(**self.arguments(ids))
         if not isinstance(output, Mapping):
             raise CannotLayOut("its outputs have no names")
         return without_padding(output, self.rows.mask)
 
-    def laid_out(self, method: Method, ids: Tensor) -> Any:
+    def layout(self, method: Method) -> Layout:
         rows = self.rows
         if not method.folds:
-            layout = Layout.groups(rows, method, Cost(rows.width / 6, 0))
-        else:
-            width = int(rows.lengths.sum()) if uses_flash_attention(self.module) else rows.width
-            layout = Layout.fold(rows, method, width)
+            return Layout.groups(rows, method, Cost(rows.width / 6, 0))
+        width = int(rows.lengths.sum()) if uses_flash_attention(self.module) else rows.width
+        return Layout.fold(rows, method, width)
+
+    def laid_out(self, layout: Layout, ids: Tensor) -> Any:
         return run(self.module, self.forward, layout, self.arguments(ids))
 
     def holds(self, method: Method) -> bool:
@@ -188,7 +210,7 @@ class _Probe:
         if method.positions == "after pad id" and not self.counts_from_pad_id():
             return False
         try:
-            got = self.laid_out(method, self.batch[INPUT_IDS])
+            got = self.laid_out(self.layout(method), self.batch[INPUT_IDS])
         except CannotLayOut:
             raise
         except Exception:  # Models that take no positions fail in every way.
@@ -203,23 +225,41 @@ class _Probe:
         )
         return pad_id is not None and positions is not None and self.rows.width + pad_id < positions
 
-    def other_ids(self) -> Tensor:
-        other: Tensor = made_up_batch(self.module, self.rows.width, seed=1)[INPUT_IDS][0]
-        return other
-
     def ignores_padding(self) -> bool:
         if self.conditions.pads_left:  # where other ids would move RoBERTa's positions
             return True
-        ids = torch.where(self.rows.mask, self.batch[INPUT_IDS], self.other_ids())
         # An expert's sums depend on how many tokens it gets, so a mixture is not exact.
         is_mixture = any("experts" in it._modules for it in self.module.modules())
-        tolerance = self.tolerance if is_mixture else _ISOLATION
-        return are_close(self.stock(ids), self.expected, tolerance)
+        real = self.rows.mask
+        return self.is_blind(self.stock, ~real, real, self.tolerance if is_mixture else _ISOLATION)
 
     def keeps_apart(self, fold: Method) -> bool:
-        """Whether the shorter rows are blind to the one that they are folded behind."""
+        """Whether the other rows are blind to the second, which some are folded behind."""
+        layout, second = self.layout(fold), torch.zeros_like(self.rows.mask)
+        second[1] = self.rows.mask[1]
+        (call,) = layout.calls
+        others = torch.from_numpy(call.is_real & (call.sources // self.rows.width != 1))
+        return self.is_blind(functools.partial(self.laid_out, layout), second, others, _ISOLATION)
+
+    def is_blind(
+        self, call: Callable[[Tensor], Any], changed: Tensor, watched: Tensor, tolerance: float
+    ) -> bool:
+        """Whether other ids at `changed` leave all linear layers the same inputs at `watched`.
+
+        The outputs alone would hide a leak behind weights that are still zero, or small.
+        """
+        seen: list[Tensor] = []
+
+        def note(_: nn.Module, args: tuple[Any, ...]) -> None:
+            if args and args[0].dim() == 3 and args[0].shape[:2] == watched.shape:
+                seen.append(args[0][watched.to(args[0].device)])
+
         ids = self.batch[INPUT_IDS]
-        changed = ids.clone()
-        changed[1] = torch.where(self.rows.mask[1], self.other_ids(), ids[1])
-        before, after = (tensors_in(self.laid_out(fold, it))[0][2:] for it in (ids, changed))
-        return are_close(after, before, _ISOLATION)
+        other_ids = made_up_batch(self.module, self.rows.width, seed=1)[INPUT_IDS][0]
+        with contextlib.ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Linear | Conv1D):
+                    hooks.enter_context(layer.register_forward_pre_hook(note))
+            for each in ids, torch.where(changed, other_ids, ids):
+                seen.append(call(each)[0][~changed])
+        return are_close(seen[len(seen) // 2 :], seen[: len(seen) // 2], tolerance)

@@ -41,7 +41,7 @@ def _gather(module: Any, layout: Layout, call: Call, arguments: Arguments) -> Ar
     sources = torch.from_numpy(call.sources).to(mask.device)
 
     def gather(value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.dim() < 2:
+        if not isinstance(value, Tensor) or value.shape[1:2] != mask.shape[1:]:
             return value
         by_token = value.expand(*mask.shape, *value.shape[2:]).flatten(0, 1)
         return by_token.index_select(0, sources.flatten().to(value.device)).unflatten(

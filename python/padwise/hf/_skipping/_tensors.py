@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,7 +79,13 @@ def without_padding(tree: Any, mask: Tensor) -> Any:
 
 def spread(tokens: Tensor, places: Tensor, shape: torch.Size) -> Tensor:
     """A batch of `shape` with `tokens` at the flat `places`, and zeros elsewhere."""
-    zeros = tokens.new_zeros(shape.numel(), *tokens.shape[1:])
+    size = torch.Size([shape.numel(), *tokens.shape[1:]])
+    if tokens.is_cpu:
+        # NumPy takes zeroed pages from the system, so the padding of large logits is never touched.
+        memory = np.zeros(size.numel() * tokens.element_size(), np.uint8)
+        zeros = torch.from_numpy(memory).view(tokens.dtype).view(size).detach()
+    else:
+        zeros = tokens.new_zeros(size)
     return zeros.index_copy_(0, places.to(tokens.device), tokens).view(*shape, *tokens.shape[1:])
 
 
@@ -94,14 +101,14 @@ def rounding(module: torch.nn.Module) -> float:
 
 
 def are_close(got: Any, expected: Any, tolerance: float) -> bool:
-    """Whether each vector of each tensor is within `tolerance`, relative to its length."""
+    """Whether each tensor is within `tolerance` of its norm: row by row, if it is per token."""
     got, expected = tensors_in(got), tensors_in(expected)
     if [it.shape for it in got] != [it.shape for it in expected]:
         return False
     for one, other in zip(got, expected, strict=True):
         if torch.equal(one, other):
             continue
-        one, other = (torch.atleast_1d(it.float()) for it in (one, other))
+        one, other = (it.float().flatten(1 if it.dim() > 2 else 0) for it in (one, other))
         is_same = (one == other) | (one.isnan() & other.isnan())
         error = (one - other).masked_fill(is_same, 0).norm(dim=-1)
         size = other.nan_to_num(0, 0, 0).norm(dim=-1)

@@ -1,0 +1,65 @@
+"""Run by torchrun: steps with and without `skip_padding`, on batches that differ between ranks."""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import torch
+from skipping_support import LENGTHS, batch_of, gradient_error, model_of, pair_of, places_seen, step
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+#: For each step, the lengths on either rank. One has no padding at first, and one gets wider.
+STEPS = [([5] * 4, LENGTHS), (LENGTHS, (90, 2, 3, 4, 5, 6)), ((70, 9, 8, 7, 6, 5, 4), [7] * 2)]
+MODELS = {
+    "llama": (None, "tokens"),
+    "bert": ("AutoModelForSequenceClassification", "classes"),
+    "distilbert": (None, "tokens"),
+}
+
+
+def sharded(model):
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            fully_shard(module)
+    return fully_shard(model)
+
+
+def reentrant(model):
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    return DistributedDataParallel(model)
+
+
+def whole(gradients):
+    return {name: getattr(it, "full_tensor", it.clone)() for name, it in gradients.items()}
+
+
+def compare(wrap, model_type):
+    auto_class, labels = MODELS[model_type]
+    stock, fast = pair_of(model_of(model_type, auto_class))
+    wrapped, errors, places = (wrap(stock), wrap(fast)), [], 0
+    with places_seen(fast) as shapes, warnings.catch_warnings(record=True) as warned:
+        for lengths in STEPS:
+            batch = batch_of(stock, lengths=lengths[distributed.get_rank()], labels=labels)
+            errors.append(gradient_error(*(whole(step(it, batch)[1]) for it in wrapped)))
+            places += batch["input_ids"].numel()
+    return {
+        "error": max(errors),
+        "share": sum(rows * width for rows, width in shapes) / places,
+        "warnings": [str(it.message) for it in warned if "padwise" in str(it.message)],
+    }
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo")
+    wraps = {"ddp": DistributedDataParallel, "reentrant": reentrant, "fully_shard": sharded}
+    results = {f"{name} {it}": compare(wrap, it) for name, wrap in wraps.items() for it in MODELS}
+    Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))
+    distributed.destroy_process_group()

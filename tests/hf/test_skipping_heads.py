@@ -1,0 +1,163 @@
+"""`skip_padding` under the heads and losses that read a backbone's outputs."""
+
+import copy
+
+import pytest
+import sentence_transformers
+import torch
+import transformers
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from skipping_support import (
+    DEVICE,
+    assert_same_step,
+    batch_of,
+    gradient_error,
+    gradients,
+    model_of,
+    pair_of,
+    places_seen,
+    step,
+)
+
+import padwise
+
+pytestmark = pytest.mark.filterwarnings("error:padwise")
+
+
+@pytest.mark.parametrize("layout", ["groups", "fold"])
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "albert", "llama", "gpt2"])
+def test_sequence_classification(model_type, layout, prefer):
+    prefer(layout)
+    stock, fast = pair_of(model_of(model_type, "AutoModelForSequenceClassification"))
+    assert assert_same_step(stock, fast, batch_of(stock, labels="classes")) < 0.5
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta"])
+def test_a_classifier_that_reads_the_first_column_of_left_padding(model_type):
+    stock, fast = pair_of(model_of(model_type, "AutoModelForSequenceClassification"))
+    with pytest.warns(UserWarning, match="to their left|reads the outputs at padded places"):
+        assert assert_same_step(stock, fast, batch_of(stock, "left", labels="classes")) >= 1
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("model_type", ["bert", "llama"])
+def test_token_classification_scores_the_first_token_too(model_type, side):
+    stock, fast = pair_of(model_of(model_type, "AutoModelForTokenClassification"))
+    batch = batch_of(stock, side)
+    batch["labels"] = (batch["input_ids"] % 2).masked_fill(batch["attention_mask"] == 0, -100)
+    assert assert_same_step(stock, fast, batch) < 0.5
+
+
+def test_multiple_choice():
+    stock, fast = pair_of(model_of("bert", "AutoModelForMultipleChoice"))
+    batch = {name: it.view(6, 2, -1) for name, it in batch_of(stock, labels=None).items()}
+    batch["labels"] = torch.arange(6, device=DEVICE) % 2
+    assert assert_same_step(stock, fast, batch) < 0.5
+
+
+def test_question_answering_spreads_its_softmax_over_the_padding():
+    with pytest.warns(UserWarning, match="question answering"):
+        stock, fast = pair_of(model_of("bert", "AutoModelForQuestionAnswering"))
+    batch = batch_of(stock, labels="classes")
+    batch["start_positions"] = batch["end_positions"] = batch.pop("labels")
+    assert assert_same_step(stock, fast, batch, tolerance=1e-9) == 1
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
+def test_the_head_of_a_language_model_gets_only_real_tokens(model_type):
+    stock, fast = pair_of(model_of(model_type))
+    batch, seen = batch_of(stock), []
+    batch["labels"][:, 0] = batch["input_ids"][:, 0]
+    fast.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    assert_same_step(stock, fast, batch | {"num_items_in_batch": torch.tensor(77)})
+    assert seen[-1].shape[:2] == (1, batch["attention_mask"].sum())
+    assert not fast(**batch).logits[batch["attention_mask"] == 0].any()
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_labels_that_involve_padding(side):
+    stock, fast = pair_of(model_of("llama"))
+    batch = batch_of(stock, side)
+    assert assert_same_step(stock, fast, batch) < 0.5
+    ids = batch["input_ids"]
+    labels = ids if side == "right" else ids.masked_fill(batch["attention_mask"] == 0, -100)
+    with pytest.warns(UserWarning, match="set those to -100"):
+        assert assert_same_step(stock, fast, batch | {"labels": labels}) == 1
+    assert assert_same_step(stock, fast, batch) < 0.5
+
+
+class Pooled(torch.nn.Module):
+    """A user's own model. It changes the dict that it is given."""
+
+    def __init__(self, pool):
+        super().__init__()
+        self.encoder, self.pool = model_of("bert", "AutoModel"), pool
+        self.norm = torch.nn.BatchNorm1d(16, device=DEVICE)
+
+    def forward(self, batch):
+        mask = batch.pop("attention_mask")
+        hidden = self.encoder(batch["input_ids"], mask).last_hidden_state
+        return self.norm(self.pool(hidden, mask[..., None])).pow(3).mean()
+
+
+def own_step(model, batch):
+    model.zero_grad()
+    model(dict(batch)).backward()
+    return gradients(model)
+
+
+def test_a_module_that_pools_with_the_mask():
+    stock, fast = pair_of(Pooled(lambda hidden, mask: (hidden * mask).sum(1) / mask.sum(1)))
+    batch = batch_of(stock.encoder)
+    with places_seen(fast.encoder) as shapes:
+        assert gradient_error(own_step(fast, batch), own_step(stock, batch)) < 1e-4
+    assert len(shapes) == 1
+    assert shapes[0][0] < 6
+    torch.testing.assert_close(fast.norm.state_dict(), stock.norm.state_dict())
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda hidden, _: hidden.mean(1),
+        lambda hidden, _: hidden.amax(1),
+        lambda hidden, _: hidden[:, -1],
+    ],
+)
+def test_a_module_that_pools_without_it(pool):
+    stock, fast = pair_of(Pooled(pool))
+    batch = batch_of(stock.encoder)
+    with pytest.warns(UserWarning, match="pooling without the mask"):
+        assert gradient_error(own_step(fast, batch), own_step(stock, batch)) < 1e-6
+    assert gradient_error(own_step(fast, batch), own_step(stock, batch)) < 1e-6
+
+
+@pytest.mark.parametrize("auto_class", ["AutoModel", "AutoModelForCausalLM"])
+def test_a_loss_outside_the_model_is_caught_by_its_gradient(auto_class):
+    stock, fast = pair_of(model_of("llama", auto_class))
+    batch = batch_of(stock, labels=None)
+
+    def unmasked(output):
+        return output[0].mean(1).square().sum()
+
+    expected = step(stock, batch, unmasked)[1]
+    with pytest.warns(UserWarning, match="saw zeros there in this one step"):
+        assert gradient_error(step(fast, batch, unmasked)[1], expected) > 0.01
+    assert gradient_error(step(fast, batch, unmasked)[1], expected) < 1e-6
+
+
+def test_a_contrastive_loss_under_sentence_transformers(bert, tmp_path):
+    model_of("bert", "AutoModel", vocab_size=len(bert)).save_pretrained(tmp_path)
+    bert.save_pretrained(tmp_path)
+    stock = sentence_transformers.SentenceTransformer(str(tmp_path), device=DEVICE)
+    fast = padwise.hf.skip_padding(copy.deepcopy(stock))
+    texts = [" ".join(["word", "other"] * length) for length in (30, 1, 2, 9, 4, 3, 5, 6)]
+    for model in stock, fast:
+        sides = [model.preprocess(it) for it in (texts, [f"{it} more" for it in texts])]
+        sides = [sentence_transformers.util.batch_to_device(it, DEVICE) for it in sides]
+        encoder = next(it for it in model.modules() if isinstance(it, transformers.BertModel))
+        with places_seen(encoder) as shapes:
+            MultipleNegativesRankingLoss(model.train())(sides, None).backward()
+    assert sum(rows * width for rows, width in shapes) < len(texts) * 62
+    assert gradient_error(gradients(fast), gradients(stock)) < 1e-3
+    assert fast.encode(texts) == pytest.approx(stock.encode(texts), abs=1e-4)
