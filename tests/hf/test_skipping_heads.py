@@ -48,6 +48,15 @@ def test_token_classification_scores_the_first_token_too(model_type, side):
     assert assert_same_step(stock, fast, batch) < 0.5
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_coarse_loss_is_not_mistaken_for_one_that_shifts_its_labels(seed):
+    stock, fast = pair_of(model_of("distilbert").bfloat16())
+    batch = batch_of(stock, lengths=(200, 3, 4, 5), seed=seed)
+    fast(**batch)
+    batch["labels"][:, 0], batch["labels"][:, 1:] = 7, -100
+    torch.testing.assert_close(fast(**batch).loss, stock(**batch).loss, rtol=0.05, atol=0)
+
+
 def test_multiple_choice():
     stock, fast = pair_of(model_of("bert", "AutoModelForMultipleChoice"))
     batch = {name: it.view(6, 2, -1) for name, it in batch_of(stock, labels=None).items()}

@@ -211,7 +211,7 @@ def test_label_smoothing(tokenizer, tmp_path):
 
 
 def test_resuming(tokenizer, tmp_path):
-    fast(language_model(tokenizer, tmp_path, save_strategy="steps", save_steps=2)).train()
+    trained(fast(language_model(tokenizer, tmp_path, save_strategy="steps", save_steps=2)))
     stock, resumed = (language_model(tokenizer, tmp_path) for _ in range(2))
     expected = trained(stock)[0]
     got = trained(fast(resumed), resume_from_checkpoint=str(tmp_path / "checkpoint-2"))[0]

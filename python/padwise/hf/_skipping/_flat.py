@@ -42,9 +42,10 @@ class FlatHead:
         sample = map_tensors(lambda it: it[chosen] if it.dim() and len(it) > 1 else it, arguments)
         rows, recording = Rows.of(sample[ATTENTION_MASK]), Recording()
         if (labels := sample.get(LABELS)) is not None:
-            sample[LABELS] = labels.clamp(min=0).masked_fill(
-                ~cls(True)._scored(rows), IGNORED_LABEL
-            )
+            # So few that a mistake where the rows meet outweighs any rounding of the loss.
+            scored = cls(shifts=True)._scored(rows)
+            scored &= scored.cumsum(1) <= torch.tensor([[2], [5]], device=scored.device)
+            sample[LABELS] = labels.clamp(min=0).masked_fill(~scored, IGNORED_LABEL)
 
         def padded(**changes: Any) -> Any:
             return recording.replay(functools.partial(forward, **sample | changes), with_noise)
@@ -55,11 +56,7 @@ class FlatHead:
             expected = padded()
             if not _is_per_token(expected, rows, has_labels=labels is not None):
                 return None
-            head = cls(shifts=False)
-            if labels is not None:
-                labelled_first = sample[LABELS].clone()
-                labelled_first[:, 0] = 0
-                head = cls(torch.equal(padded(labels=labelled_first).loss, expected.loss))
+            head = cls(shifts=labels is not None and _ignores_first_labels(padded, labels))
             flat_sample = functools.partial(forward, **head.flat_arguments(sample, rows))
             got = _spread_outputs(recording.replay(flat_sample, _flat_hidden_states), rows)
         got, expected = (without_padding(it, rows.mask) for it in (got, expected))
@@ -90,6 +87,17 @@ class FlatHead:
         arguments = self.flat_arguments(arguments, rows)
         with scope(intercept=functools.partial(_flattened, rows)):
             return _spread_outputs(forward(**arguments), rows)
+
+
+def _ignores_first_labels(head: Callable[..., Any], like: Tensor) -> bool:
+    """With no other label, a first one that counts changes the loss in any precision."""
+    losses = []
+    for first in (0, 1):  # A model that is sure of one has a loss of zero, but not for both.
+        labels = torch.full_like(like, IGNORED_LABEL)
+        labels[:, 0] = first
+        losses.append(head(labels=labels).loss)
+    unlabelled = head(labels=torch.full_like(like, IGNORED_LABEL)).loss
+    return are_close(losses, [unlabelled] * 2, tolerance=0)
 
 
 def _is_per_token(output: Any, rows: Rows, has_labels: bool) -> bool:
