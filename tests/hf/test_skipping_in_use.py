@@ -129,6 +129,20 @@ def test_a_copy_skips_padding_with_its_own_weights(clone):
     assert assert_same_step(stock, fast, batch_of(stock)) < 0.5
 
 
+def test_a_stored_pickle_of_the_patches():
+    """It holds what `skip_padding` added to each module, and each module as its name."""
+    stock, fast = model_of("llama"), model_of("llama")
+    with (Path(__file__).parents[1] / "fixtures" / "skip-padding-v1.pickle").open("rb") as file:
+
+        class Unpickler(pickle.Unpickler):
+            persistent_load = staticmethod(fast.get_submodule)
+
+        for name, attributes in Unpickler(file).load().items():
+            vars(fast.get_submodule(name)).update(attributes)
+    assert assert_same_step(stock, fast, batch_of(stock)) < 0.5
+    assert assert_same_step(stock, padwise.hf.skip_padding(fast, False), batch_of(stock)) == 1
+
+
 def test_saving(tmp_path):
     stock, fast = pair_of(model_of("llama"))
     torch.testing.assert_close(fast.state_dict(), stock.state_dict(), rtol=0, atol=0)

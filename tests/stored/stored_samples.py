@@ -82,6 +82,7 @@ def pickled_objects(folder, tokenizer):
     return {
         "collator": Collator(pad_value={"input_ids": 9}, max_length=4, truncation=True),
         "collator-causal": Collator(tokenizer, objective="causal", padding_free=True),
+        "collator-packing": Collator(objective="causal", pack_rows=True),
         "collator-masking": masking,
         "collator-padding": convert(transformers.DataCollatorWithPadding(tokenizer, "longest", 8)),
         "collator-seq2seq": convert(
