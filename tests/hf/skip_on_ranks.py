@@ -56,10 +56,32 @@ def compare(wrap, model_type):
     }
 
 
+class Communicating(torch.nn.Module):
+    """Pools without the mask, which only a rank with padding can find out."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = model_of("llama", "AutoModel")
+
+    def forward(self, input_ids, attention_mask):
+        distributed.all_reduce(tokens := attention_mask.sum())
+        return self.encoder(input_ids, attention_mask)[0].mean(1).pow(3).sum() / tokens
+
+
+def compare_communicating():
+    models = [DistributedDataParallel(it) for it in pair_of(Communicating())]
+    batch = batch_of(
+        models[0].module.encoder, lengths=STEPS[0][distributed.get_rank()], labels=None
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return gradient_error(*(step(it, batch, lambda loss: loss)[1] for it in models))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     distributed.init_process_group("gloo")
     wraps = {"ddp": DistributedDataParallel, "reentrant": reentrant, "fully_shard": sharded}
     results = {f"{name} {it}": compare(wrap, it) for name, wrap in wraps.items() for it in MODELS}
+    results["a module that communicates"] = compare_communicating()
     Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))
     distributed.destroy_process_group()

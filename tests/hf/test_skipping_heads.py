@@ -1,7 +1,11 @@
 """`skip_padding` under the heads and losses that read a backbone's outputs."""
 
 import copy
+import dataclasses
+import random
+import warnings
 
+import numpy as np
 import pytest
 import sentence_transformers
 import torch
@@ -139,6 +143,72 @@ def test_a_module_that_pools_without_it(pool):
     with pytest.warns(UserWarning, match="pooling without the mask"):
         assert gradient_error(own_step(fast, batch), own_step(stock, batch)) < 1e-6
     assert gradient_error(own_step(fast, batch), own_step(stock, batch)) < 1e-6
+
+
+class Stateful(torch.nn.Module):
+    """Changes its buffer, its attributes and its inputs, and draws random numbers."""
+
+    def __init__(self, masks):
+        super().__init__()
+        self.encoder, self.masks = model_of("bert", "AutoModel"), masks
+        self.average = torch.nn.Buffer(torch.ones(16, device=DEVICE))
+        self.draws, self.calls = [], 0
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.encoder(input_ids, attention_mask).last_hidden_state
+        pooled = (hidden * attention_mask[..., None] if self.masks else hidden).mean(1)
+        labels -= 1
+        self.calls += 1
+        self.draws.append(random.random() + np.random.rand() + float(torch.rand(())))
+        self.average.lerp_(pooled.detach().mean(0), 0.5)
+        return (pooled * self.average * labels[:, None]).sum() * self.draws[-1]
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_the_check_of_a_module_leaves_no_trace(masks):
+    results = []
+    for model in pair_of(Stateful(masks)):
+        transformers.set_seed(0)
+        batch, draws = batch_of(model.encoder, labels="classes"), model.draws
+        with places_seen(model.encoder) as shapes, warnings.catch_warnings(action="ignore"):
+            steps = [step(model, batch, lambda loss: loss) for _ in range(2)]
+        results.append([steps, batch, draws, model.calls, model.average])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    assert (shapes[-1] != batch["input_ids"].shape) == masks
+
+
+@dataclasses.dataclass
+class Embedded:
+    embedding: torch.Tensor
+
+
+class Embedder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = model_of("bert", "AutoModel")
+
+    @torch.no_grad()
+    def forward(self, batch, task):
+        hidden = self.encoder(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+        if task == "in place":
+            batch["embedding"] = hidden.mean(1)
+            return None
+        results = {"first": hidden[:, 0], "scores": hidden.sum(2), "mean": hidden.mean(1)}
+        results |= {"dataclass": Embedded(hidden.mean(1)), "list": hidden.mean(1).tolist()}
+        return results[task]
+
+
+@pytest.mark.parametrize("task", ["mean", "dataclass", "in place", "list"])
+def test_each_task_of_a_module_is_checked_however_it_answers(task):
+    stock, fast = pair_of(Embedder())
+    batches = [batch_of(stock.encoder) for _ in range(2)]
+    for harmless in "first", "scores":
+        fast(batches[1], harmless)
+    expected = stock(batches[0], task)
+    with pytest.warns(UserWarning, match="reads the outputs|found no tensor"):
+        got = fast(batches[1], task)
+    got, expected = (getattr(it, "embedding", it) for it in (got, expected))
+    torch.testing.assert_close([got, batches[1]], [expected, batches[0]], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("auto_class", ["AutoModel", "AutoModelForCausalLM"])

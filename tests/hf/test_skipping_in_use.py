@@ -102,13 +102,33 @@ def test_generating_after_training(model_type, side, use_cache):
     assert torch.equal(*(model.eval().generate(**prompts) for model in models))
 
 
-def test_a_cache_comes_only_when_it_is_asked_for():
+def test_a_cache_is_computed_only_when_it_is_asked_for_or_passed_back():
     stock, fast = pair_of(model_of("llama").eval())
     batch = batch_of(stock, "left", labels=None)
     got, expected = (model(**batch, use_cache=True).cache for model in (fast, stock))
     assert torch.equal(got.layers[1].keys, expected.layers[1].keys)
+    mask = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
+    got, expected = (
+        it(batch["input_ids"][:, -1:], mask, cache=it(**batch).cache).logits for it in (fast, stock)
+    )
+    assert torch.equal(got, expected)
     with pytest.raises(AttributeError, match="use_cache=True"):
-        fast(batch["input_ids"][:, :1], cache=fast(**batch).cache)
+        fast(**batch).cache.get_seq_length()
+
+
+def test_prefix_tuning_is_not_idle_in_silence():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    stock, fast = pair_of(peft.get_peft_model(model_of("llama"), config))
+    with pytest.warns(UserWarning, match="prefix tuning"):
+        assert fast(**batch_of(stock)).loss == stock(**batch_of(stock)).loss
+
+
+def test_an_adapter_for_each_row():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    stock, fast = pair_of(peft.get_peft_model(model_of("llama"), config).eval())
+    batch = batch_of(stock) | {"adapter_names": ["default", "__base__"] * 6}
+    with pytest.warns(UserWarning, match="from row to row"):
+        torch.testing.assert_close(fast(**batch).loss, stock(**batch).loss)
 
 
 def test_export_sees_the_model_as_it_was():
@@ -195,6 +215,7 @@ def test_what_holds_no_model_is_refused(model):
 
 def test_two_ranks_whose_batches_differ(tmp_path):
     results = run_on_two_ranks(Path(__file__).with_name("skip_on_ranks.py"), tmp_path)
+    assert max(results.pop("a module that communicates")) < 1e-4
     assert len(results) == 9
     for name, ranks in results.items():
         assert max(rank["error"] for rank in ranks) < 1e-4, name

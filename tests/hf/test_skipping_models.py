@@ -118,6 +118,20 @@ def test_a_model_that_counts_a_special_token_in_each_row(side, prefer):
     assert assert_same_step(stock, fast, batch) < 0.5
 
 
+@pytest.mark.parametrize("through", ["argument", "config"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_decoder_that_is_made_bidirectional_later(model_type, through, prefer):
+    prefer("fold")
+    stock, fast = pair_of(model_of(model_type))
+    batch = batch_of(stock)
+    assert_same_step(stock, fast, batch)
+    if through == "config":
+        stock.config.is_causal = fast.config.is_causal = False
+    else:
+        batch["is_causal"] = False
+    assert assert_same_step(stock, fast, batch) < 0.5
+
+
 def test_a_real_token_with_robertas_pad_id(prefer):
     prefer("fold")
     stock, fast = pair_of(model_of("roberta"))

@@ -195,10 +195,11 @@ def test_a_subclass_sees_the_batches_that_it_saw_before(tokenizer, tmp_path):
     assert changed.seen == stock.seen
 
 
-def test_a_loss_of_the_trainer_that_reads_padding_never_sees_zeros(tokenizer, tmp_path):
+def test_a_loss_of_the_trainer_that_reads_padding_never_sees_zeros(tokenizer, tmp_path, capsys):
     stock, changed = (language_model(tokenizer, tmp_path, Weighted) for _ in range(2))
     stock.ignores_padding = changed.ignores_padding = False
     assert fast(changed).evaluate()["eval_loss"] == stock.evaluate()["eval_loss"]
+    assert capsys.readouterr().err.count("until a training step shows") == 1
     with pytest.warns(UserWarning, match="the trainer's loss reads") as warned:
         assert assert_trains_alike(stock, changed) == 1
     assert sum("padwise" in str(it.message) for it in warned) == 1
@@ -208,6 +209,11 @@ def test_label_smoothing(tokenizer, tmp_path):
     options = {"label_smoothing_factor": 0.1}
     stock, changed = (language_model(tokenizer, tmp_path, **options) for _ in range(2))
     assert assert_trains_alike(stock, fast(changed)) < 0.7
+
+
+def test_a_later_plain_speed_up_keeps_the_masks(tokenizer, tmp_path):
+    stock, changed = (language_model(tokenizer, tmp_path, mlm=True) for _ in range(2))
+    assert assert_trains_alike(stock, padwise.hf.speed_up(fast(changed))) < 0.5
 
 
 def test_resuming(tokenizer, tmp_path):
@@ -238,6 +244,6 @@ def test_each_model_of_model_init_skips_it(tokenizer, tmp_path):
 def test_a_refused_trainer_keeps_its_model_as_it_was(tokenizer, tmp_path):
     trainer = classifier(tokenizer, tmp_path)
     trainer.data_collator = lambda rows: rows
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="skip_padding.trainer.model"):
         fast(trainer)
     assert b"padwise" not in pickle.dumps(trainer.model)

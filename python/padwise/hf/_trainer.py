@@ -48,6 +48,25 @@ def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
             The trainer is unchanged after either.
     """
     skip_padding = flag("skip_padding", skip_padding)
+    try:
+        _check(trainer)
+    except (TypeError, ValueError) as error:
+        if skip_padding:
+            error.add_note("padwise.hf.skip_padding(trainer.model) works with any trainer")
+        raise
+    if skip_padding:
+        from padwise.hf._skipping import _in_trainer  # which imports torch
+
+        _in_trainer.install(trainer)
+    attributes = vars(trainer)
+    # A plain `speed_up` does not undo an earlier one that skips padding.
+    skipped = getattr(attributes.get("_get_dataloader"), "keeps_random_masks", False)
+    attributes["_get_dataloader"] = _Replacement(trainer, skip_padding or skipped)
+    attributes.pop("_eval_dataloaders", None)
+    return trainer
+
+
+def _check(trainer: object) -> None:
     _check_loads_plainly(trainer)
     # The trainer caches its signature when it first removes columns.
     trial: Any = copy.copy(trainer)
@@ -57,14 +76,6 @@ def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
     for dataset in (trial.train_dataset, *evaluated):
         if dataset is not None:
             _open(trial, dataset, None)
-    if skip_padding:
-        from padwise.hf._skipping import _in_trainer  # which imports torch
-
-        _in_trainer.install(trainer)
-    attributes = vars(trainer)
-    attributes["_get_dataloader"] = _Replacement(trainer, keeps_random_masks=skip_padding)
-    attributes.pop("_eval_dataloaders", None)
-    return trainer
 
 
 def _check_loads_plainly(trainer: object) -> None:
@@ -80,8 +91,7 @@ def _check_loads_plainly(trainer: object) -> None:
         if not isinstance(method, _Replacement) and getattr(method, "__func__", None) is not stock:
             raise TypeError(
                 f"cannot speed up {kind.__name__}, which loads data with its own {name}(); "
-                "use padwise.Dataset and padwise.hf.convert there, and "
-                "padwise.hf.skip_padding(trainer.model) to save the padding"
+                "use padwise.Dataset and padwise.hf.convert there"
             )
 
 
@@ -93,18 +103,18 @@ class _Replacement:
 
     def __init__(self, trainer: object, keeps_random_masks: bool = False) -> None:
         self._trainer = weakref.ref(trainer)
-        self._keeps_random_masks = keeps_random_masks
+        self.keeps_random_masks = keeps_random_masks
         #: A seeded stock collator goes on drawing from loader to loader, and does not start over.
         self._seeds: dict[int | None, Seeds] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Replacement, (self._trainer(), self._keeps_random_masks)
+        return _Replacement, (self._trainer(), self.keeps_random_masks)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A shallow copy of the trainer shares this object. Its sampler tells which one calls.
         caller = getattr(kwargs.get("sampler_fn"), "__self__", None)
         trainer = caller if getattr(caller, "_get_dataloader", None) is self else self._trainer()
-        return _get_dataloader(trainer, self._seeds, self._keeps_random_masks, *args, **kwargs)
+        return _get_dataloader(trainer, self._seeds, self.keeps_random_masks, *args, **kwargs)
 
 
 class _WhileUnchanged:

@@ -2,54 +2,41 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
-from padwise._schema._columns import (
-    ATTENTION_MASK,
-    CU_SEQ_LENS,
-    INPUT_IDS,
-    LABELS,
-    POSITION_IDS,
-    SEQ_IDX,
-    TOKEN_TYPE_IDS,
-    USE_CACHE,
-)
+from padwise._schema._columns import INPUT_IDS, USE_CACHE
 from padwise.hf._skipping import _ranks
+from padwise.hf._skipping._arguments import (
+    CACHE,
+    check_movable,
+    has_cache,
+    is_learning,
+    padding_mask,
+)
 from padwise.hf._skipping._layout import CannotLayOut, Cost, Layout, Method, Rows
 from padwise.hf._skipping._patch import Arguments, Patch, current_scope, passed_through, uncompiled
-from padwise.hf._skipping._probe import CACHE, EMBEDS, Conditions, Verdict, probe, safe_width
+from padwise.hf._skipping._probe import Conditions, Verdict, probe, safe_width
 from padwise.hf._skipping._run import run, uses_flash_attention
 
 #: A batch is left alone unless a layout costs at most this share of it.
 WORTHWHILE = 0.9
 
-_PER_TOKEN = (INPUT_IDS, ATTENTION_MASK, EMBEDS, TOKEN_TYPE_IDS, POSITION_IDS)
-_OF_DECODING = (CACHE, "past_key_values", "cache_params", "encoder_hidden_states")
+_NO_CACHE = "with skip_padding, pass use_cache=True to get a cache that you can read or copy"
 
 
-def is_decoding(arguments: Arguments) -> bool:
-    """Whether the call is a step of generation, or that of a decoder."""
-    kept = arguments.get("logits_to_keep")
-    keeps_some = isinstance(kept, Tensor) or bool(kept)
-    return keeps_some or any(arguments.get(name) is not None for name in _OF_DECODING)
+class LateCache:
+    """Stands for a cache that the caller did not ask for. It is computed if it is passed back."""
 
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._compute = functools.cache(lambda: call()[CACHE])
 
-def padding_mask(arguments: Arguments) -> Tensor | None:
-    """The mask of a plain padded batch, if the call has one."""
-    mask = arguments.get(ATTENTION_MASK)
-    # The tensors of torch.export are of a subclass, and have no values.
-    is_plain = type(mask) is Tensor and mask.dim() == 2 and mask.numel() > 0 and not mask.is_meta
-    return mask if is_plain and not is_decoding(arguments) else None
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(_NO_CACHE)
 
-
-class NoCache:
-    """Stands where a model would have returned a cache that the caller did not ask for."""
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError("with skip_padding, a model returns a cache only if use_cache=True")
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NO_CACHE)
 
 
 class Backbone(Patch):
@@ -70,6 +57,9 @@ class Backbone(Patch):
 
     @passed_through
     def run(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        kwargs = {
+            name: it._compute() if isinstance(it, LateCache) else it for name, it in kwargs.items()
+        }
         arguments = self.by_name(args, kwargs)
         return_dict = arguments.pop("return_dict", None)
         try:
@@ -81,12 +71,15 @@ class Backbone(Patch):
         return self.stock(module, *args, **kwargs)
 
     def _forward(self, module: Any) -> Callable[..., Any]:
-        return functools.partial(self.stock, module, return_dict=True)
+        named = {} if module.config.return_dict else {"return_dict": True}
+        return functools.partial(self.stock, module, **named)
 
     @uncompiled
     def _plan(self, module: Any, arguments: Arguments) -> Layout | None:
         """None if there is nothing to gain."""
         mask, scope = padding_mask(arguments), current_scope()
+        if has_cache(arguments) and is_learning(module):
+            raise CannotLayOut("it is trained with a cache, as in prefix tuning")
         if mask is None:
             return None
         rows = Rows.of(mask)
@@ -94,17 +87,17 @@ class Backbone(Patch):
         conditions = Conditions.of(module, arguments, rows.pads_left)
         if is_sharded := _ranks.is_sharded(module):
             # Every rank must probe when any does.
-            width, pads_left = _ranks.largest([rows.width, rows.pads_left], mask.device)
+            width, pads_left = _ranks.largest([rows.width, rows.pads_left])
             self._checked(module, conditions._replace(pads_left=bool(pads_left)), width)
             if pads_left != rows.pads_left:
                 return None
         if scope.as_before or not rows.is_padded:
             return None
         if arguments.get(USE_CACHE):
-            if module.training:
+            if is_learning(module):
                 raise CannotLayOut("it is called with use_cache=True")
             return None
-        self._check_arguments(module, arguments, rows)
+        check_movable(module, arguments, self.__signature__.parameters, rows)
         rows.check_plain()
 
         cost = Cost.on(mask.device, module.config.get_text_config().hidden_size)
@@ -116,22 +109,6 @@ class Backbone(Patch):
         layouts = _layouts(module, arguments, rows, verdict, cost, is_sharded)
         best = min(layouts, key=lambda layout: layout.cost(cost))
         return self._announced(best if best.cost(cost) <= limit else None, rows)
-
-    def _check_arguments(self, module: Any, arguments: Arguments, rows: Rows) -> None:
-        attentions = arguments.get("output_attentions")
-        if module.config.output_attentions if attentions is None else attentions:
-            raise CannotLayOut("its attentions are asked for")
-        for name, value in arguments.items():
-            if not isinstance(value, Tensor) or value.dim() == 0:
-                continue
-            shape = value.shape[:2] if name == EMBEDS else value.shape
-            is_per_token = shape in (rows.mask.shape, (1, rows.width))
-            if name in self.__signature__.parameters or name in (*CU_SEQ_LENS, SEQ_IDX):
-                can_move = is_per_token and name in _PER_TOKEN
-            else:  # a column of the data that the model passes over
-                can_move = is_per_token or value.dim() == 1 or name == LABELS
-            if not can_move:
-                raise CannotLayOut(f"it is given {name!r}, which cannot be moved with the tokens")
 
     def _checked(self, module: Any, conditions: Conditions, width: int) -> Verdict:
         try:
@@ -165,10 +142,9 @@ class Backbone(Patch):
         self.watch(module, output, rows.mask, self.ZEROS_WERE_READ)
         verdict = self._verdicts[Conditions.of(module, arguments, rows.pads_left)]
         if verdict.caches and arguments.get(USE_CACHE) is None:
-            fields = output.__dataclass_fields__
-            output = type(output)(
-                **{name: NoCache() if name == CACHE else output.get(name) for name in fields}
-            )
+            cache = LateCache(functools.partial(self._forward(module), **arguments))
+            fields = {name: output.get(name) for name in output.__dataclass_fields__}
+            output = type(output)(**fields | {CACHE: cache})
         return_dict = module.config.return_dict if return_dict is None else return_dict
         return output if return_dict else output.to_tuple()
 

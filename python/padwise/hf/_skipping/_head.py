@@ -1,7 +1,8 @@
 """The patch of a module that calls backbones, and so must not depend on their padded places."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from enum import Enum
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from padwise._schema._columns import LABELS, USE_CACHE
 from padwise._util._distributed import initialized_distributed
 from padwise.hf._skipping import _ranks
-from padwise.hf._skipping._backbone import WORTHWHILE, Backbone, is_decoding, padding_mask
+from padwise.hf._skipping._arguments import is_decoding, is_learning, padding_mask
+from padwise.hf._skipping._backbone import WORTHWHILE, Backbone
 from padwise.hf._skipping._flat import FlatHead
 from padwise.hf._skipping._layout import CannotLayOut, Rows
 from padwise.hf._skipping._patch import (
@@ -21,9 +23,8 @@ from padwise.hf._skipping._patch import (
     scope,
     uncompiled,
 )
-from padwise.hf._skipping._probe import undisturbed
-from padwise.hf._skipping._replay import Edit, Recording, with_noise
-from padwise.hf._skipping._tensors import are_close, copied, tensors_in, without_padding
+from padwise.hf._skipping._replay import READS_PADDING, Replay
+from padwise.hf._skipping._tensors import tensors_in
 
 
 class Head(Patch):
@@ -50,7 +51,7 @@ class Head(Patch):
                 output = head.run(functools.partial(self.stock, module), arguments, rows)
                 self.watch(module, output, rows.mask, self.ZEROS_WERE_READ)
                 return output
-            if not is_decoding(arguments):
+            if is_learning(module) or not is_decoding(arguments):
                 return self._run_checked(module, args, kwargs, kind)
         except CannotLayOut as obstacle:
             self.warn(str(obstacle))
@@ -101,70 +102,43 @@ class Head(Patch):
     def _run_checked(
         self, module: Any, args: tuple[Any, ...], kwargs: Arguments, kind: Hashable
     ) -> Any:
-        given, recording = copied((args, kwargs)), Recording()
+        is_new = kind not in self._checked
+        # Its `forward` may communicate, and then all ranks must run it equally often.
+        is_in_step = not self.is_stock and initialized_distributed() is not None
+        is_sharded = _ranks.is_sharded(module)
+        waits = is_new and is_in_step and not is_sharded
 
-        def again() -> Any:
-            args, kwargs = copied(given)  # A `forward` may change the dicts that it gets.
-            return self.stock(module, *args, **kwargs)
-
-        with scope(intercept=recording.record) as inner:
+        replay = Replay(module, functools.partial(self.stock, module), args, kwargs, is_new)
+        with scope(
+            intercept=replay.recording.record, as_before=current_scope().as_before or waits
+        ) as inner:
             output = self.stock(module, *args, **kwargs)
-        why = self._objection(
-            module, kind, inner.padded, output, functools.partial(recording.replay, again)
-        )
+        sides = {rows.pads_left for rows in inner.padded}
+        is_due = self.enabled and not sides <= self._checked.get(kind, set())
+        if is_sharded:
+            is_due = _ranks.on_any_rank(is_due)
+        elif is_in_step:
+            is_due = is_new
+        if not is_due:
+            return output
+
+        self._checked.setdefault(kind, set()).update(sides)
+        why = replay.objection(inner.padded, has_own_outputs=not self.is_stock)
+        if is_sharded and _ranks.on_any_rank(why is not None):
+            why = why or READS_PADDING
         if why is None:
             return output
         self.give_up(module, why)
+        if waits:
+            return output
         with scope(as_before=True):
-            return again()
-
-    @uncompiled
-    def _objection(
-        self,
-        module: Any,
-        kind: Hashable,
-        batches: list[Rows],
-        output: Any,
-        replay: Callable[[Edit], Any],
-    ) -> str | None:
-        sides = {rows.pads_left for rows in batches}
-        is_due = self.enabled and not sides <= self._checked.get(kind, set())
-        if is_sharded := _ranks.is_sharded(module):
-            is_due = _ranks.on_any_rank(is_due, tensors_in(output)[0].device)
-        elif initialized_distributed() and not self.is_stock:
-            # Its `forward` may communicate, so all ranks must repeat it at the same call.
-            is_due = kind not in self._checked
-        if not is_due:
-            return None
-        self._checked.setdefault(kind, set()).update(sides)
-        why = _compare_replays(module, batches, replay)
-        if is_sharded and _ranks.on_any_rank(why is not None, tensors_in(output)[0].device):
-            return why or _READS_PADDING
-        return why
-
-
-_READS_PADDING = (
-    "its head reads the outputs at padded places, as question answering and pooling without the "
-    "mask do"
-)
-
-
-def _compare_replays(module: Any, batches: list[Rows], replay: Callable[[Edit], Any]) -> str | None:
-    def zeros(output: Any, rows: Rows) -> Any:
-        return without_padding(output, rows.mask)
-
-    outputs = []
-    for edit in (zeros, with_noise):
-        try:
-            with undisturbed(module, evaluate=False):
-                outputs.append(functools.reduce(zeros, batches, replay(edit)))
-        except Exception as error:
-            return f"its head could not be checked ({error!r})"
-    return None if are_close(outputs[0], outputs[1], 1e-6) else _READS_PADDING
+            return replay.again()
 
 
 @uncompiled
 def _kind_of_call(module: Any, arguments: Arguments) -> Hashable:
     given = {name: value for name, value in arguments.items() if value is not None}
-    flags = frozenset((name, it if isinstance(it, bool) else None) for name, it in given.items())
+    flags = frozenset(
+        (name, it if isinstance(it, bool | str | Enum) else None) for name, it in given.items()
+    )
     return module.training, flags

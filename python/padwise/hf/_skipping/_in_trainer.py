@@ -1,5 +1,6 @@
 """What `speed_up(trainer, skip_padding=True)` does to the models of a trainer."""
 
+import functools
 import sys
 from typing import Any
 
@@ -8,6 +9,11 @@ from transformers import TrainerCallback
 from padwise.hf._skipping import _install
 from padwise.hf._skipping._backbone import Backbone
 from padwise.hf._skipping._patch import Trial
+
+_WAITING = (
+    "computes on padding until a training step shows that the trainer's own loss ignores it. "
+    "If you know that it does, use padwise.hf.skip_padding(trainer.model) instead."
+)
 
 
 def install(trainer: Any) -> None:
@@ -37,6 +43,7 @@ class _Patcher(TrainerCallback):  # type: ignore[misc]
     def __init__(self, others: list[Any], has_own_loss: bool, speaks: bool) -> None:
         self._others, self._has_own_loss = others, has_own_loss
         self._speaks = speaks
+        self._said: set[str] = set()
 
     def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
         self.patch(model)
@@ -45,14 +52,14 @@ class _Patcher(TrainerCallback):  # type: ignore[misc]
         patches = _install.install(model)
         for patch in patches:
             if isinstance(patch, Backbone):
-                patch.announce = self._say
+                patch.announce = functools.partial(self._say_once, "layout")
         patches += [patch for other in self._others for patch in _install.install(other)]
         if self._has_own_loss:
-            trial = Trial(patches)
+            trial = Trial(patches, functools.partial(self._say_once, "waiting", _WAITING))
             for patch in patches:
                 patch.trial = trial
 
-    def _say(self, what: str) -> None:
-        if self._speaks:
+    def _say_once(self, topic: str, what: str) -> None:
+        if self._speaks and topic not in self._said:
             print(f"padwise {what}", file=sys.stderr)
-        self._speaks = False
+        self._said.add(topic)

@@ -69,6 +69,8 @@ class Trial:
     """Models compute as before until a gradient shows that the loss ignores their padding."""
 
     patches: list["Patch"]
+    #: Is called if a model is used without gradients while the trial is open.
+    explain: Callable[[], None]
     is_open: bool = True
 
 
@@ -216,6 +218,8 @@ class Patch:
         shows_padding = [self.watch(module, output, rows.mask, why) for rows in batches]
         if not any(shows_padding):
             trial.is_open = False
+        elif not torch.is_grad_enabled():
+            trial.explain()
         for tensor in tensors_in(output):
             if tensor.requires_grad:
                 tensor.register_hook(lambda _: setattr(trial, "is_open", False))

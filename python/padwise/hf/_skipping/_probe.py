@@ -13,26 +13,29 @@ from torch.nn.modules.dropout import _DropoutNd
 from transformers.pytorch_utils import Conv1D
 
 from padwise._schema._columns import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, USE_CACHE
+from padwise.hf._skipping._arguments import CACHE, EMBEDS
 from padwise.hf._skipping._layout import CannotLayOut, Cost, Layout, Method, Rows
 from padwise.hf._skipping._patch import Arguments
 from padwise.hf._skipping._run import run, uses_flash_attention
 from padwise.hf._skipping._tensors import are_close, rounding, without_padding
-
-CACHE = "cache"
-EMBEDS = "inputs_embeds"
 
 _GROUPS = (Method(False, None), Method(False, "columns"))
 _FOLDS = (Method(True, "columns"), Method(True, "counted"), Method(True, "after pad id"))
 #: What is masked out contributes exact zeros. So this holds in any precision, and finds a leak
 #: that the rounding of bfloat16 would hide.
 _ISOLATION = 1e-5
+#: Arguments that change no hidden state.
+_HARMLESS = (USE_CACHE, "output_hidden_states", "output_attentions")
 
 
 class Conditions(NamedTuple):
     """What a verdict holds for."""
 
     attention: str | None
-    use_cache: bool
+    #: The config's flags and sizes, such as `is_causal` and `sliding_window`.
+    settings: frozenset[tuple[str, int]]
+    #: The flags and names among the arguments.
+    options: frozenset[tuple[str, bool | str]]
     pads_left: bool
     takes_embeds: bool
     takes_positions: bool
@@ -41,7 +44,12 @@ class Conditions(NamedTuple):
     def of(cls, module: Any, arguments: Arguments, pads_left: bool) -> Self:
         return cls(
             module.config._attn_implementation,
-            bool(getattr(module.config, USE_CACHE, False)),
+            frozenset(it for it in vars(module.config).items() if isinstance(it[1], int)),
+            frozenset(
+                it
+                for it in arguments.items()
+                if isinstance(it[1], bool | str) and it[0] not in _HARMLESS
+            ),
             pads_left,
             takes_embeds=arguments.get(EMBEDS) is not None,
             takes_positions=arguments.get(POSITION_IDS) is not None,
@@ -181,7 +189,8 @@ class _Probe:
         )
 
     def arguments(self, ids: Tensor) -> Arguments:
-        arguments = {ATTENTION_MASK: self.batch[ATTENTION_MASK], INPUT_IDS: ids}
+        arguments: Arguments = dict(self.conditions.options)
+        arguments |= {ATTENTION_MASK: self.batch[ATTENTION_MASK], INPUT_IDS: ids}
         if self.conditions.takes_embeds:
             arguments[EMBEDS] = self.module.get_input_embeddings()(arguments.pop(INPUT_IDS))
         if self.conditions.takes_positions:

@@ -35,12 +35,14 @@ def reduces_in_each_call(module: nn.Module) -> bool:
     return any(getattr(it, "keywords", {}).get("use_reentrant", False) for it in functions)
 
 
-def largest(values: Sequence[int], device: torch.device) -> list[int]:
+def largest(values: Sequence[int]) -> list[int]:
     """The largest of each value on any rank."""
+    on_host = "gloo" in distributed.get_backend()
+    device = "cpu" if on_host else torch.accelerator.current_accelerator()
     shared = torch.tensor(values, dtype=torch.int64, device=device)
     distributed.all_reduce(shared, distributed.ReduceOp.MAX)
     return shared.tolist()
 
 
-def on_any_rank(value: bool, device: torch.device) -> bool:
-    return bool(largest([value], device)[0])
+def on_any_rank(value: bool) -> bool:
+    return bool(largest([value])[0])

@@ -5,14 +5,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from padwise.hf._skipping._layout import Rows
-from padwise.hf._skipping._patch import current_scope, passed_through, scope
-from padwise.hf._skipping._tensors import copied, map_per_token
+from padwise.hf._skipping._patch import Arguments, current_scope, passed_through, scope, uncompiled
+from padwise.hf._skipping._probe import undisturbed
+from padwise.hf._skipping._snapshot import Snapshot
+from padwise.hf._skipping._tensors import (
+    are_close,
+    copied,
+    map_per_token,
+    tensors_in,
+    without_padding,
+)
 
 #: Changes an output that belongs to these rows.
 Edit = Callable[[Any, Rows], Any]
+
+READS_PADDING = (
+    "its head reads the outputs at padded places, as question answering and pooling without the "
+    "mask do"
+)
 
 
 class Recording:
@@ -38,6 +51,74 @@ class Recording:
 
         with scope(intercept=recorded):
             return head()
+
+
+class Replay:
+    """One call of a head. It is made before that call, and `recording` is filled during it."""
+
+    @uncompiled
+    def __init__(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Arguments,
+        is_likely: bool,
+    ) -> None:
+        self.recording = Recording()
+        self._module, self._forward = module, forward
+        self._arguments = list(args), dict(kwargs)
+        self._before = Snapshot(self._arguments, module if is_likely else None)
+
+    @passed_through
+    def _call(self) -> Any:
+        args, kwargs = self._arguments
+        return self._forward(*args, **kwargs)
+
+    @passed_through
+    def again(self) -> Any:
+        self._before.restore()
+        return self._call()
+
+    @uncompiled
+    def objection(self, batches: list[Rows], has_own_outputs: bool) -> str | None:
+        """Why the padding of `batches` must be computed, if it must."""
+        after = Snapshot(self._arguments, self._module)
+        try:
+            results = []
+            for edit in (with_zeros, with_noise):
+                after.restore()
+                results.append(self._results(edit, batches, has_own_outputs))
+        except Exception as error:
+            return f"its head could not be checked ({error!r})"
+        finally:
+            after.restore()
+        return None if are_close(results[0], results[1], 1e-6) else READS_PADDING
+
+    def _results(self, edit: Edit, batches: list[Rows], has_own_outputs: bool) -> list[Tensor]:
+        """Without their padded places."""
+
+        def undisturbed_call() -> Any:
+            self._before.restore(with_copies=True)
+            with undisturbed(self._module, evaluate=False):
+                return self._call()
+
+        output = self.recording.replay(undisturbed_call, edit)
+        if output is not None and not tensors_in(output):
+            raise TypeError(f"found no tensor in its output, a {type(output).__name__}")
+        # A `forward` may also leave its results in a dict that it was given.
+        results = tensors_in(functools.reduce(with_zeros, batches, [output, self._arguments]))
+        for rows in batches if has_own_outputs else ():
+            # A stock head gives one score a token only to answer questions, by a softmax over all.
+            results = [
+                it.masked_fill(~rows.mask.to(it.device), 0) if it.shape == rows.mask.shape else it
+                for it in results
+            ]
+        return results
+
+
+def with_zeros(output: Any, rows: Rows) -> Any:
+    return without_padding(output, rows.mask)
 
 
 def with_noise(output: Any, rows: Rows) -> Any:

@@ -1,6 +1,7 @@
 """The tensors inside the arguments and outputs of a model."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -16,11 +17,15 @@ _TF32 = _ROUNDING[torch.float16]
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A copy of the dicts, lists and tuples of `tree`, with `function` applied to each tensor."""
+    """A copy of the containers of `tree`, with `function` applied to each tensor."""
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, MutableMapping):
         return with_entries(tree, {key: map_tensors(function, it) for key, it in tree.items()})
+    if dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__") and not isinstance(tree, type):
+        changed = copy.copy(tree)
+        vars(changed).update(map_tensors(function, vars(tree)))
+        return changed
     if isinstance(tree, list | tuple):
         members = [map_tensors(function, it) for it in tree]
         return getattr(type(tree), "_make", type(tree))(members)
@@ -28,7 +33,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def copied(tree: Any) -> Any:
-    """New dicts, lists and tuples around the same tensors."""
+    """New containers around the same tensors."""
     return map_tensors(lambda tensor: tensor, tree)
 
 
