@@ -68,6 +68,22 @@ def test_multiple_choice():
     assert assert_same_step(stock, fast, batch) < 0.5
 
 
+def test_a_model_of_images_and_text():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        text_config=model_of("llama", vocab_size=201).config,
+        vision_config=transformers.CLIPVisionConfig(image_size=4, patch_size=4, **sizes),
+        image_token_index=200,
+    )
+    stock, fast = pair_of(transformers.LlavaForConditionalGeneration(config).to(DEVICE))
+    batch = batch_of(stock.model.language_model) | {
+        "pixel_values": torch.randn(12, 3, 4, 4).to(DEVICE)
+    }
+    batch["input_ids"][:, 0] = 200
+    for _ in range(2):
+        assert_same_step(stock, fast, batch)
+
+
 def test_question_answering_spreads_its_softmax_over_the_padding():
     with pytest.warns(UserWarning, match="question answering"):
         stock, fast = pair_of(model_of("bert", "AutoModelForQuestionAnswering"))

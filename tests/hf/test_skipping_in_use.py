@@ -116,11 +116,12 @@ def test_a_cache_is_computed_only_when_it_is_asked_for_or_passed_back():
         fast(**batch).cache.get_seq_length()
 
 
-def test_prefix_tuning_is_not_idle_in_silence():
-    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    stock, fast = pair_of(peft.get_peft_model(model_of("llama"), config))
+@pytest.mark.parametrize(("model_type", "task"), [("llama", "CAUSAL_LM"), ("t5", "SEQ_2_SEQ_LM")])
+def test_prefix_tuning_is_not_idle_in_silence(model_type, task):
+    config = peft.PrefixTuningConfig(task_type=task, num_virtual_tokens=3)
+    stock, fast = pair_of(peft.get_peft_model(model_of(model_type), config))
     with pytest.warns(UserWarning, match="prefix tuning"):
-        assert fast(**batch_of(stock)).loss == stock(**batch_of(stock)).loss
+        assert gradient_error(*(step(it, batch_of(stock))[1] for it in (fast, stock))) < 1e-6
 
 
 def test_an_adapter_for_each_row():

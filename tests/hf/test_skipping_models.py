@@ -132,6 +132,14 @@ def test_a_decoder_that_is_made_bidirectional_later(model_type, through, prefer)
     assert assert_same_step(stock, fast, batch) < 0.5
 
 
+def test_left_padding_with_another_id_than_robertas():
+    stock, fast = pair_of(model_of("roberta"))
+    batch = batch_of(stock, "left")
+    batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, 0)
+    with pytest.warns(UserWarning, match="pad_token_id"):
+        assert assert_same_step(stock, fast, batch) == 1
+
+
 def test_a_real_token_with_robertas_pad_id(prefer):
     prefer("fold")
     stock, fast = pair_of(model_of("roberta"))

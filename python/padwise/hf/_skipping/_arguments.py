@@ -28,8 +28,14 @@ def is_learning(module: nn.Module) -> bool:
     return module.training and torch.is_grad_enabled()
 
 
-def has_cache(arguments: Arguments) -> bool:
+def _has_cache(arguments: Arguments) -> bool:
     return any(arguments.get(name) is not None for name in _CACHES)
+
+
+@uncompiled
+def check_no_prefix(module: nn.Module, arguments: Arguments) -> None:
+    if _has_cache(arguments) and is_learning(module):
+        raise CannotLayOut("it is trained with a cache, as in prefix tuning")
 
 
 @uncompiled
@@ -37,7 +43,7 @@ def is_decoding(arguments: Arguments) -> bool:
     """Whether the call looks like a step of generation, or like that of a decoder."""
     kept = arguments.get("logits_to_keep")
     keeps_some = isinstance(kept, Tensor) or bool(kept)
-    return keeps_some or has_cache(arguments) or arguments.get("encoder_hidden_states") is not None
+    return keeps_some or _has_cache(arguments) or arguments.get("encoder_hidden_states") is not None
 
 
 def padding_mask(arguments: Arguments) -> Tensor | None:

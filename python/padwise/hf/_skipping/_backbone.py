@@ -11,7 +11,7 @@ from padwise.hf._skipping import _ranks
 from padwise.hf._skipping._arguments import (
     CACHE,
     check_movable,
-    has_cache,
+    check_no_prefix,
     is_learning,
     padding_mask,
 )
@@ -78,8 +78,8 @@ class Backbone(Patch):
     def _plan(self, module: Any, arguments: Arguments) -> Layout | None:
         """None if there is nothing to gain."""
         mask, scope = padding_mask(arguments), current_scope()
-        if has_cache(arguments) and is_learning(module):
-            raise CannotLayOut("it is trained with a cache, as in prefix tuning")
+        if not scope.as_before:
+            check_no_prefix(module, arguments)
         if mask is None:
             return None
         rows = Rows.of(mask)
@@ -153,6 +153,9 @@ def _layouts(
     module: Any, arguments: Arguments, rows: Rows, verdict: Verdict, cost: Cost, is_sharded: bool
 ) -> list[Layout]:
     """Those that give this batch its own result."""
+    ids = arguments.get(INPUT_IDS) if verdict.reads_pad_ids else None
+    if ids is not None and (ids[~rows.mask] != (module.config.pad_token_id or 0)).any():
+        raise CannotLayOut("it counts left padding as tokens, unless that has its pad_token_id")
     # NEFTune scales its noise by the width.
     keeps_width = module.training and any(
         hasattr(it, "neftune_noise_alpha") for it in module.modules()

@@ -10,7 +10,7 @@ from torch import Tensor
 from padwise._schema._columns import LABELS, USE_CACHE
 from padwise._util._distributed import initialized_distributed
 from padwise.hf._skipping import _ranks
-from padwise.hf._skipping._arguments import is_decoding, is_learning, padding_mask
+from padwise.hf._skipping._arguments import check_no_prefix, is_decoding, is_learning, padding_mask
 from padwise.hf._skipping._backbone import WORTHWHILE, Backbone
 from padwise.hf._skipping._flat import FlatHead
 from padwise.hf._skipping._layout import CannotLayOut, Rows
@@ -46,6 +46,7 @@ class Head(Patch):
         arguments = self.by_name(args, kwargs)
         kind = _kind_of_call(module, arguments)
         try:
+            check_no_prefix(module, arguments)
             if flat := self._flat_head(module, arguments, kind):
                 head, rows = flat
                 output = head.run(functools.partial(self.stock, module), arguments, rows)

@@ -64,6 +64,8 @@ class Verdict:
     fold: Method | None = None
     #: Whether the model returns a cache without being asked.
     caches: bool = False
+    #: Whether it matters which ids pad on the left, as it does for RoBERTa's positions.
+    reads_pad_ids: bool = False
     #: Why there is no layout.
     refusal: str | None = None
 
@@ -169,11 +171,12 @@ class _Probe:
     def first(self) -> Verdict:
         # Where groups fail, the width matters, and a fold could only pass by luck.
         groups = next(filter(self.holds, _GROUPS), None)
-        if groups is None or not self.ignores_padding():
+        reads_pad_ids = not self.ignores_padding()
+        if groups is None or (reads_pad_ids and not self.conditions.pads_left):
             raise self.refusal()
         fold = next(filter(self.holds, _FOLDS), None)
         fold = fold if fold and self.keeps_apart(fold) else None
-        return Verdict(self.rows.width, groups, fold, caches=CACHE in self.expected)
+        return Verdict(self.rows.width, groups, fold, CACHE in self.expected, reads_pad_ids)
 
     def again(self, known: Verdict) -> Verdict:
         if not (known.groups and self.holds(known.groups)):
@@ -235,8 +238,6 @@ class _Probe:
         return pad_id is not None and positions is not None and self.rows.width + pad_id < positions
 
     def ignores_padding(self) -> bool:
-        if self.conditions.pads_left:  # where other ids would move RoBERTa's positions
-            return True
         # An expert's sums depend on how many tokens it gets, so a mixture is not exact.
         is_mixture = any("experts" in it._modules for it in self.module.modules())
         real = self.rows.mask

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from padwise.hf._skipping._patch import patch_of
-
-#: Parameters, submodules and hooks. FSDP swaps some of them in the middle of a call.
-_TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
+#: Such as the parameters, which FSDP swaps in the middle of a call.
+_TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers", "_forward_hooks", "_forward_pre_hooks"}
 
 
 class Snapshot:
@@ -70,8 +69,8 @@ class Snapshot:
 
 
 def _own_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Without the patched ones inside it, which a replay does not run."""
+    """Without the models inside it, which only compute, and note which hooks they have added."""
     yield module
     for child in module.children():
-        if patch_of(child) is None:
+        if not isinstance(child, PreTrainedModel):
             yield from _own_parts(child)
