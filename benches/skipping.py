@@ -5,7 +5,10 @@ The text is the standard library's docstrings, in a vocabulary of 4,096 learned 
 with the same seed. What is timed is `speed_up` or `skip_padding`, its checks included, and then
 `train()` or `predict()`. Dropout is off, so that the losses can be compared.
 
-The limit is a stock run on as many real tokens in as many rows, all of one length.
+The limit is a stock run on as many real tokens in as many rows, all of one length. The peers that
+change the batches get what they need to work: `group_by_length` an epoch four times as long, since
+it sorts a quarter of the data at a time, and `batch_rebalance` steps of four accumulated batches.
+Their times are scaled to the same number of real tokens.
 """
 
 import contextlib
@@ -58,6 +61,7 @@ class Setup:
     equal_rows: bool = False
     sampling: str = "random"
     rows: int = ROWS
+    accumulation: int = 1
 
     def texts(self, seed: int = 0) -> list[str]:
         chosen = np.random.default_rng(seed).permutation(len(docstrings()))[: self.rows]
@@ -70,12 +74,16 @@ class Setup:
         tokens = np.concatenate(ids)
         return np.resize(tokens, (len(ids), round(len(tokens) / len(ids)))).tolist()
 
+    def tokens(self) -> int:
+        return sum(map(len, self.ids(tokenizer())))
+
     def arguments(self, kind: Any = transformers.TrainingArguments, **more: Any) -> Any:
         transformers.set_seed(0)
         return kind(
             str(self.folder),
             num_train_epochs=1,
-            per_device_train_batch_size=BATCH_SIZE,
+            per_device_train_batch_size=BATCH_SIZE // self.accumulation,
+            gradient_accumulation_steps=self.accumulation,
             per_device_eval_batch_size=BATCH_SIZE,
             train_sampling_strategy=self.sampling,
             save_strategy="no",
@@ -106,7 +114,7 @@ def classifier(setup: Setup, dropout: bool = False) -> Any:
 
 def pretrained(setup: Setup) -> Any:
     own = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
-    ids, arguments = replace(setup, rows=ROWS // 2).ids(own), setup.arguments()
+    ids, arguments = replace(setup, rows=setup.rows // 2).ids(own), setup.arguments()
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         PRETRAINED, dropout=0.0, attention_dropout=0.0, seq_classif_dropout=0.0
     )
@@ -135,7 +143,7 @@ def sft(setup: Setup, **options: Any) -> Any:
 
 def dpo(setup: Setup) -> Any:
     """Each pair is two rows, so a step has half as many pairs as the others have rows."""
-    setup = replace(setup, rows=ROWS // 2)
+    setup = replace(setup, rows=setup.rows // 2)
     prompts, chosen, rejected = (
         tokenizer().batch_decode(setup.ids(tokenizer(), seed, length), skip_special_tokens=True)
         for seed, length in enumerate((16, MAX_LENGTH - 16, MAX_LENGTH - 16))
@@ -159,7 +167,7 @@ def contrastive(setup: Setup) -> Any:
     model = st.SentenceTransformer(str(folder), device="cuda" if ON_GPU else "cpu")
     anchors, positives = (
         tokenizer().batch_decode(
-            replace(setup, rows=ROWS // 2).ids(tokenizer(), seed), skip_special_tokens=True
+            replace(setup, rows=setup.rows // 2).ids(tokenizer(), seed), skip_special_tokens=True
         )
         for seed in range(2)
     )
@@ -193,7 +201,7 @@ class Case:
     target: float | None
     run: Callable[[Any], float] = train
     change: Callable[[Any], None] = speed_up
-    #: Whether the trainer can sample by length.
+    #: Whether to run the trainer's ways of sampling by length too.
     has_samplers: bool = False
 
 
@@ -202,10 +210,10 @@ CASES = (
     Case("classifier, predict", classifier, 3, run=predict),
     Case("classifier with dropout", partial(classifier, dropout=True), 3),
     Case("causal", causal, 2.8, has_samplers=True),
-    Case("SFT", sft, 2.8, has_samplers=True),
+    Case("SFT", sft, 2.8),
     Case("contrastive", contrastive, 3, change=skip_padding),
     Case("DPO", dpo, 2),
-    Case("masked", masked, 1.5, has_samplers=True),
+    Case("masked", masked, 1.5),
     Case("pretrained DistilBERT", pretrained, None),
 )
 
@@ -258,11 +266,17 @@ def measure(case: Case, setup: Setup) -> None:
     build = partial(case.build, setup)
     peers = {"stock": Peer(case, build), "padwise": Peer(case, build, changed=True)}
     peers["the limit"] = Peer(case, partial(case.build, replace(setup, equal_rows=True)))
-    for sampling in ("group_by_length", "batch_rebalance") if case.has_samplers else ():
-        peers[sampling] = Peer(case, partial(case.build, replace(setup, sampling=sampling)))
+    samplers = [
+        replace(setup, sampling="group_by_length", rows=4 * ROWS),
+        replace(setup, sampling="batch_rebalance", accumulation=4),
+    ]
+    samplers = samplers if case.has_samplers else []
+    peers |= {it.sampling: Peer(case, partial(case.build, it)) for it in samplers}
     if case.build is sft:
         peers["padding_free"] = Peer(case, partial(build, padding_free=True))
     seconds = race(peers)
+    for other in samplers:
+        seconds[other.sampling] *= setup.tokens() / other.tokens()
 
     print(case.name)
     report("padding in the stock batches", 100 * padding_share(peers["stock"].trainer), "%")
@@ -277,7 +291,8 @@ def measure(case: Case, setup: Setup) -> None:
     if "dropout" not in case.name:
         difference = abs(peers["padwise"].loss / peers["stock"].loss - 1)
         report("difference of the mean losses", 1e6 * difference, "ppm", at_most=100)
-    before, after = (in_new_process(peak_bytes, case, setup, changed) for changed in (False, True))
+    short = replace(setup, rows=2 * BATCH_SIZE)
+    before, after = (in_new_process(peak_bytes, case, short, changed) for changed in (False, True))
     report("peak memory: stock", before / 2**20, "MiB")
     report("peak memory: padwise", after / 2**20, "MiB")
 
