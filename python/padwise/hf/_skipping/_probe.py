@@ -26,6 +26,8 @@ _FOLDS = (Method(True, "columns"), Method(True, "counted"), Method(True, "after 
 _ISOLATION = 1e-5
 #: Arguments that change no hidden state.
 _HARMLESS = (USE_CACHE, "output_hidden_states", "output_attentions")
+#: Settings that no backbone reads, and that `Trainer.train` copies from the tokenizer.
+_FOR_GENERATION = ("bos_token_id", "eos_token_id")
 
 
 class Conditions(NamedTuple):
@@ -44,7 +46,11 @@ class Conditions(NamedTuple):
     def of(cls, module: Any, arguments: Arguments, pads_left: bool) -> Self:
         return cls(
             module.config._attn_implementation,
-            frozenset(it for it in vars(module.config).items() if isinstance(it[1], int)),
+            frozenset(
+                it
+                for it in vars(module.config).items()
+                if isinstance(it[1], int) and it[0] not in _FOR_GENERATION
+            ),
             frozenset(
                 it
                 for it in arguments.items()
