@@ -14,14 +14,14 @@ demo: $(VENV)/.demo build
 	$(BIN)/python examples/demo.py
 
 test: lint build
-	cargo test --locked --package padwise-core
+	cargo test --locked --package padwise-core --package padwise-text
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The integrations follow their libraries closely, so they are tested on current versions only.
 test-oldest:
 	$(MAKE) VENV=.venv-oldest .venv-oldest/.oldest build
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
-		--ignore tests/hf --ignore tests/test_ray.py -k "not hugging-face"
+		--ignore tests/hf --ignore tests/text --ignore tests/test_ray.py -k "not hugging-face"
 
 lint: $(VENV)/.test
 	cargo fmt --all --check

@@ -7,7 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-BENCHMARKS = ("collating", "scale", "training", "skipping", "packing", "saving", "loading", "files")
+BENCHMARKS = (
+    "collating",
+    "scale",
+    "training",
+    "skipping",
+    "packing",
+    "saving",
+    "loading",
+    "files",
+    "tokenizing",
+)
 HERE = Path(__file__).resolve().parent
 
 

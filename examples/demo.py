@@ -1,6 +1,5 @@
-"""Loads real text the stock way and with padwise, and checks that the tensors are equal."""
+"""Tokenizes and loads real text the stock way and with padwise, and compares the tensors."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -31,18 +30,21 @@ def rows_per_second(loader: DataLoader[Any]) -> float:
 def main() -> None:
     datasets.disable_progress_bars()
     tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    encoded = tokenizer(list(docstrings()), truncation=True)
-    with tempfile.TemporaryDirectory() as folder:
-        datasets.Dataset.from_dict(dict(encoded)).save_to_disk(folder)
-        tokenized = datasets.load_from_disk(folder)
+    texts = datasets.Dataset.from_dict({"text": docstrings()})
 
-        stock = shuffled(tokenized, DataCollatorWithPadding(tokenizer))
-        fast = shuffled(padwise.Dataset(tokenized), padwise.Collator(tokenizer))
+    by_stock = texts.map(
+        lambda rows: tokenizer(rows["text"], truncation=True, return_token_type_ids=False),
+        batched=True,
+        remove_columns="text",
+    )
+    by_padwise = padwise.Dataset(texts).tokenize(tokenizer, max_length=512, progress=False)
+    stock = shuffled(by_stock, DataCollatorWithPadding(tokenizer))
+    fast = shuffled(by_padwise, padwise.Collator(tokenizer))
 
-        for expected, batch in zip(stock, fast, strict=True):
-            torch.testing.assert_close(dict(batch), dict(expected), rtol=0, atol=0)
-        print(f"All {len(stock)} batches of {len(tokenized):,} docstrings are equal.")
-        before, after = rows_per_second(stock), rows_per_second(fast)
+    for expected, batch in zip(stock, fast, strict=True):
+        torch.testing.assert_close(dict(batch), dict(expected), rtol=0, atol=0)
+    print(f"All {len(stock)} batches of {len(texts):,} docstrings are equal.")
+    before, after = rows_per_second(stock), rows_per_second(fast)
     print(f"datasets + DataCollatorWithPadding {before:12,.0f} rows a second")
     print(
         f"padwise                            {after:12,.0f} rows a second ({after / before:.0f}x)"

@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
         config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, n_positions=options.length)
         model = transformers.GPT2LMHeadModel(config)
 
-    documents = padwise.Dataset(tokenizer(list(docstrings()), verbose=False)).shuffle(seed=0)
+    documents = padwise.Dataset({"text": docstrings()}).tokenize(tokenizer).shuffle(seed=0)
     held_out, train = (
         documents.select(rows).pack(
             options.length, overflow="split", separator=tokenizer.eos_token_id

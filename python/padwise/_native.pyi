@@ -76,6 +76,27 @@ class HandlePool:
     def __new__(cls, view: View, new_handle: Callable[[int], Handle]) -> Self: ...
     def handles(self, indices: Iterable[Any]) -> list[Any]: ...
 
+@final
+class Engine:
+    """A tokenizer, from its `to_str()`. One that cannot be loaded is a `ValueError`."""
+
+    def __new__(cls, json: str) -> Self: ...
+    @property
+    def id_count(self) -> int: ...
+    @property
+    def is_byte_level(self) -> bool: ...
+    def record(self, trusted: str, doubted: str) -> None: ...
+    def word_lengths(self, text: str) -> list[int] | None: ...
+    def encode(
+        self,
+        options: Mapping[str, object],
+        first: pa.Array,
+        second: pa.Array | None,
+        spans: Sequence[Sequence[tuple[int, int]]] | None,
+        narrow: bool,
+    ) -> tuple[NDArray[Any], NDArray[np.uint8], NDArray[np.int32], list[int], str]:
+        """`Options` in and `Encoded` out, of rust/text/src/engine.rs. Narrow ids are uint16."""
+
 def unpack(rows: object) -> tuple[Any, Iterable[int]] | None:
     """For a list of unchanged rows of one view, that view and indices that only it can read."""
 

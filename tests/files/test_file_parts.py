@@ -12,7 +12,7 @@ from file_samples import TABLE, arrow_bytes, json_lines, parquet_bytes, sample_r
 
 import padwise
 from padwise import _files
-from padwise._files.formats import _json_text
+from padwise._files.formats import _json_text, _lines
 from padwise._util._sizes import parse_size
 
 MANY = pa.Table.from_pylist(sample_rows(5000))
@@ -47,7 +47,7 @@ def test_one_file_has_many_parts(tmp_path, content):
 
 @pytest.mark.parametrize("block_bytes", [5, 2**20])
 def test_json_lines_cut_at_every_byte(tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr(_json_text, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(_lines, "BLOCK_BYTES", block_bytes)
     rows = [{"x": "é" * size} for size in (0, 9, 1, 0)]
     text = "\ufeff" + json_lines(rows[:2], end="\r\n\n") + json_lines(rows[2:]).rstrip()
     (file,) = _files.find([write(tmp_path / "a.jsonl", text)])
@@ -61,7 +61,7 @@ def test_a_json_array_in_chunks_of_any_size(tmp_path, monkeypatch):
     rows = [{"x": '],{"é\\', "y": [12345, -1.5e3]}] * 5
     path = write(tmp_path / "a.json", json.dumps(rows, indent=1, ensure_ascii=False))
     for size in range(1, 40):
-        monkeypatch.setattr(_json_text, "BLOCK_BYTES", size)
+        monkeypatch.setattr(_lines, "BLOCK_BYTES", size)
         assert padwise.Dataset(path).to_arrow().to_pylist() == rows
 
 

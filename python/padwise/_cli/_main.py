@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from padwise._cli import _inspect, _pack
+from padwise._cli import _inspect, _pack, _tokenize
 from padwise._cli._text import plain
 from padwise._util._messages import naming_flags
 
@@ -55,7 +55,7 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="padwise", description="Look at tokenized data, or pack it.")
+    parser = _Parser(prog="padwise", description="Tokenize text, look at its lengths, or pack it.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -78,9 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     pack = command("pack", "pack the rows to one length, and save them")
     pack.set_defaults(run=_pack.run)
     add = pack.add_argument
-    add("destination", metavar="DEST", help="the folder to write")
     add("--length", type=_positive, required=True, metavar="N", help="the most tokens in a pack")
-    add("--columns", nargs="+", metavar="NAME", help="the columns to read (default: all)")
     add("--strategy", choices=["best_fit", "concat"], default="best_fit", help="default: best_fit")
     add(
         "--overflow",
@@ -96,9 +94,25 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--drop-last", action="store_true", help="drop the remainder that concat leaves")
     add("--seed", type=int, default=0, metavar="N", help="decides which rows meet (default: 0)")
+    _add_saving(pack)
+
+    tokenize = command("tokenize", "turn the text of the rows into token ids, and save them")
+    tokenize.set_defaults(run=_tokenize.run)
+    add = tokenize.add_argument
+    add("--tokenizer", required=True, metavar="NAME", help="a model on the Hub, or a folder")
+    add("--column", metavar="NAME", help="default: text, or with --chat messages")
+    add("--chat", action="store_true", help="apply the chat template, and add assistant_masks")
+    add("--max-length", type=_positive, metavar="N", help="truncate rows to this many tokens")
+    _add_saving(tokenize)
+    return parser
+
+
+def _add_saving(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("destination", metavar="DEST", help="the folder to write")
+    add("--columns", nargs="+", metavar="NAME", help="the columns to read (default: all)")
     add("--format", choices=["arrow", "parquet"], default="arrow", help="default: arrow")
     add("--max-shard-size", default="500MB", metavar="SIZE", help="default: 500MB")
     add("--num-shards", type=_positive, metavar="N", help="this many shards, whatever their size")
     add("--overwrite", action="store_true", help="replace a dataset saved at DEST")
     add("--no-progress", dest="progress", action="store_false", help="show no progress bar")
-    return parser

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from padwise import _files, _save
 from padwise._cli._inspect import RETRIES
-from padwise._cli._text import plain
+from padwise._cli._text import print_saved
 from padwise._data._dataset import Dataset
 from padwise._data._packs import PackOptions
 from padwise._data._source import Fragment, Source
@@ -42,15 +42,14 @@ def run(options: Namespace) -> None:
         progress=options.progress,
     )
     report = packed.report
-    print(f"Saved to {plain(str(destination))}")
-    for label, value in {
+    figures = {
         "rows in": f"{report.rows_in:,}",
         "rows out": f"{report.rows_out:,}",
         "tokens in": f"{report.tokens_in:,}",
         "tokens dropped": f"{report.tokens_dropped:,}",
         "fill": f"{report.fill:.2%}",
-    }.items():
-        print(f"  {label:<15}{value:>18}")
+    }
+    print_saved(destination, figures)
 
 
 def _mapped(

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal, Self, SupportsIndex
 
 import pyarrow as pa
 
-from padwise import _native, _save
-from padwise._data import _inputs, _packing
+from padwise import _native, _save, _text
+from padwise._data import _cache, _inputs, _packing, _tokenizing
 from padwise._data._packs import Overflow, PackOptions, PackReport, Strategy
 from padwise._data._rows import row_pool
 from padwise._data._view import CACHED_BATCH_BYTES, View
@@ -25,22 +26,35 @@ class Dataset(Versioned):
             a dict of columns, a local path or glob, or a list of these to join end to end.
         columns: The columns to read. By default, all.
         split: The split to read, where the source has several.
+        cache_dir: A folder to decode into, once, the files that cannot be mapped as they are.
+            Without it they are decoded into memory.
     """
 
     __module__ = "padwise"
     _not_pickled = ("_row_pool",)
+    _cache_dir: Path | None = None  # also for the pickles that have none
 
     def __init__(
-        self, source: Any, *, columns: Iterable[str] | None = None, split: str | None = None
+        self,
+        source: Any,
+        *,
+        columns: Iterable[str] | None = None,
+        split: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         names = None if columns is None else _arguments.column_names("columns", columns)
-        self._view = _inputs.open_source(with_views(source), names, split)
+        inherited = source._cache_dir if isinstance(source, Dataset) else None
+        self._cache_dir = _cache.folder(cache_dir) or inherited
+        self._view = _inputs.open_source(with_views(source), names, split, self._cache_dir)
 
     @classmethod
-    def _of(cls, view: View) -> Self:
+    def _of(cls, view: View, cache_dir: Path | None = None) -> Self:
         dataset = cls.__new__(cls)
-        dataset._view = view
+        dataset._view, dataset._cache_dir = view, cache_dir
         return dataset
+
+    def _derive(self, view: View) -> Self:
+        return self._of(view, self._cache_dir)
 
     @cached_property
     def _row_pool(self) -> _native.HandlePool:
@@ -85,11 +99,11 @@ class Dataset(Versioned):
 
     def select(self, indices: Iterable[SupportsIndex]) -> Self:
         """A view of the rows `indices`, in that order."""
-        return self._of(self._view.select(indices))
+        return self._derive(self._view.select(indices))
 
     def shuffle(self, seed: int) -> Self:
         """A view of the rows in a random order, which only `seed` and their number decide."""
-        return self._of(self._view.shuffled(_arguments.random_seed(seed)))
+        return self._derive(self._view.shuffled(_arguments.random_seed(seed)))
 
     def shard(self, num_shards: int, index: int) -> Self:
         """A view of one of `num_shards` contiguous parts. The first ones get the extra rows."""
@@ -100,6 +114,79 @@ class Dataset(Versioned):
         rows, extra = divmod(len(self), num_shards)
         start = index * rows + min(index, extra)
         return self.select(range(start, start + rows + (index < extra)))
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        column: str = "text",
+        *,
+        pair: str | None = None,
+        completion: str | None = None,
+        prefix: str = "",
+        max_length: int | None = None,
+        add_special_tokens: bool = True,
+        keep_text: bool = False,
+        num_threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """The rows with `input_ids` in place of their text, exactly as the tokenizer gives them.
+
+        Args:
+            tokenizer: A `transformers` tokenizer, or a `tokenizers.Tokenizer`.
+            column: The texts, or lists of them.
+            pair: A column of second texts. Adds `token_type_ids` if the model takes them.
+            completion: A column to append, with the end-of-text token. Adds `completion_mask`.
+            prefix: Goes before the names of the new columns.
+            max_length: The most tokens in a row. Longer ones are truncated.
+            add_special_tokens: Whether the tokenizer puts its tokens around each text.
+            keep_text: Whether the text stays beside its ids.
+            num_threads: By default, the cores that the process may use.
+            cache_dir: A folder to keep the result in, and to take it from the next time. By
+                default the dataset's own. Without one, the result is held in memory.
+            progress: Whether to show a progress bar.
+        """
+        task = _text.text_task(
+            tokenizer, column, pair, completion, prefix, max_length, add_special_tokens, keep_text
+        )
+        return self._tokenized(task, num_threads, cache_dir, progress)
+
+    def tokenize_chat(
+        self,
+        tokenizer: Any,
+        column: str = "messages",
+        *,
+        tools: str | None = None,
+        chat_template: str | None = None,
+        max_length: int | None = None,
+        keep_text: bool = False,
+        num_threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """As `tokenize`, with the ids of `apply_chat_template`, and `assistant_masks`.
+
+        Args:
+            column: Lists of messages.
+            tools: A column with the tools of each chat.
+            chat_template: A template, or the name of one, in place of the tokenizer's own.
+        """
+        task = _text.chat_task(tokenizer, column, tools, chat_template, max_length, keep_text)
+        return self._tokenized(task, num_threads, cache_dir, progress)
+
+    def _tokenized(
+        self,
+        task: _text.Task,
+        num_threads: int | None,
+        cache_dir: str | os.PathLike[str] | None,
+        progress: bool,
+    ) -> Self:
+        threads, folder = (
+            _text.thread_count(num_threads),
+            _cache.folder(cache_dir) or self._cache_dir,
+        )
+        _arguments.flag("progress", progress)
+        return self._of(_tokenizing.tokenize(self._view, task, threads, folder, progress), folder)
 
     def pack(
         self,
@@ -124,7 +211,7 @@ class Dataset(Versioned):
             seed: Decides which documents meet under "best_fit", and the order of the packs.
         """
         options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
-        return self._of(_packing.pack(self._view, options))
+        return self._derive(_packing.pack(self._view, options))
 
     def to_arrow(self) -> pa.Table:
         """The rows of this view, copied."""

@@ -3,13 +3,14 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from padwise import _files
-from padwise._data import _cells, _datasets
+from padwise._data import _cache, _cells, _datasets
 from padwise._data._rows import Row
 from padwise._data._source import Fragment, Source, join, table_batches
 from padwise._data._view import View
@@ -28,7 +29,9 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
 
 
-def open_source(source: Any, columns: Sequence[str] | None, split: str | None) -> View:
+def open_source(
+    source: Any, columns: Sequence[str] | None, split: str | None, cache_dir: Path | None = None
+) -> View:
     """The view of a `Dataset`'s source."""
     if isinstance(source, View) and columns is None and split is None:
         return source
@@ -37,7 +40,7 @@ def open_source(source: Any, columns: Sequence[str] | None, split: str | None) -
         raise DataError("the list of sources is empty")
     if all(map(_is_path, items)):
         items = [tuple(items)]
-    view = View.of(join([_open(item, columns, split) for item in items]))
+    view = View.of(join([_open(item, columns, split, cache_dir) for item in items]))
     if items is source and _are_rows(items):
         _columns.check_not_rows(view.columns.values())
     return view
@@ -85,10 +88,12 @@ def _join_rows(rows: Sequence[Row]) -> View:
     return View.of(Source(fragments, np.argsort(np.concatenate(list(members.values())))))
 
 
-def _open(item: Any, columns: Sequence[str] | None, split: str | None) -> Opened:
+def _open(
+    item: Any, columns: Sequence[str] | None, split: str | None, cache_dir: Path | None = None
+) -> Opened:
     if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
         files = _files.find(item if isinstance(item, tuple) else [item], split=split)
-        return [_open_file(file, columns) for file in files], None
+        return [_open_file(file, columns, cache_dir) for file in files], None
     if _datasets.is_a(item, "DatasetDict"):
         item = _datasets.choose_split(item, split)
     elif split is not None:
@@ -101,9 +106,14 @@ def _open(item: Any, columns: Sequence[str] | None, split: str | None) -> Opened
     return [Fragment(arrow_batches(item, columns))], None
 
 
-def _open_file(file: _files.File, columns: Sequence[str] | None) -> Fragment:
+def _open_file(
+    file: _files.File, columns: Sequence[str] | None, cache_dir: Path | None
+) -> Fragment:
+    if cache_dir is not None and not _files.can_map(file):
+        return _cache.decoded(file, columns, cache_dir)
+    stamp = f"{_files.stamp(file)}{columns}" if file.is_local else None
     reopen = functools.partial(_files.read, file, columns)
-    return Fragment(reopen(), file.name, reopen=reopen)
+    return Fragment(reopen(), file.name, reopen=reopen, stamp=stamp)
 
 
 def arrow_batches(

@@ -29,6 +29,8 @@ class Fragment:
     first_row: int = 0
     #: Reads the batches again, so that a pickle need not hold them.
     reopen: Callable[[], Sequence[pa.RecordBatch]] | None = field(default=None, repr=False)
+    #: Stands for the rows in the key of a cache. Without it, they have to be read for that.
+    stamp: str | None = None
 
     @cached_property
     def rows(self) -> int:
@@ -36,13 +38,14 @@ class Fragment:
 
     def select(self, names: list[str]) -> "Fragment":
         reopen = self.reopen and functools.partial(_select, self.reopen, names)
-        return Fragment(_select(lambda: self.batches, names), self.name, self.first_row, reopen)
+        batches, stamp = _select(lambda: self.batches, names), self.stamp and f"{self.stamp}{names}"
+        return Fragment(batches, self.name, self.first_row, reopen, stamp)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.reopen:
-            return _reopen, (self.reopen, self.rows, self.name, self.first_row)
+            return _reopen, (self.reopen, self.rows, self.name, self.first_row, self.stamp)
         # Pickling a slice would copy all of its parent. IPC writes only the slice.
-        return _deserialize, (list(map(_serialize, self.batches)), self.name, self.first_row)
+        return _deserialize, (list(map(serialize, self.batches)), self.name, self.first_row)
 
 
 def _select(read: Callable[[], Sequence[pa.RecordBatch]], names: list[str]) -> list[pa.RecordBatch]:
@@ -50,15 +53,19 @@ def _select(read: Callable[[], Sequence[pa.RecordBatch]], names: list[str]) -> l
 
 
 def _reopen(
-    reopen: Callable[[], Sequence[pa.RecordBatch]], rows: int, name: str | None, first_row: int
+    reopen: Callable[[], Sequence[pa.RecordBatch]],
+    rows: int,
+    name: str | None,
+    first_row: int,
+    stamp: str | None = None,
 ) -> Fragment:
-    fragment = Fragment(reopen(), name, first_row, reopen)
+    fragment = Fragment(reopen(), name, first_row, reopen, stamp)
     if fragment.rows != rows:
         raise DataError(f"{name or 'a file'} has changed since it was opened; open it again")
     return fragment
 
 
-def _serialize(batch: pa.RecordBatch) -> pa.Buffer:
+def serialize(batch: pa.RecordBatch) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(
         sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)

@@ -1,7 +1,7 @@
 """A view: which rows of a source, in which order, joined how. It never changes."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
@@ -203,6 +203,11 @@ class View:
 
     def batches(self, max_bytes: int = 64 << 20) -> Iterator[pa.RecordBatch]:
         """All rows, in batches of about `max_bytes` at most, or of one row. At least one batch."""
+        for positions in self.pieces(max_bytes):
+            yield self.take(positions)
+
+    def pieces(self, max_bytes: int) -> Generator[range, None, None]:
+        """The positions of each of `batches`."""
         if self.packs:
             planning = self._documents(self.packs) * (max_bytes // _MAX_BATCH_DOCUMENTS)
             sizes = np.maximum(self._pack_bytes(self.packs), planning)
@@ -212,7 +217,7 @@ class View:
         while True:
             ahead = np.cumsum(sizes[start : start + _MAX_BATCH_DOCUMENTS])
             end = min(start + max(int(ahead.searchsorted(max_bytes, "right")), 1), len(sizes))
-            yield self.take(np.arange(start, end))
+            yield range(start, end)
             if (start := end) == len(sizes):
                 return
 

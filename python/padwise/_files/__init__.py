@@ -2,6 +2,18 @@
 
 from padwise._files._file import File, Part
 from padwise._files._find import find
-from padwise._files._read import is_mapped, parts, read, read_part, schema_of
+from padwise._files._read import can_map, is_mapped, parts, read, read_part, schema_of
+from padwise._files.storage._stamp import stamp
 
-__all__ = ["File", "Part", "find", "is_mapped", "parts", "read", "read_part", "schema_of"]
+__all__ = [
+    "File",
+    "Part",
+    "can_map",
+    "find",
+    "is_mapped",
+    "parts",
+    "read",
+    "read_part",
+    "schema_of",
+    "stamp",
+]

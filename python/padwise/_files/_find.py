@@ -233,7 +233,7 @@ def _data(source: str, found: Iterable[Found]) -> list[Found]:
             stacklevel=2,
         )
     if not data and not others:
-        raise MissingFiles(f"{source} holds no data; expected Arrow, Parquet or JSON Lines files")
+        raise MissingFiles(f"{source} holds no data; expected Arrow, Parquet, JSON, CSV or text")
     # Without any file named as data, the contents of the others decide. Listed shards keep their
     # listed order, since the sort is stable.
     return sorted(

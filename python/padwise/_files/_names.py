@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 _FORMAT = r"\.(arrows?|feather|ipc|parquet|parq|pq|jsonl?|ndjson)"
 _CODEC = r"\.(gz|zstd?|bz2|xz|lz4)"
 _DATA = re.compile(rf"([^.]+|.*{_FORMAT})({_CODEC})?", re.IGNORECASE | re.DOTALL)
+_TEXT = re.compile(rf"\.(csv|tsv|txt)({_CODEC})?(\?[^/]*)?$", re.IGNORECASE)
 # What differs between two copies of the same rows: how they were sharded, stored and compressed.
 _OF_A_COPY = re.compile(
     rf"(-of-\d{{3,6}}(-[0-9a-f]{{16}})?)?({_FORMAT})?({_CODEC})?$", re.IGNORECASE
@@ -29,6 +30,12 @@ def is_hidden(name: str) -> bool:
 
 def is_data(name: str) -> bool:
     return _DATA.fullmatch(name) is not None
+
+
+def text_extension(name: str) -> str | None:
+    """One of csv, tsv and txt. A URL may go on after it."""
+    found = _TEXT.search(name)
+    return found and found[1].lower()
 
 
 def is_beside_data(name: str) -> bool:

@@ -74,6 +74,18 @@ def schema_of(file: File, *, retries: int = 0) -> pa.Schema:
         return format_of(content).schema(content)
 
 
+def can_map(file: File) -> bool:
+    """Whether `read` leaves the rows in the file. The first batch stands for all."""
+    if not file.is_local:
+        return False
+    with opened(file, Retry()) as content:
+        format = format_of(content)
+        if content.codec or not format.may_be_mapped:
+            return False
+        first = next(filter(len, format.read(content, None, None)[1]), None)
+        return first is None or format.is_mapped(file, first)
+
+
 def is_mapped(part: Part, batch: pa.RecordBatch) -> bool:
     """Whether a batch of `part` takes no memory of its own."""
     return part.format is not None and FORMATS[part.format].is_mapped(part.file, batch)

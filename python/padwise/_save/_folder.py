@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,7 +16,10 @@ from padwise._save._staging import staged
 from padwise._save._storable import require_storable, storable_schema
 from padwise._schema import _widening
 from padwise._util import _arguments
+from padwise._util._progress import with_progress
 from padwise._util._sizes import parse_size
+
+_LARGEST_SHARD = 2**32
 
 
 def save(
@@ -51,7 +55,7 @@ def save(
         common = _widening.CommonSchema(None if schema is None else storable_schema(schema, format))
         batches: Iterable[pa.RecordBatch] = _stored(source, common, format)
         if progress:
-            batches = stack.enter_context(closing(_with_progress(batches, rows)))
+            batches = stack.enter_context(closing(with_progress(batches, "Saving", rows)))
         shards = write_shards(batches, folder, "first", format, limit(rows))
 
         widened = any(shard.schema != common.schema for shard in shards)
@@ -66,6 +70,17 @@ def save(
         _list_shards(folder, shards, format)
 
 
+def save_as_they_are(
+    open_batches: Callable[[], Generator[pa.RecordBatch, None, None]], path: Path
+) -> None:
+    """For padwise alone to read: no type is changed, and the shards may differ in theirs."""
+    with staged(path, overwrite=False) as folder, closing(open_batches()) as batches:
+        first = next(batches, pa.record_batch([]))
+        shards = write_shards(chain([first], batches), folder, "all", "arrow", _LARGEST_SHARD)
+        shards = shards or [ShardWriter(folder / "empty", first.schema, "arrow").finish()]
+        _list_shards(folder, shards, "arrow")
+
+
 def _stored(
     batches: Iterable[pa.RecordBatch], common: _widening.CommonSchema, format: str
 ) -> Iterator[pa.RecordBatch]:
@@ -78,17 +93,6 @@ def _stored(
         require_storable(stored, format)
         rows += len(batch)
         yield stored
-
-
-def _with_progress(
-    batches: Iterable[pa.RecordBatch], rows: int | None
-) -> Generator[pa.RecordBatch, None, None]:
-    from tqdm.auto import tqdm
-
-    with tqdm(total=rows, desc="Saving", unit=" rows", unit_scale=True) as bar:
-        for batch in batches:
-            yield batch
-            bar.update(batch.num_rows)
 
 
 def _consume(shards: list[Written]) -> Iterator[pa.RecordBatch]:

@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from padwise._errors import DataError
 from padwise._schema._types import MAX_DEPTH, Leaf, Path, leaves
-from padwise._util._messages import columns_option
+from padwise._util._messages import columns_option, option
 
 IGNORED_LABEL = -100
 
+TEXT = "text"
 INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"
 TOKEN_TYPE_IDS = "token_type_ids"
@@ -23,8 +24,9 @@ LABELS = "labels"
 LABEL_ALIASES = ("label", "label_ids")
 SEQ_LENGTHS = "seq_lengths"
 COMPLETION_MASK = "completion_mask"
+ASSISTANT_MASKS = "assistant_masks"
 #: Under a causal objective, a token is a target only where these are not 0.
-TARGET_GATES = (COMPLETION_MASK, "assistant_masks")
+TARGET_GATES = (COMPLETION_MASK, ASSISTANT_MASKS)
 #: Models index with these, so whole-number floats in them are taken as integers.
 INDEX_COMPANIONS = (TOKEN_TYPE_IDS, POSITION_IDS)
 
@@ -249,6 +251,14 @@ def _check(column: Column, found: Mapping[Path, Leaf]) -> None:
         raise DataError(f"column {leaf.name!r} holds {leaf.type}, not lists of numbers; {advice}")
 
 
+def is_named_as_text(name: str) -> bool:
+    return _USUAL_TEXT.fullmatch(name.lower()) is not None
+
+
+def is_named_as_tokens(name: str) -> bool:
+    return name.lower().endswith(("_ids", "tokens")) or name.lower() == "ids"
+
+
 def check_tokenized(columns: Iterable[Column], expects_tokens: bool) -> None:
     """Refuses data that holds text but nothing to pad."""
     leaves = [column.leaf for column in columns]
@@ -260,8 +270,17 @@ def check_tokenized(columns: Iterable[Column], expects_tokens: bool) -> None:
         if looks_like_text or (expects_tokens and leaf.kind == "text" and not leaf.depth):
             raise DataError(
                 f"column {leaf.name!r} holds text, and no column holds token ids; tokenize it "
-                "first, for example with datasets.Dataset.map or Stream(transform=...)"
+                f"first, with {_how_to_tokenize(leaf)}"
             )
+
+
+def _how_to_tokenize(leaf: Leaf) -> str:
+    name = leaf.path[0]
+    if name == "messages":
+        return option("padwise.Dataset(...).tokenize_chat(tokenizer)", "padwise tokenize --chat")
+    return option(
+        f"padwise.Dataset(...).tokenize(tokenizer, {name!r})", f"padwise tokenize --column {name}"
+    )
 
 
 def check_not_rows(columns: Iterable[Column]) -> None:
@@ -329,6 +348,12 @@ def choose(schema: pa.Schema, wanted: Iterable[str] | None) -> list[str]:
 def chosen(batch: pa.RecordBatch, wanted: Iterable[str] | None) -> pa.RecordBatch:
     names = choose(batch.schema, wanted)
     return batch if names == batch.schema.names else batch.select(names)
+
+
+def in_any_case(present: list[str], name: str) -> str:
+    """`name` as the data spells it, where only one column can be meant."""
+    alike = [each for each in present if each.strip().casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 and name not in present else require(present, [name])[0]
 
 
 def require(present: Iterable[str], wanted: Iterable[str]) -> list[str]:

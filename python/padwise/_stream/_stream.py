@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import pyarrow as pa
 
-from padwise import _save
+from padwise import _save, _text
 from padwise._data._packs import Overflow, PackOptions, PackReport, Strategy
 from padwise._data._rows import row_pool
 from padwise._data._view import CACHED_BATCH_BYTES, View
@@ -21,6 +21,7 @@ from padwise._stream._shards import open_shards
 from padwise._stream._shares import Share
 from padwise._stream._shuffle import Shuffle
 from padwise._stream._source import StreamSource
+from padwise._stream._tokenize import Tokenize
 from padwise._util import _arguments
 from padwise._util._pickles import Versioned
 from padwise._util._sizes import parse_size
@@ -31,7 +32,7 @@ class Stream(Versioned):
     """Rows that are read, and transformed, a little ahead of their use.
 
     Args:
-        source: Paths, globs or URLs of Parquet, Arrow or JSON Lines files; a `Dataset`; a
+        source: Paths, globs or URLs of Parquet, Arrow, JSON, CSV or text files; a `Dataset`; a
             `datasets.Dataset` or `IterableDataset`; or a function that returns an iterable of
             Arrow batches, the same each time.
         columns: The columns to read. By default, all.
@@ -88,6 +89,40 @@ class Stream(Versioned):
         options = ShuffleOptions(_arguments.random_seed(seed), size)
         return self._derive(Shuffle((self._root,), options))
 
+    def tokenize(
+        self,
+        tokenizer: Any,
+        column: str = "text",
+        *,
+        pair: str | None = None,
+        completion: str | None = None,
+        prefix: str = "",
+        max_length: int | None = None,
+        add_special_tokens: bool = True,
+        keep_text: bool = False,
+        num_threads: int | None = None,
+    ) -> Self:
+        """As `Dataset.tokenize`, in each pass anew, with the tokenizer as it is now."""
+        task = _text.text_task(
+            tokenizer, column, pair, completion, prefix, max_length, add_special_tokens, keep_text
+        )
+        return self._derive(Tokenize.after(self._root, task, num_threads))
+
+    def tokenize_chat(
+        self,
+        tokenizer: Any,
+        column: str = "messages",
+        *,
+        tools: str | None = None,
+        chat_template: str | None = None,
+        max_length: int | None = None,
+        keep_text: bool = False,
+        num_threads: int | None = None,
+    ) -> Self:
+        """As `Dataset.tokenize_chat`, in each pass anew, with the tokenizer as it is now."""
+        task = _text.chat_task(tokenizer, column, tools, chat_template, max_length, keep_text)
+        return self._derive(Tokenize.after(self._root, task, num_threads))
+
     def pack(
         self,
         length: int,
@@ -130,7 +165,7 @@ class Stream(Versioned):
             for view in views:
                 yield from row_pool(view).handles(range(len(view)))
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
+    def batches(self) -> Generator[pa.RecordBatch, None, None]:
         """All the rows. The types of a batch hold those of every batch before it."""
         common = _widening.CommonSchema()
         with closing(self._windows(Share())) as views:

@@ -38,7 +38,7 @@ pub fn integers(array: &Bound<PyAny>) -> PyResult<ScalarBuffer<i64>> {
     Ok(Int64Array::from(data).values().clone())
 }
 
-fn import(array: &Bound<PyAny>, name: &str) -> PyResult<ArrayData> {
+pub fn import(array: &Bound<PyAny>, name: &str) -> PyResult<ArrayData> {
     let corrupt = |reason: &dyn std::fmt::Display| {
         DataError::new_err(format!(
             "column '{name}': the Arrow data is corrupt: {reason}"

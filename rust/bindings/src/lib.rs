@@ -10,6 +10,7 @@ mod indices;
 mod output;
 mod planning;
 mod rows;
+mod text;
 mod view;
 
 // `HandlePool` reads reference counts, which means something only under the GIL.
@@ -21,6 +22,7 @@ mod _native {
         cells::read_cells,
         planning::{best_fit, concat, cut_batches, group_by_length, line_widths, mix, permutation},
         rows::{Handle, HandlePool, unpack},
+        text::Engine,
         view::{Recipe, View},
     };
 }

@@ -17,6 +17,7 @@ _AS_BYTES = {pa.string().id: pa.binary(), pa.large_string().id: pa.large_binary(
 
 class ArrowFile(Format):
     name = "arrow file"
+    may_be_mapped = True
 
     def recognizes(self, content: Content) -> bool:
         return content.head.startswith(b"ARROW1")
@@ -48,6 +49,7 @@ class ArrowFile(Format):
 
 class ArrowStream(Format):
     name = "arrow stream"
+    may_be_mapped = True
 
     def recognizes(self, content: Content) -> bool:
         if content.head.startswith(b"\xff\xff\xff\xff"):

@@ -16,9 +16,15 @@ Rows = tuple[pa.Schema, Batches]
 
 class Format(Protocol):
     name: str
+    goes_by_name: bool = False
+    may_be_mapped: bool = False
 
     def recognizes(self, content: Content) -> bool:
-        """Goes by the first bytes."""
+        """By the first bytes, unless it goes by name."""
+
+    def is_certain(self, content: Content) -> bool:
+        """Of content that it recognizes: whether this is no text that merely starts that way."""
+        return b"\0" in content.head
 
     def parts(self, content: Content, columns: Columns) -> list[Part]:
         """Cuts a file that is not compressed. Loader states count these parts."""

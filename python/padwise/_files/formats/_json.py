@@ -3,24 +3,22 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import accumulate, chain, islice, pairwise
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import pyarrow as pa
 
 from padwise._errors import DataError
-from padwise._files._file import Part, part_size, require_columns
+from padwise._files._file import Part, require_columns
 from padwise._files.formats import _json_rows, _json_text
 from padwise._files.formats._format import Batches, Columns, Format, Rows
 from padwise._files.formats._json_ids import keeping_integers
-from padwise._files.formats._json_text import BLOCK_BYTES, BadLine, Row, first_text
+from padwise._files.formats._json_text import Row, first_text
+from padwise._files.formats._lines import BadLine, byte_ranges, chunks_within, naming_lines
 from padwise._files.storage._content import Content
 from padwise._schema import _widening
 
-_SMALLEST_PART = 2**16
 _BLOCKS_TO_FIND_A_COLUMN = 64
-_BYTES_WORTH_COUNTING = 2**30
 _NAMED_AS_LINES = re.compile(r"\.(ndjson|jsonl)(\.\w+)?$", re.IGNORECASE)
 _NAMED_AS_JSON = re.compile(r"\.(nd)?jsonl?(\.\w+)?$", re.IGNORECASE)
 _A_TABLE = (
@@ -38,12 +36,19 @@ class _Json(Format):
     @abstractmethod
     def _batches(self, content: Content, columns: Columns, span: range | None) -> Batches: ...
 
+    def is_certain(self, content: Content) -> bool:
+        try:
+            list(next(self._blocks(content), ()))
+        except (BadLine, UnicodeError):
+            return False
+        return True
+
     def parts(self, content: Content, columns: Columns) -> list[Part]:
         return [Part(content.file, content.file.size, first_row=0)]
 
     def read(self, content: Content, columns: Columns, span: range | None) -> Rows:
         def batches() -> Batches:
-            with _naming_lines(content, span.start if span else 0):
+            with naming_lines(content, span.start if span else 0):
                 yield from keeping_integers(filter(len, self._batches(content, columns, span)))
 
         if span is None:
@@ -68,12 +73,12 @@ class _Json(Format):
     def schema(self, content: Content) -> pa.Schema:
         """A guess from the first rows, with null for an unknown type."""
         self._check_start(content, None)
-        with _naming_lines(content, 0):
+        with naming_lines(content, 0):
             return _json_rows.guess_schema(list(next(self._blocks(content), ())))
 
     def _check_start(self, content: Content, columns: Columns) -> None:
         rows = chain.from_iterable(islice(self._blocks(content), _BLOCKS_TO_FIND_A_COLUMN))
-        with _naming_lines(content, 0):
+        with naming_lines(content, 0):
             if _may_be_a_table(content):
                 first = list(islice(rows, 2))
                 if len(first) == 1 and _is_keyed_by_row_number(first[0][1]):
@@ -116,17 +121,11 @@ class JsonLines(_Json):
         return len(content.head) >= 16 or _NAMED_AS_JSON.search(content.file.name) is not None
 
     def parts(self, content: Content, columns: Columns) -> list[Part]:
-        file = content.file
-        step = max(part_size(file), _SMALLEST_PART)
-        if file.size <= step or not _json_text.is_utf8(content):
+        parts = byte_ranges(content.file, self.name)
+        if len(parts) == 1 or not _json_text.is_utf8(content):
             return super().parts(content, columns)
         self._check_start(content, columns)
-        count = -(-file.size // step)
-        ends = (file.size * at // count for at in range(count + 1))
-        return [
-            Part(file, stop - start, None, None if start else 0, self.name, range(start, stop))
-            for start, stop in pairwise(ends)
-        ]
+        return parts
 
     def _blocks(self, content: Content) -> Iterator[Iterable[Row]]:
         for first, lines in _json_text.blocks(_json_text.chunks(content)):
@@ -134,7 +133,7 @@ class JsonLines(_Json):
                 yield _json_text.parse_lines(first, lines)
 
     def _batches(self, content: Content, columns: Columns, span: range | None) -> Batches:
-        text = _json_text.chunks_within(content, span) if span else _json_text.chunks(content)
+        text = chunks_within(content, span) if span else _json_text.chunks(content)
         return (_json_rows.from_lines(*block, columns) for block in _json_text.blocks(text))
 
 
@@ -150,26 +149,3 @@ def _is_keyed_by_row_number(value: dict[str, Any]) -> bool:
     if not all(isinstance(each, dict) and each for each in value.values()):
         return False
     return all(map(str.isdecimal, value)) or all(map(str.isdecimal, chain(*value.values())))
-
-
-@contextmanager
-def _naming_lines(content: Content, start: int) -> Iterator[None]:
-    try:
-        yield
-    except BadLine as bad:
-        line, row = bad.line
-        if row is not None:
-            where = f"row {row}, line {line}"
-        elif start > _BYTES_WORTH_COUNTING:
-            where = f"line {line} of those from byte {start}"
-        else:
-            where = f"line {line + _lines_starting_before(content, start)}"
-        raise DataError(f"{content.file.name}, {where}: {bad.problem}") from None
-
-
-def _lines_starting_before(content: Content, start: int) -> int:
-    if start == 0:
-        return 0
-    stream = content.stored()
-    sizes = (min(BLOCK_BYTES, start - 1 - at) for at in range(0, start - 1, BLOCK_BYTES))
-    return 1 + sum(stream.read(size).count(b"\n") for size in sizes)

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from padwise._files.formats._json_text import BadLine, Row
+from padwise._files.formats._json_text import Row
+from padwise._files.formats._lines import BadLine
 from padwise._schema import _columns, _types
 
 _EXACT_FLOATS = 2**53

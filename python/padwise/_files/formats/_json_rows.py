@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.json
 
 from padwise._files.formats._json_ids import has_inexact_floats, with_integer_ids
-from padwise._files.formats._json_text import MAX_DEPTH, TOO_DEEP, BadLine, Row, parse_lines
+from padwise._files.formats._json_text import MAX_DEPTH, TOO_DEEP, Row, parse_lines
+from padwise._files.formats._lines import BadLine
 from padwise._util._messages import columns_option
 
 MAX_KEYS = 1000

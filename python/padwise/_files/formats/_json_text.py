@@ -5,33 +5,25 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from padwise._files.formats._lines import (
+    BLOCK_BYTES,
+    MAX_LINE_BYTES,
+    TOO_LONG,
+    BadLine,
+    Line,
+    stored_chunks,
+)
 from padwise._files.storage._content import Content
 
-MAX_LINE_BYTES = 128 * 2**20
 MAX_DEPTH = 32
-BLOCK_BYTES = 2**20
 
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it"
-_TOO_LONG = f"is longer than {MAX_LINE_BYTES >> 20} MiB; write one row a line, and split long ones"
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
-class Line(NamedTuple):
-    number: int
-    """Counted from 1, where the reading began."""
-    row: int | None = None
-    """Counted from 0, in an array. A whole array may be on one line."""
-
-
 Row = tuple[Line, dict[str, Any]]
-
-
-class BadLine(Exception):
-    def __init__(self, line: Line, problem: str) -> None:
-        self.line = line
-        self.problem = problem
 
 
 def _encoding(content: Content) -> str:
@@ -49,38 +41,11 @@ def is_utf8(content: Content) -> bool:
 
 def chunks(content: Content) -> Iterator[bytes]:
     """The whole text, as UTF-8."""
-    stream = content.stream()
-    stored = iter(lambda: stream.read(BLOCK_BYTES), b"")
+    stored = stored_chunks(content)
     if is_utf8(content):
         return stored
     text = codecs.iterdecode(stored, _encoding(content), "surrogatepass")
     return (piece.encode("utf-8", "surrogatepass") for piece in text)
-
-
-def chunks_within(content: Content, span: range) -> Iterator[bytes]:
-    """The lines that start within `span`. Adjacent spans thus share out every line once."""
-    stream = content.stored()
-    position = max(span.start - 1, 0)
-    stream.seek(position)
-    skipping = span.start > 0
-    overrun = 2**14
-    while not (skipping and position >= span.stop):
-        wanted = span.stop - position
-        if wanted <= 0:
-            overrun *= 2
-        chunk = stream.read(min(max(wanted, 0) + overrun, BLOCK_BYTES))
-        if not chunk:
-            return
-        position += len(chunk)
-        end = chunk.find(b"\n", max(wanted - 1, 0)) + 1
-        if end:
-            chunk = chunk[:end]
-        if skipping:
-            _, newline, chunk = chunk.partition(b"\n")
-            skipping = not newline
-        yield chunk
-        if end:
-            return
 
 
 def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
@@ -90,7 +55,7 @@ def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
     for chunk in text:
         head, newline, tail = chunk.rpartition(b"\n")
         if len(pending) + (chunk.find(b"\n") if newline else len(chunk)) > MAX_LINE_BYTES:
-            raise BadLine(Line(number), _TOO_LONG)
+            raise BadLine(Line(number), TOO_LONG)
         if newline:
             lines = b"".join((pending, head, newline)).splitlines()
             pending.clear()
@@ -162,7 +127,7 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 held = len(self._text) - self._at
                 if held > MAX_LINE_BYTES:
-                    raise BadLine(line, f"starts a row that is not valid or {_TOO_LONG}") from None
+                    raise BadLine(line, f"starts a row that is not valid or {TOO_LONG}") from None
                 within = self._text.count("\n", self._at, error.pos)
                 # The row may only be incomplete. Doubling keeps the repeated work linear.
                 if not self._extend(min(held, MAX_LINE_BYTES - held)):

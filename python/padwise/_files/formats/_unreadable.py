@@ -8,13 +8,27 @@ from padwise._files.formats._json_text import first_text
 from padwise._files.storage._content import Content
 
 _REWRITE = "save the rows as Parquet, Arrow or JSON Lines"
+_LFS_POINTER = b"version https://git-lfs"
 _UNREADABLE = {
-    b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
+    _LFS_POINTER: "a Git LFS pointer, not the data; run `git lfs pull`",
     b"PK\x03\x04": f"a zip archive; unpack it or, if it is not one of data files, {_REWRITE}",
     b"PARE": "encrypted Parquet; decrypt it with pyarrow and pass the table",
     b"FEA1": f"Feather version 1, which cannot hold lists; {_REWRITE}",
     b"\x93NUMPY": f"a NumPy array; {_REWRITE}",
 }
+
+
+def is_foreign(content: Content) -> bool:
+    """Whether it is known not to be the text that its name promises."""
+    is_binary = b"\0" in content.head and content.head.startswith(tuple(_UNREADABLE))
+    return is_binary or content.head.startswith(_LFS_POINTER)
+
+
+def lists_in_csv(line: str) -> str:
+    return (
+        f"looks like CSV (line 1 is {line[:60]!r}), where a list is only a string; "
+        f"parse the lists, with json.loads for instance, and {_REWRITE}"
+    )
 
 
 def unreadable(content: Content) -> DataError:
@@ -30,13 +44,9 @@ def _what_else(text: str) -> str:
     line = text.splitlines()[0]
     if text.startswith("<"):
         return "is a web page or XML, not data; use the address of the raw file"
-    # A header of several names, or one over a list.
-    if re.match(r'[\w" .:-]*([,;\t]\S|\r?\n"?\[)', text):
-        return (
-            f"looks like CSV (line 1 is {line[:60]!r}), where a list is only a string; "
-            f"parse the lists, with json.loads for instance, and {_REWRITE}"
-        )
+    if re.search(r'[,;\t\n]"?\[\d', text):
+        return lists_in_csv(line)
     return (
         f"is not Arrow, Parquet or JSON Lines (line 1 starts {line[:40]!r}); "
-        f"if it is text, tokenize it, and {_REWRITE}"
+        "if it is text, give it the extension .txt, .csv or .tsv, and tokenize it"
     )

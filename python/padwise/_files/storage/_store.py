@@ -41,7 +41,7 @@ class Store:
         try:
             if not is_url(name):
                 return Entry(name, stat.S_ISDIR(os.stat(name).st_mode))
-            info = self._ask("info", name)
+            info = self.ask("info", name)
         except (FileNotFoundError, NotADirectoryError):
             return None
         is_index = info.get("mimetype") == "text/html" and info.get("url", "").endswith("/")
@@ -54,7 +54,7 @@ class Store:
         http = _remote.is_http(folder)
         own_path = _remote.locate(folder, self.options)[1].rstrip("/")
         entries = {}
-        for info in self._ask("ls", folder + "/" if http else folder, detail=True):
+        for info in self.ask("ls", folder + "/" if http else folder, detail=True):
             path = info["name"].rstrip("/")
             base = path.rpartition("/")[2]
             # Stores may list the folder itself, and an index page has links that only sort it.
@@ -64,7 +64,7 @@ class Store:
 
     def contents(self, name: str) -> bytes:
         if is_url(name):
-            return bytes(self._ask("cat_file", name))
+            return bytes(self.ask("cat_file", name))
         with open(name, "rb") as handle:
             return handle.read()
 
@@ -74,14 +74,14 @@ class Store:
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{entry.name} is a pipe or a device; write it to a file first")
             return File(entry.name, status.st_size, status.st_mtime_ns)
-        size = self._ask("info", entry.name).get("size") if entry.size is None else entry.size
+        size = self.ask("info", entry.name).get("size") if entry.size is None else entry.size
         file = File(entry.name, size or 0, storage_options=self.options)
         if not _remote.is_http(file.name):
             return file
         seekable = bool(size) and self.retry.run(file.name, lambda: _remote.serves_ranges(file))
         return replace(file, seekable=seekable)
 
-    def _ask(self, method: str, url: str, **arguments: Any) -> Any:
+    def ask(self, method: str, url: str, **arguments: Any) -> Any:
         def request() -> Any:
             filesystem, path = _remote.locate(url, self.options)
             return getattr(filesystem, method)(path, **arguments)

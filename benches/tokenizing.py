@@ -1,0 +1,222 @@
+"""From text to tokens, beside `datasets.map` and `apply_chat_template`.
+
+The text is the docstrings of the installed packages, with each paragraph kept only once. Every
+run of padwise loads and checks its engine anew. Loading the tokenizer itself is timed for no one.
+"""
+
+import inspect
+import os
+import re
+import shutil
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from harness import anonymous_growth, in_new_process, in_turns, report
+
+import padwise
+from padwise import _native
+from padwise._text import _engine
+
+TEXT_BYTES = 24_000_000
+BLOCK = 384
+GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGETS = {
+    GPT2: 20,
+    SMOLLM2: 14,
+    "google-bert/bert-base-uncased": 8,
+    "google-t5/t5-small": 3,
+    "FacebookAI/xlm-roberta-base": 3,
+}
+DOCSTRING = re.compile(r':\n *r?"""(.*?)"""', re.DOTALL)
+
+
+def documents() -> list[str]:
+    seen: set[str] = set()
+    found, size = [], 0
+    for path in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")):
+        for docstring in DOCSTRING.findall(path.read_text(errors="replace")):
+            paragraphs = dict.fromkeys(inspect.cleandoc(docstring).split("\n\n"))
+            if text := "\n\n".join(each for each in paragraphs if each not in seen):
+                seen.update(paragraphs)
+                found.append(text)
+                size += len(text.encode())
+        if size >= TEXT_BYTES:
+            return found
+    raise RuntimeError(f"the installed packages have only {size:,} bytes of docstrings")
+
+
+def load(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, model_max_length=2**62)
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+        del os.environ["TOKENIZERS_PARALLELISM"]
+
+
+def timed(peers: dict[str, Callable[[], Any]]) -> tuple[dict[str, float], dict[str, Any]]:
+    """The seconds of each peer, and its result."""
+    results: dict[str, Any] = {}
+
+    def keeping(name: str) -> None:
+        results[name] = peers[name]()
+
+    seconds = in_turns({name: partial(keeping, name) for name in peers}, 3, _engine._engines.clear)
+    return seconds, results
+
+
+def ids_of(tokenizer: Any, rows: dict[str, list[str]]) -> Any:
+    return tokenizer(rows["text"], return_attention_mask=False, return_token_type_ids=False)
+
+
+def same_ids(ours: padwise.Dataset, theirs: Any) -> bool:
+    ids = ours.to_arrow()["input_ids"]
+    return bool(ids.equals(theirs.data["input_ids"].cast(ids.type)))
+
+
+def plain_texts(texts: Any, name: str) -> None:
+    tokenizer, data = load(name), padwise.Dataset(texts)
+    serialized = tokenizer.backend_tokenizer.to_str()
+    strings = texts.data["text"].combine_chunks()
+
+    def bare() -> None:
+        engine = _native.Engine(serialized)
+        engine.record("".join(map(chr, range(128))), "")
+        options = {"add_special_tokens": True, "split_special_tokens": False}
+        engine.encode(options, strings, None, None, False)
+
+    def stock() -> Any:
+        with one_core():
+            return texts.map(partial(ids_of, tokenizer), batched=True, remove_columns="text")
+
+    def on_one_core() -> padwise.Dataset:
+        with one_core():
+            return data.tokenize(tokenizer, progress=False)
+
+    two = partial(data.tokenize, tokenizer, num_threads=2, progress=False)
+    seconds, results = timed({"stock": stock, "one": on_one_core, "two": two, "bare": bare})
+    assert same_ids(results["one"], results["stock"])
+    assert same_ids(results["two"], results["stock"])
+    print(name)
+    report("datasets.map, one core", seconds["stock"], "s")
+    report("padwise over it", seconds["stock"] / seconds["one"], "x", at_least=TARGETS[name])
+    report("the bare engine over it", seconds["stock"] / seconds["bare"], "x")
+    report("of the bare engine's speed", 100 * seconds["bare"] / seconds["one"], "%", at_least=80)
+    report("two threads over one", seconds["one"] / seconds["two"], "x", at_least=1.7)
+
+
+def chats(texts: list[str]) -> None:
+    import datasets
+
+    roles = ["user", "assistant"] * 2
+    messages = [
+        [{"role": role, "content": text} for role, text in zip(roles, four, strict=True)]
+        for four in zip(*[iter(texts)] * 4, strict=False)
+    ]
+    source, tokenizer = datasets.Dataset.from_dict({"messages": messages}), load(SMOLLM2)
+
+    def by_row(row: dict[str, Any]) -> dict[str, Any]:
+        return {"input_ids": tokenizer.apply_chat_template(row["messages"], return_dict=False)}
+
+    with one_core():
+        seconds, results = timed(
+            {
+                "stock": lambda: source.map(by_row, remove_columns="messages"),
+                "padwise": lambda: padwise.Dataset(source).tokenize_chat(tokenizer, progress=False),
+            }
+        )
+    assert same_ids(results["padwise"], results["stock"])
+    print(f"{len(messages):,} chats of four turns, with SmolLM2's template")
+    report("apply_chat_template row by row, one core", seconds["stock"], "s")
+    report("padwise over it, with masks", seconds["stock"] / seconds["padwise"], "x", at_least=10)
+
+
+def group_texts(rows: dict[str, list[list[int]]]) -> dict[str, list[list[int]]]:
+    ids = list(chain(*rows["input_ids"]))
+    return {"input_ids": [ids[at : at + BLOCK] for at in range(0, len(ids) - BLOCK + 1, BLOCK)]}
+
+
+def stock_job(files: list[str], tokenizer: Any, target: Path, processes: int | None) -> None:
+    import datasets
+
+    cache = str(target / "cache")
+    lines = datasets.Dataset.from_text(files, cache_dir=cache)
+    how = {"batched": True, "num_proc": processes}
+    ids = lines.map(partial(ids_of, tokenizer), remove_columns="text", **how)
+    ids.map(group_texts, **how).save_to_disk(target / "saved")
+
+
+def padwise_job(files: list[str], tokenizer: Any, target: Path) -> None:
+    blocks = (
+        padwise.Stream(files).tokenize(tokenizer).pack(BLOCK, strategy="concat", drop_last=True)
+    )
+    blocks.save(target, progress=False)
+
+
+def memory_of_job(files: list[str], target: Path) -> int:
+    tokenizer = load(GPT2)
+    with anonymous_growth() as growth:
+        padwise_job(files, tokenizer, target)
+    return growth.peak
+
+
+def whole_job(texts: list[str], folder: Path) -> None:
+    files = [str(folder / f"{number}.txt") for number in range(4)]
+    for number, file in enumerate(files):
+        lines = (text.replace("\n", " ") + "\n" for text in texts[number :: len(files)])
+        Path(file).write_text("".join(lines))
+    tokenizer, target = load(GPT2), folder / "target"
+
+    def clear() -> None:
+        shutil.rmtree(target, ignore_errors=True)
+        _engine._engines.clear()
+        os.sync()
+
+    peers = {
+        f"num_proc={processes}": partial(stock_job, files, tokenizer, target, processes)
+        for processes in (None, 2)
+    }
+    seconds = in_turns(
+        peers | {"padwise": partial(padwise_job, files, tokenizer, target)}, 3, clear
+    )
+    saved = padwise.Dataset(target).to_arrow()["input_ids"].combine_chunks().values
+    rows = [line for file in files for line in Path(file).read_text().split("\n")]
+    expected = pa.array(chain(*ids_of(tokenizer, {"text": rows})["input_ids"]), saved.type)
+    assert saved.equals(expected[: len(expected) // BLOCK * BLOCK])
+
+    print(f"From text files to saved blocks of {BLOCK}, with GPT-2, on all cores")
+    for name in peers:
+        report(f"map, map and save_to_disk, {name}", seconds[name], "s")
+    best = min(seconds[name] for name in peers)
+    report("padwise over the best of them", best / seconds["padwise"], "x", at_least=15)
+    for times in (1, 10, 100):
+        clear()
+        peak = in_new_process(memory_of_job, files * times, target)
+        report(f"anonymous memory added, for {times} times the text", peak / 1e6, "MB")
+
+
+def main(folder: Path) -> None:
+    import datasets
+
+    texts = documents()
+    source = datasets.Dataset.from_dict({"text": texts})
+    print(f"{len(texts):,} documents, {sum(len(it.encode()) for it in texts) / 1e6:.0f} MB")
+    for name in TARGETS:
+        plain_texts(source, name)
+    chats(texts)
+    whole_job(texts, folder)

@@ -1,0 +1,85 @@
+"""`cache_dir`: results that are written once, under a digest of what they were made from."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+from filelock import FileLock
+
+from padwise import _files, _save
+from padwise._data._source import Fragment, serialize
+from padwise._data._view import View
+from padwise._errors import DataError
+from padwise._schema import _widening
+
+#: Raise it when the same input would give other rows, so that old entries are no longer used.
+VERSION = 1
+_RETRIES = 5
+_ROWS_HASHED_AT_ONCE = 4096
+
+Make = Callable[[], Generator[pa.RecordBatch, None, None]]
+
+
+def folder(cache_dir: str | os.PathLike[str] | None) -> Path | None:
+    if cache_dir is None:
+        return None
+    name = os.fsdecode(cache_dir)
+    if not name or "://" in name:
+        raise ValueError(f"cache_dir must name a local folder, not {name!r}")
+    return Path(name).expanduser().resolve()
+
+
+def cached(
+    cache_dir: Path, kind: str, key: object, make: Make, name: str | None = None
+) -> Fragment:
+    """What `make` yields, mapped. Of the processes that ask at once, one makes it."""
+    digest = hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:32]
+    # The underscore keeps a cache that lies within its source's folder from being read as data.
+    entry = cache_dir / f"_{kind}-{digest}"
+    if not entry.exists():
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{entry}.lock"):
+            if not entry.exists():
+                _save.save_as_they_are(make, entry)
+    try:
+        reopen = functools.partial(read, _files.find([entry]))
+        return Fragment(reopen(), name, reopen=reopen, stamp=digest)
+    except DataError as error:
+        raise DataError(f"the cache is damaged; delete {entry} to make it again: {error}") from None
+
+
+def read(shards: Sequence[_files.File]) -> list[pa.RecordBatch]:
+    """Pickles name this function."""
+    batches = [batch for shard in shards for batch in _files.read(shard, None)]
+    return _widening.with_same_columns(batches)
+
+
+def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: Path) -> Fragment:
+    def batches() -> Generator[pa.RecordBatch, None, None]:
+        is_empty = True
+        for batch in _files.read_part(_files.Part.whole(file), columns, retries=_RETRIES):
+            is_empty = False
+            yield batch
+        if is_empty:  # it may still have a schema
+            yield from _files.read(file, columns)
+
+    key = [_files.stamp(file, retries=_RETRIES), columns]
+    return cached(cache_dir, "decoded", key, batches, file.name)
+
+
+def stamp(view: View) -> str:
+    """A digest of the rows. Those from files are known by the files, and the others are read."""
+    digest = hashlib.sha256(json.dumps(view.schema.names).encode())
+    for fragment in view.source.fragments:
+        if fragment.stamp is not None:
+            digest.update(fragment.stamp.encode())
+            continue
+        for batch in fragment.batches:
+            for start in range(0, max(len(batch), 1), _ROWS_HASHED_AT_ONCE):
+                digest.update(serialize(batch.slice(start, _ROWS_HASHED_AT_ONCE)))
+    digest.update(b"in turn" if view.order is None else view.order.tobytes())
+    return digest.hexdigest()

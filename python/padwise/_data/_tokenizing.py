@@ -1,0 +1,68 @@
+"""Tokenizes a view, in pieces of like size that threads take in turn."""
+
+import functools
+from collections.abc import Generator
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from padwise._data import _cache, _export
+from padwise._data._source import Fragment, Source
+from padwise._data._view import View
+from padwise._errors import RowError
+from padwise._text import EngineDiffers, Task, TaskRun
+from padwise._util._progress import with_progress
+from padwise._util._threads import Prefetcher, ThreadGroup
+
+#: About ten milliseconds of the engine's time.
+PIECE_BYTES = 1 << 20
+#: How many pieces may wait behind a long document, while the other threads go on.
+_PIECES_AHEAD = 256
+
+
+def tokenize(view: View, task: Task, threads: int, cache_dir: Path | None, progress: bool) -> View:
+    run = TaskRun(task)
+    run.inputs(view.schema)
+
+    def batches() -> Generator[pa.RecordBatch, None, None]:
+        run.warn_if_slow()
+        with closing(_batches(view, run, threads)) as made:
+            yield from with_progress(made, "Tokenizing", len(view)) if progress else made
+
+    def fragment() -> Fragment:
+        if cache_dir is None:
+            return Fragment(list(batches()))
+        return _cache.cached(cache_dir, "tokenized", [_cache.stamp(view), run.identity()], batches)
+
+    with suppress(EngineDiffers):
+        return View.of(Source([fragment()]))
+    # The rows before the sample are in doubt too, so the tokenizer starts again from the first.
+    return View.of(Source([fragment()]))
+
+
+def _batches(view: View, run: TaskRun, threads: int) -> Generator[pa.RecordBatch, None, None]:
+    work = functools.partial(tokenize_piece, view, run)
+    with ThreadGroup() as group:
+        pieces = view.pieces(PIECE_BYTES)
+        for batches in Prefetcher(group, pieces, work, limit=_PIECES_AHEAD, threads=threads):
+            yield from batches
+
+
+def tokenize_piece(view: View, run: TaskRun, positions: range) -> list[pa.RecordBatch]:
+    names, source = run.inputs(view.schema), view.source
+    runs = _export.runs_of(source, view.source_rows(positions))
+    texts = [_export.gather(source, (name,), view.fields[name].type, runs) for name in names]
+    try:
+        made = run.encode(names, texts)
+    except RowError as error:
+        raise error.named(lambda row: view.describe_position(positions[row])) from None
+    if view.order is not None or not runs:
+        return [run.put_in(view.take(positions), names, made)]
+    # The other columns stay where they are, mapped or not.
+    batches, done = [], 0
+    for chunk, start, rows in runs:
+        own = [column.slice(done, rows) for column in made]
+        batches.append(run.put_in(source.chunks[chunk].slice(start, rows), names, own))
+        done += rows
+    return batches

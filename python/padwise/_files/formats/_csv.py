@@ -1,0 +1,147 @@
+"""CSV and TSV with a header. A file is read twice, first for the types of its columns."""
+
+import functools
+import re
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from padwise._errors import DataError
+from padwise._files import _names
+from padwise._files._file import Part, require_columns
+from padwise._files.formats import _csv_records, _csv_types
+from padwise._files.formats._csv_records import TITLE, BadQuote, Layout
+from padwise._files.formats._format import Batches, Columns, Format, Rows
+from padwise._files.formats._lines import BadLine, Line, naming_lines
+from padwise._files.formats._unreadable import lists_in_csv
+from padwise._files.storage._content import Content
+from padwise._schema import _columns
+
+_LIST_OF_NUMBERS = r"^\s*[\[(]\s*-?\d+[-\d\s,.]*[\])]\s*$"
+
+
+class Csv(Format):
+    name = "csv"
+    goes_by_name = True
+
+    def recognizes(self, content: Content) -> bool:
+        return _names.text_extension(content.file.name) in ("csv", "tsv")
+
+    def parts(self, content: Content, columns: Columns) -> list[Part]:
+        # Within a file, there is no telling whether a line break is quoted.
+        return [Part.whole(content.file)]
+
+    def read(self, content: Content, columns: Columns, span: range | None) -> Rows:
+        with naming_lines(content, 0):
+            layout = _csv_records.layout_of(content)
+            if not layout.names:
+                return pa.schema([]), iter(())
+            try:
+                types = _types(content, layout)
+            except BadQuote as bad:
+                # Many programs write TSV without quoting, and a quote in it is only text.
+                if bad.is_last or not _is_tsv(content, layout):
+                    raise
+                layout = replace(layout, has_quotes=False)
+                types = _types(content, layout)
+            places = _places(content, layout, types, columns)
+        schema = pa.schema([(name, types[place]) for name, place in places.items()])
+
+        def batches() -> Batches:
+            with naming_lines(content, 0):
+                for cells in _cells(content, layout):
+                    arrays = [_csv_types.parse(cells[at], types[at]) for at in places.values()]
+                    batch = pa.record_batch(arrays, schema=schema)
+                    _refuse_token_lists(content, layout, batch)
+                    yield batch
+
+        return schema, batches()
+
+
+def _is_tsv(content: Content, layout: Layout) -> bool:
+    if len(layout.names) == 1:
+        return _names.text_extension(content.file.name) == "tsv"
+    return layout.separator == "\t"
+
+
+def _types(content: Content, layout: Layout) -> list[pa.DataType]:
+    candidates = [_csv_types.spellings(name, layout.separator) for name in layout.names]
+    for cells in _cells(content, layout):
+        candidates = list(map(_csv_types.fitting, candidates, cells.columns))
+        if not (any(candidates) or _is_tsv(content, layout)):
+            break
+    return [each[0].type if each else pa.string() for each in candidates]
+
+
+def _places(
+    content: Content, layout: Layout, types: list[pa.DataType], columns: Columns
+) -> dict[str, int]:
+    """Where each column that is read stands. One with neither a name nor a value is none."""
+    used = [at for at, name in enumerate(layout.names) if name or types[at] != pa.null()]
+    if len(used) > 1 and not any(layout.names[1:]):
+        raise BadLine(Line(layout.header_line), f"{TITLE}, or give each column a name")
+    names = [layout.names[at] or f"Unnamed: {at}" for at in used]  # as in pandas
+    require_columns(content.file, columns, names)
+    return {name: used[names.index(name)] for name in (names if columns is None else columns)}
+
+
+def _cells(content: Content, layout: Layout) -> Batches:
+    """As strings, without the empty rows that spreadsheets write."""
+    for line, block in _csv_records.blocks(content, layout):
+        for batch in _parse(block, line, layout).to_batches():
+            if batch.num_columns > 1:
+                is_filled = functools.reduce(pc.or_, (pc.not_equal(it, "") for it in batch.columns))
+                batch = batch.filter(is_filled) if is_filled.false_count else batch
+            yield batch
+
+
+def _parse(block: bytes, first_line: int, layout: Layout) -> pa.Table:
+    uneven = []
+
+    def on_uneven(row: Any) -> str:
+        if row.text.strip(f" \t{layout.separator}"):
+            uneven.append(row)
+        return "error" if uneven else "skip"
+
+    names = list(map(str, range(len(layout.names))))
+    try:
+        return pa.csv.read_csv(
+            pa.BufferReader(block),
+            pa.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
+            pa.csv.ParseOptions(
+                delimiter=layout.separator,
+                quote_char=layout.has_quotes and '"',
+                newlines_in_values=True,
+                invalid_row_handler=on_uneven,
+            ),
+            pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        if not uneven:
+            raise
+    row = uneven[0]
+    found = re.search(rb"(?<![^\r\n])%b(?![^\r\n])" % re.escape(row.text[:4096].encode()), block)
+    line = first_line + _csv_records.count_lines(block[: found.start() if found else 0])
+    raise BadLine(
+        Line(line),
+        f"has {row.actual_columns} fields, but the header in line {layout.header_line} has "
+        f"{len(names)}; put quotes around texts that hold {layout.separator!r} or a line break, "
+        "and delete any title above the header and any note below the rows",
+    )
+
+
+def _refuse_token_lists(content: Content, layout: Layout, batch: pa.RecordBatch) -> None:
+    texts = [field.name for field in batch.schema if field.type == pa.string()]
+    lists = [
+        name
+        for name in texts
+        if not _columns.is_named_as_text(name)
+        and pc.all(pc.match_substring_regex(batch[name][:16], _LIST_OF_NUMBERS)).as_py()
+    ]
+    is_all = bool(lists) and lists == texts
+    has_ids = any(name.endswith(_columns.INPUT_IDS) for name in texts)
+    if is_all or has_ids or any(map(_columns.is_named_as_tokens, lists)):
+        raise DataError(f"{content.file.name} {lists_in_csv(layout.separator.join(layout.names))}")
