@@ -130,6 +130,24 @@ def test_packing_inside_map_batches():
     assert rows < 1.2 * sum(map(len, DOCUMENTS)) / 32
 
 
+def test_a_worker_loads_an_engine_once(bert, texts):
+    def tokenize(table):
+        from padwise._text._engine import _engines
+
+        ids = padwise.Dataset(table).tokenize(bert, num_threads=1, progress=False).to_arrow()
+        (engine,) = _engines.values()
+        engine.calls = getattr(engine, "calls", 0) + 1
+        return ids.append_column("calls", pa.array([engine.calls] * len(ids)))
+
+    rows = (
+        blocks(text=texts[:200])
+        .map_batches(tokenize, batch_format="pyarrow", batch_size=10)
+        .take_all()
+    )
+    assert [list(row["input_ids"]) for row in rows] == bert(texts[:200], verbose=False)["input_ids"]
+    assert sum(row["calls"] == 1 for row in rows) <= 40
+
+
 def test_bad_data_reaches_the_consumer():
     data = blocks(input_ids=[[1], None])
     with pytest.raises(Exception, match="'input_ids', row 1: found a null"):

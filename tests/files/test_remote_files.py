@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, sample_rows, write
 
+import padwise
 from padwise import DataError, _files
 from padwise._files.storage import _remote, _retry
 
@@ -79,6 +80,14 @@ def rows_at(url, columns=None, retries=0, **options):
         for batch in _files.read_part(part, columns, retries=retries)
         for row in batch.to_pylist()
     ]
+
+
+def test_a_url_is_cached_until_its_content_changes(server, tmp_path):
+    for word, entries in [("one", 1), ("one", 1), ("two", 2)]:
+        write(tmp_path / "a.txt", word)
+        data = padwise.Dataset(f"{server.url}/a.txt", cache_dir=tmp_path / "cache")
+        assert list(data) == [{"text": word}]
+        assert len(list(tmp_path.glob("cache/_*/"))) == entries
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -24,24 +24,22 @@ _ROWS_HASHED_AT_ONCE = 4096
 Make = Callable[[], Generator[pa.RecordBatch, None, None]]
 
 
-def folder(cache_dir: str | os.PathLike[str] | None) -> Path | None:
+def folder(cache_dir: str | os.PathLike[str] | None) -> str | None:
     if cache_dir is None:
         return None
     name = os.fsdecode(cache_dir)
     if not name or "://" in name:
         raise ValueError(f"cache_dir must name a local folder, not {name!r}")
-    return Path(name).expanduser().resolve()
+    return os.path.realpath(os.path.expanduser(name))
 
 
-def cached(
-    cache_dir: Path, kind: str, key: object, make: Make, name: str | None = None
-) -> Fragment:
+def cached(cache_dir: str, kind: str, key: object, make: Make, name: str | None = None) -> Fragment:
     """What `make` yields, mapped. Of the processes that ask at once, one makes it."""
     digest = hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:32]
     # The underscore keeps a cache that lies within its source's folder from being read as data.
-    entry = cache_dir / f"_{kind}-{digest}"
+    entry = Path(cache_dir, f"_{kind}-{digest}")
     if not entry.exists():
-        cache_dir.mkdir(parents=True, exist_ok=True)
+        entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{entry}.lock"):
             if not entry.exists():
                 _save.save_as_they_are(make, entry)
@@ -58,7 +56,7 @@ def read(shards: Sequence[_files.File]) -> list[pa.RecordBatch]:
     return _widening.with_same_columns(batches)
 
 
-def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: Path) -> Fragment:
+def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) -> Fragment:
     def batches() -> Generator[pa.RecordBatch, None, None]:
         is_empty = True
         for batch in _files.read_part(_files.Part.whole(file), columns, retries=_RETRIES):

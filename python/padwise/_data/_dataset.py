@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Literal, Self, SupportsIndex
 
 import pyarrow as pa
@@ -32,7 +31,7 @@ class Dataset(Versioned):
 
     __module__ = "padwise"
     _not_pickled = ("_row_pool",)
-    _cache_dir: Path | None = None  # also for the pickles that have none
+    _cache_dir: str | None = None  # also for the pickles that have none
 
     def __init__(
         self,
@@ -48,7 +47,7 @@ class Dataset(Versioned):
         self._view = _inputs.open_source(with_views(source), names, split, self._cache_dir)
 
     @classmethod
-    def _of(cls, view: View, cache_dir: Path | None = None) -> Self:
+    def _of(cls, view: View, cache_dir: str | None = None) -> Self:
         dataset = cls.__new__(cls)
         dataset._view, dataset._cache_dir = view, cache_dir
         return dataset

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,7 +29,7 @@ class ArrowStream(Protocol):
 
 
 def open_source(
-    source: Any, columns: Sequence[str] | None, split: str | None, cache_dir: Path | None = None
+    source: Any, columns: Sequence[str] | None, split: str | None, cache_dir: str | None = None
 ) -> View:
     """The view of a `Dataset`'s source."""
     if isinstance(source, View) and columns is None and split is None:
@@ -89,7 +88,7 @@ def _join_rows(rows: Sequence[Row]) -> View:
 
 
 def _open(
-    item: Any, columns: Sequence[str] | None, split: str | None, cache_dir: Path | None = None
+    item: Any, columns: Sequence[str] | None, split: str | None, cache_dir: str | None = None
 ) -> Opened:
     if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
         files = _files.find(item if isinstance(item, tuple) else [item], split=split)
@@ -106,9 +105,7 @@ def _open(
     return [Fragment(arrow_batches(item, columns))], None
 
 
-def _open_file(
-    file: _files.File, columns: Sequence[str] | None, cache_dir: Path | None
-) -> Fragment:
+def _open_file(file: _files.File, columns: Sequence[str] | None, cache_dir: str | None) -> Fragment:
     if cache_dir is not None and not _files.can_map(file):
         return _cache.decoded(file, columns, cache_dir)
     stamp = f"{_files.stamp(file)}{columns}" if file.is_local else None

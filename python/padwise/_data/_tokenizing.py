@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Generator
 from contextlib import closing, suppress
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -21,7 +20,7 @@ PIECE_BYTES = 1 << 20
 _PIECES_AHEAD = 256
 
 
-def tokenize(view: View, task: Task, threads: int, cache_dir: Path | None, progress: bool) -> View:
+def tokenize(view: View, task: Task, threads: int, cache_dir: str | None, progress: bool) -> View:
     run = TaskRun(task)
     run.inputs(view.schema)
 

@@ -1,6 +1,5 @@
 """Tokenizing a stream, several pieces at once."""
 
-import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -12,6 +11,7 @@ from padwise._data._tokenizing import PIECE_BYTES, tokenize_piece
 from padwise._data._view import View
 from padwise._stream._node import Context, Node, Stage, Window
 from padwise._text import EngineDiffers, Task, TaskRun, thread_count
+from padwise._util._messages import warn
 from padwise._util._threads import Prefetcher
 
 _PIECES_AHEAD_A_THREAD = 8
@@ -77,10 +77,9 @@ def _warn(difference: EngineDiffers, run: TaskRun, has_passed_rows: bool) -> Non
     if not has_passed_rows:
         run.warn_if_slow()
         return
-    warnings.warn(
+    warn(
         f"padwise's engine cannot stand in for this tokenizer: {difference}. The tokenizer itself "
-        "encodes the rest, but earlier rows may differ too; pass over the stream again to be sure",
-        stacklevel=1,
+        "encodes the rest, but earlier rows may differ too; pass over the stream again to be sure"
     )
 
 

@@ -1,12 +1,12 @@
 """One run over some rows: the engine encodes, and the user's tokenizer checks and fills in."""
 
 import random
-import warnings
 
 from padwise._text import _reference
 from padwise._text._engine import Engine
 from padwise._text._rows import Encoded, Options, Rows
 from padwise._text._tokenizer import Tokenizer
+from padwise._util._messages import warn
 
 # The tokenizer is up to 50 times slower than the engine, so this sample costs a few percent.
 _ROWS_CHECKED_FIRST = 32
@@ -50,9 +50,8 @@ class Encoder:
 
 def warn_if_slow(engine: Engine) -> None:
     if engine.refusal:
-        warnings.warn(
+        warn(
             f"padwise's engine cannot stand in for this tokenizer: {engine.refusal}. The "
             "tokenizer itself encodes every row, which is exact but slower; to do that only once, "
-            "use cache_dir or save the result",
-            stacklevel=4,
+            "use cache_dir or save the result"
         )

@@ -161,7 +161,7 @@ def _new_engine(tokenizer: Tokenizer, serialized: str, fingerprint: str) -> Engi
 def _without_engine(tokenizer: Tokenizer, refusal: str) -> Engine:
     """A tokenizer that cannot say what it does is known by its tokens, and by what it gives."""
     vocabulary = sorted(tokenizer.given.get_vocab().items())
-    ids = tokenizer.call([*_PROBES, *tokenizer.added_tokens]).ids
+    ids = tokenizer.call([*_PROBES, *(f"a{it} b" for it in tokenizer.added_tokens)]).ids
     fingerprint = _digest([type(tokenizer.given).__qualname__, vocabulary, ids])
     return Engine(fingerprint, max((it for _, it in vocabulary), default=0) + 1, refusal)
 

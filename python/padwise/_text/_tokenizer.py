@@ -11,12 +11,22 @@ from typing import Any, NamedTuple
 
 #: Held while a tokenizer is in use, since a call changes its settings. A fork waits for it.
 LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
-    )
+_ever_called = threading.Event()
 
 _STEPS_OF_A_CALL = ("__call__", "_call_one", "_encode_plus", "_batch_encode_plus")
+
+
+def _in_forked_child() -> None:
+    LOCK.release()
+    if _ever_called.is_set():
+        # That call started the library's threads. A child has none, and would wait for them.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_in_forked_child
+    )
 
 
 class Result(NamedTuple):
@@ -112,6 +122,7 @@ class Tokenizer:
         """Never pads. Type ids come only for pairs, and offsets only from a backend."""
         is_pair, offsets = second is not None, offsets and self.backend is not None
         with LOCK, self._settings_kept():
+            _ever_called.set()
             if self.is_bare:
                 _set(self.backend, truncation, padding=None)
                 inputs: Sequence[Any] = first

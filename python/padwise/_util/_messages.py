@@ -1,8 +1,12 @@
-"""How a message names an option: as a keyword argument, or on the command line as its flag."""
+"""How a message reaches the user: with an option as a keyword or as a flag, and at their line."""
 
+import os
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _on_command_line = False
 
 
@@ -22,3 +26,11 @@ def option(keyword: str, flag: str) -> str:
 
 def columns_option() -> str:
     return option("columns=[...]", "--columns")
+
+
+def warn(message: str) -> None:
+    """At the line that called padwise, however deep within it this is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

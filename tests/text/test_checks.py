@@ -1,0 +1,146 @@
+"""What the engine gets wrong, or cannot do, the tokenizer does."""
+
+import multiprocessing
+import pickle
+import warnings
+
+import pytest
+import tokenizers
+import transformers
+from text_support import assert_exact, load, own_ids, shared, tokenize
+
+from padwise import Dataset, Stream, _native
+from padwise._data import _tokenizing
+from padwise._text import _engine
+
+pytestmark = pytest.mark.usefixtures("no_engines")
+
+
+def plant(monkeypatch, wrong_id):
+    """The engine gives `wrong_id + 1` wherever it should give `wrong_id`."""
+    real = _native.Engine
+
+    class Faulty:
+        def __init__(self, json):
+            self.engine = real(json)
+
+        def __getattr__(self, name):
+            return getattr(self.engine, name)
+
+        def encode(self, *arguments):
+            ids, *rest = self.engine.encode(*arguments)
+            return (ids + (ids == wrong_id).astype(ids.dtype), *rest)
+
+    monkeypatch.setattr(_native, "Engine", Faulty)
+
+
+@pytest.mark.parametrize("word", [" sure", " the"], ids=["on loading", "in the sample"])
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_planted_fault_is_caught(gpt2, texts, word, is_cached, monkeypatch, tmp_path):
+    plant(monkeypatch, gpt2.encode(word)[0])
+    with pytest.warns(UserWarning, match="it gave other ids") as caught:
+        got = tokenize(gpt2, texts[:500], cache_dir=tmp_path if is_cached else None)
+    assert got == {"input_ids": own_ids(gpt2, texts[:500])}
+    assert [warning.filename.rpartition("/")[2] for warning in caught] == ["text_support.py"]
+
+
+def test_a_fault_that_shows_late_has_the_earlier_rows_done_again(gpt2, monkeypatch):
+    plant(monkeypatch, gpt2.encode(" horse")[0])
+    monkeypatch.setattr(_tokenizing, "PIECE_BYTES", 2**16)
+    texts = ["one horse", *["no such animal " * 20] * 1000, *["a horse " * 40] * 4000]
+    with pytest.warns(UserWarning, match="it gave other ids"):
+        assert_exact(gpt2, texts)
+
+
+def test_a_stream_says_if_it_has_passed_on_rows_before_a_fault_showed(gpt2, monkeypatch):
+    plant(monkeypatch, gpt2.encode(" horse")[0])
+    texts = [*["no such animal " * 20] * 1000, *["a horse " * 40] * 4000]
+    stream = Stream(Dataset({"text": texts})).tokenize(gpt2, num_threads=1)
+    with pytest.warns(UserWarning, match="earlier rows may differ"):
+        list(stream)
+    assert [row["input_ids"] for row in stream] == own_ids(gpt2, texts)
+
+
+def test_a_fault_with_one_character_costs_only_its_rows(gpt2, texts, monkeypatch):
+    plant(monkeypatch, gpt2.encode("☃")[-1])
+    assert_exact(gpt2, [*texts[:2000], "a ☃ once"])
+
+
+class Shouting(transformers.GPT2Tokenizer):
+    def __call__(self, texts, *arguments, **options):
+        return super().__call__([text.upper() for text in texts], *arguments, **options)
+
+
+class Reversing:
+    def normalize(self, text):
+        text.replace("a", "b")
+
+
+def with_python_step():
+    tokenizer = load("gpt2")
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Normalizer.custom(Reversing())
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (transformers.ByT5Tokenizer, "not backed by"),
+        (lambda: Shouting.from_pretrained("openai-community/gpt2"), "Shouting has code of its own"),
+        (with_python_step, "written in Python"),
+    ],
+)
+@pytest.mark.parametrize("through", [Dataset, Stream])
+def test_a_tokenizer_that_the_engine_cannot_follow(make, reason, through, texts):
+    tokenizer = make()
+    with pytest.warns(UserWarning, match=reason) as caught:
+        got = [
+            row["input_ids"] for row in through(Dataset({"text": texts[:40]})).tokenize(tokenizer)
+        ]
+    assert [warning.filename for warning in caught] == [__file__]
+    assert got == own_ids(tokenizer, texts[:40])
+
+
+def test_an_engine_is_loaded_once_and_again_after_a_change(monkeypatch):
+    loads, real = [], _native.Engine
+    monkeypatch.setattr(_native, "Engine", lambda json: loads.append(json) or real(json))
+    bert, texts = load("bert-uncased"), ["Padwise Pads"]
+    assert_exact(bert, texts)
+    bert(texts, truncation=True, max_length=3)
+    assert_exact(bert, texts)
+    assert_exact(pickle.loads(pickle.dumps(bert)), texts)
+    assert len(loads) == 1
+    bert.add_tokens(["padwise"])
+    assert_exact(bert, texts)
+    bert.backend_tokenizer.normalizer.lowercase = False
+    assert_exact(bert, texts)
+    assert len(loads) == 3
+
+
+def test_the_result_does_not_depend_on_the_threads_or_on_who_encodes(texts, monkeypatch):
+    monkeypatch.setattr(_tokenizing, "PIECE_BYTES", 5000)
+    t5, data = shared("t5"), Dataset({"text": texts[:1000], "row": range(1000)})
+    tables = [data.tokenize(t5, num_threads=n, progress=False).to_arrow() for n in (1, 2, 7)]
+    (engine,) = _engine._engines.values()
+    engine.refusal = "a test says so"
+    with warnings.catch_warnings(action="ignore"):
+        by_tokenizer = data.tokenize(t5, progress=False).to_arrow()
+    assert all(table.equals(by_tokenizer) for table in tables)
+
+
+def test_forks_while_other_threads_tokenize(gpt2, texts, monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    expected = {"input_ids": own_ids(gpt2, texts[:200])}
+    running = iter(Stream(Dataset({"text": texts * 50})).tokenize(gpt2))
+    context = multiprocessing.get_context("fork")
+
+    def check():
+        assert tokenize(gpt2, texts[:200]) == expected
+
+    for _ in range(5):
+        next(running)
+        child = context.Process(target=check, daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+    running.close()
