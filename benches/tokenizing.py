@@ -110,6 +110,7 @@ def plain_texts(texts: Any, name: str) -> None:
 
     two = partial(data.tokenize, tokenizer, num_threads=2, progress=False)
     seconds, results = timed({"stock": stock, "one": on_one_core, "two": two, "bare": bare})
+    loaded = in_turns({"two": two, "one": on_one_core}, 7)
     assert same_ids(results["one"], results["stock"])
     assert same_ids(results["two"], results["stock"])
     print(name)
@@ -118,6 +119,7 @@ def plain_texts(texts: Any, name: str) -> None:
     report("the bare engine over it", seconds["stock"] / seconds["bare"], "x")
     report("of the bare engine's speed", 100 * seconds["bare"] / seconds["one"], "%", at_least=80)
     report("two threads over one", seconds["one"] / seconds["two"], "x", at_least=1.7)
+    report("  once the engine is loaded", loaded["one"] / loaded["two"], "x")
 
 
 def chats(texts: list[str]) -> None:

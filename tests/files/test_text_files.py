@@ -143,7 +143,7 @@ def test_less_usual_files(read, tmp_path, name, content, rows):
         ("a.csv", "tokens,name\n[1 2 3],a\n", "a list is only a string"),
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.csv", b"PK\x03\x04\x14\x00", "zip"),
-        ("a.txt", b"line\n" * 50_000 + "café\n".encode("cp1252"), "line 50001: is not UTF-8"),
+        ("a.txt", b"line\n" * 500_000 + "café\n".encode("cp1252"), "line 500001: is not UTF-8"),
         ("a.txt", "plain\n".encode("utf-16-be"), "line 1: is not UTF-8"),
     ],
     ids=range(16),

@@ -154,6 +154,22 @@ def test_tools_and_their_calls(stored):
     )
 
 
+def test_a_turn_that_ends_with_two_tokens():
+    smollm2, template = shared("smollm2"), UNMARKED.replace("<|im_end|>", "<filename><|im_end|>")
+    got = tokenize_chat(smollm2, [chat("a", "b", "c", "d")], chat_template=template)
+    assert targets(smollm2, got) == "b<filename><|im_end|>d<filename><|im_end|>"
+
+
+def test_chats_as_json_text():
+    smollm2, template = (
+        shared("smollm2"),
+        "{{ messages | tojson }}{% generation %}.{% endgeneration %}",
+    )
+    chats = [[{"content": "a", "role": "user", "name": None, "extra": {"b": None, "a": 1}}]]
+    got = tokenize_chat(smollm2, [json.dumps(each) for each in chats], chat_template=template)
+    assert got == stock(smollm2, chats, template)
+
+
 def test_only_the_assistant_is_trained_on():
     smollm2 = shared("smollm2")
     data = Dataset(datasets.Dataset.from_dict({"messages": CHATS[:2]}))

@@ -13,7 +13,7 @@ from padwise._errors import RowError
 from padwise._schema import _types
 from padwise._text._rows import Rows, Spans
 from padwise._text._tokenizer import Tokenizer
-from padwise._text._turns import CannotLocate, Turns, with_placeholders
+from padwise._text._turns import CannotLocate, Turns
 
 Chat = list[dict[str, Any]]
 
@@ -50,6 +50,8 @@ class Renderer:
         for row, chat in enumerate(chats):
             if problem := _problem_with(chat):
                 raise RowError(names[0], row, problem)
+            if any(None in message.values() for message in chat):
+                chats[row] = list(map(_without_nulls, chat))  # as apply_chat_template does
         all_tools = rest[0] if rest else [None] * len(chats)
         rendered: list[tuple[str, Spans]] = []
         for tools, rows in itertools.groupby(range(len(chats)), all_tools.__getitem__):
@@ -78,14 +80,11 @@ class Renderer:
             texts, spans = render(chats, tools=tools, return_assistant_tokens_mask=True)
             return list(zip(texts, spans, strict=True))
         texts, _ = render(chats, tools=tools)
-        try:
-            outlines, _ = render(list(map(with_placeholders, chats)), tools=tools)
-        except Exception as error:
-            raise CannotLocate(f"the template fails without their content ({error!r})") from error
         if template not in self._turns:
-            self._turns[template] = Turns(render, self._added_tokens)
-        spans = map(self._turns[template].locate, chats, texts, outlines)
-        return list(zip(texts, spans, strict=True))
+            eos = self.variables.get("eos_token", "")
+            self._turns[template] = Turns(render, self._added_tokens, eos)
+        locate = self._turns[template].locate
+        return [(text, locate(chat, text, tools)) for chat, text in zip(chats, texts, strict=True)]
 
     def _render(self, template: str, chats: list[Chat], **options: Any) -> Any:
         # What `apply_chat_template` calls. It alone gives the spans.
@@ -106,8 +105,11 @@ def _problem_with(chat: Any) -> str | None:
 
 def _values(name: str, column: pa.Array) -> list[Any]:
     """Python values. A row, or each of its members, may be stored as JSON."""
-    values, as_written = [], _restorer(column.type)
-    for row, value in enumerate(column.to_pylist()):
+    values: list[Any] = column.to_pylist()
+    if _are_whole_structs(column):
+        return values
+    as_written = _restorer(column.type)
+    for row, value in enumerate(values):
         try:
             value = as_written(value)
             value = json.loads(value or "null") if isinstance(value, str) else value
@@ -115,8 +117,16 @@ def _values(name: str, column: pa.Array) -> list[Any]:
                 value = [json.loads(it) if isinstance(it, str) else it for it in value]
         except ValueError:
             raise RowError(name, row, "it holds text, and not a list or its JSON") from None
-        values.append(value)
+        values[row] = value
     return values
+
+
+def _are_whole_structs(column: pa.Array) -> bool:
+    """The usual case, which needs no mending: lists of flat structs without a null."""
+    if not (_types.is_list(column.type) and pa.types.is_struct(column.type.value_type)):
+        return False
+    members = column.flatten().flatten()
+    return all(it.type in (pa.string(), pa.large_string()) and not it.null_count for it in members)
 
 
 def _restorer(type: pa.DataType) -> Callable[[Any], Any]:
@@ -129,6 +139,10 @@ def _restorer(type: pa.DataType) -> Callable[[Any], Any]:
     if pa.types.is_struct(type):
         by_key = {field.name: _restorer(field.type) for field in type}
         return lambda struct: (
-            struct and {key: by_key[key](it) for key, it in struct.items() if it is not None}
+            struct and {key: by_key[key](it) for key, it in _without_nulls(struct).items()}
         )
     return lambda value: value
+
+
+def _without_nulls(members: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if value is not None}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 LOCK = threading.RLock()
 _ever_called = threading.Event()
 
+_LARGE_TABLE = 1000
 _STEPS_OF_A_CALL = ("__call__", "_call_one", "_encode_plus", "_batch_encode_plus")
 
 
@@ -62,7 +63,12 @@ class Tokenizer:
             return Tokenizer(copy.deepcopy(self.given))
         with LOCK:
             twin = _twin(self.backend)
-            return Tokenizer(copy.deepcopy(self.given, {id(self.backend): twin}))
+            if self.is_bare:
+                return Tokenizer(twin)
+            # It still holds the vocabulary and merges that it was made from. A deep copy is slow.
+            tables = (it for it in vars(self.given).values() if isinstance(it, list | dict))
+            copies = {id(it): it.copy() for it in tables if len(it) > _LARGE_TABLE}
+            return Tokenizer(copy.deepcopy(self.given, {**copies, id(self.backend): twin}))
 
     @property
     def splits_special_tokens(self) -> bool:

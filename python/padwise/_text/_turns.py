@@ -2,8 +2,12 @@
 
 The chat is rendered a second time, as an outline with a placeholder for each such turn. What the
 real text has in place of a placeholder is that turn, whatever the template made of it.
+
+Most templates copy each message as it is, between texts that only the roles decide. Where that
+gives the real text, the second rendering is spared.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +15,14 @@ from typing import Any
 from padwise._text._rows import Spans
 
 _PLACEHOLDER = "padwise-placeholder-4f1c9e"
+_ROLE_ORDERS_KEPT = 1024
 
 
 class CannotLocate(Exception):
     """Says why."""
 
 
-def with_placeholders(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_placeholders(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
     def replaced(message: dict[str, Any]) -> dict[str, Any]:
         has_parts = isinstance(message.get("content"), list)
         content = [{"type": "text", "text": _PLACEHOLDER}] if has_parts else _PLACEHOLDER
@@ -27,7 +32,9 @@ def with_placeholders(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 class Turns:
-    def __init__(self, render: Callable[..., Any], added_tokens: Sequence[str]) -> None:
+    def __init__(self, render: Callable[..., Any], added_tokens: Sequence[str], eos: str) -> None:
+        self._render = render
+        self._gaps = functools.lru_cache(_ROLE_ORDERS_KEPT)(self._gaps_for)
         longest_first = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
         # "(?!)" never matches.
         self._token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -44,8 +51,44 @@ class Turns:
         after = answered.partition(_PLACEHOLDER)[2]
         token = self._token.search(after)
         self._ending = after[: token.end()] if token else after.rstrip() or after
+        if after.startswith(eos, len(self._ending)):  # which is what stops a generation
+            self._ending += eos
 
-    def locate(self, chat: list[dict[str, Any]], text: str, outline: str) -> Spans:
+    def locate(self, chat: list[dict[str, Any]], text: str, tools: Any) -> Spans:
+        if tools is None and (spans := self._where_copied(chat, text)) is not None:
+            return spans
+        try:
+            (outline,), _ = self._render([_with_placeholders(chat)], tools=tools)
+        except Exception as error:
+            raise CannotLocate(f"the template fails without their content ({error!r})") from error
+        return self._by_outline(chat, text, outline)
+
+    def _gaps_for(self, roles: tuple[str, ...]) -> list[tuple[str, int]] | None:
+        """The text before the messages and after each, and how much of it ends a turn."""
+        try:
+            (outline,), _ = self._render([[{"role": it, "content": _PLACEHOLDER} for it in roles]])
+        except Exception:  # the template needs more than that
+            return None
+        gaps = outline.split(_PLACEHOLDER)
+        endings = [(gap, len(gap) - len(self._without_ending(gap))) for gap in gaps]
+        return endings if len(gaps) == len(roles) + 1 else None
+
+    def _where_copied(self, chat: list[dict[str, Any]], text: str) -> Spans | None:
+        gaps = self._gaps(tuple([message["role"] for message in chat]))
+        if gaps is None:
+            return None
+        parts, start, spans = [gaps[0][0]], len(gaps[0][0]), []
+        for message, (gap, ending) in zip(chat, gaps[1:], strict=True):
+            content = message.get("content")
+            if len(message) != 2 or not isinstance(content, str):
+                return None
+            if message["role"] == "assistant":
+                spans.append((start, start + len(content) + ending))
+            parts += content, gap
+            start += len(content) + len(gap)
+        return spans if "".join(parts) == text else None
+
+    def _by_outline(self, chat: list[dict[str, Any]], text: str, outline: str) -> Spans:
         turns = [message for message in chat if message["role"] == "assistant"]
         before, *gaps = outline.split(_PLACEHOLDER)
         if len(gaps) != len(turns):

@@ -18,6 +18,7 @@ from padwise._files.formats._lines import BadLine, byte_ranges, chunks_within, n
 from padwise._files.storage._content import Content
 from padwise._schema import _widening
 
+_SMALLEST_PART = 2**16
 _BLOCKS_TO_FIND_A_COLUMN = 64
 _NAMED_AS_LINES = re.compile(r"\.(ndjson|jsonl)(\.\w+)?$", re.IGNORECASE)
 _NAMED_AS_JSON = re.compile(r"\.(nd)?jsonl?(\.\w+)?$", re.IGNORECASE)
@@ -121,7 +122,7 @@ class JsonLines(_Json):
         return len(content.head) >= 16 or _NAMED_AS_JSON.search(content.file.name) is not None
 
     def parts(self, content: Content, columns: Columns) -> list[Part]:
-        parts = byte_ranges(content.file, self.name)
+        parts = byte_ranges(content.file, self.name, _SMALLEST_PART)
         if len(parts) == 1 or not _json_text.is_utf8(content):
             return super().parts(content, columns)
         self._check_start(content, columns)

@@ -13,7 +13,6 @@ BLOCK_BYTES = 2**20
 MAX_LINE_BYTES = 128 * 2**20
 TOO_LONG = f"is longer than {MAX_LINE_BYTES >> 20} MiB; write one row a line, and split long ones"
 
-_SMALLEST_PART = 2**16
 _BYTES_WORTH_COUNTING = 2**30
 
 
@@ -30,8 +29,8 @@ class BadLine(Exception):
         self.problem = problem
 
 
-def byte_ranges(file: File, format: str) -> list[Part]:
-    step = max(part_size(file), _SMALLEST_PART)
+def byte_ranges(file: File, format: str, smallest: int) -> list[Part]:
+    step = max(part_size(file), smallest)
     if file.size <= step:
         return [Part(file, file.size, first_row=0)]
     count = -(-file.size // step)

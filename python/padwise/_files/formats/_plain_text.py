@@ -14,6 +14,7 @@ from padwise._files.formats._lines import BadLine, Line
 from padwise._files.storage._content import Content
 from padwise._schema import _columns
 
+_SMALLEST_PART = 2**20
 _SCHEMA = pa.schema([(_columns.TEXT, pa.string())])
 
 
@@ -26,7 +27,7 @@ class PlainText(Format):
 
     def parts(self, content: Content, columns: Columns) -> list[Part]:
         require_columns(content.file, columns, _SCHEMA.names)
-        return _lines.byte_ranges(content.file, self.name)
+        return _lines.byte_ranges(content.file, self.name, _SMALLEST_PART)
 
     def read(self, content: Content, columns: Columns, span: range | None) -> Rows:
         require_columns(content.file, columns, _SCHEMA.names)
