@@ -21,7 +21,7 @@ fn engine() -> Engine {
             "merges": [["a", "b"], ["Ġ", "ab"]],
         },
     });
-    Engine::load(&file.to_string()).unwrap()
+    Engine::load(&file.to_string()).expect("the tokenizer loads")
 }
 
 fn encode(engine: &Engine, rows: &[Row], truncation: Value) -> Encoded<u16> {
@@ -31,8 +31,8 @@ fn encode(engine: &Engine, rows: &[Row], truncation: Value) -> Encoded<u16> {
         "truncation": truncation,
         "end_of_text": "<end>",
     }))
-    .unwrap();
-    engine.encode(rows, &options).unwrap()
+    .expect("the options parse");
+    engine.encode(rows, &options).expect("the rows fit")
 }
 
 #[test]
