@@ -8,6 +8,9 @@ from matplotlib.figure import Figure
 CHART = Path(__file__).resolve().parent.parent / "docs" / "speed.svg"
 #: From docs/benchmarks.md.
 HEADLINES = {
+    "training a BERT classifier on a CPU\nover the stock Trainer": 4.1,
+    "text files to saved blocks\nover datasets.map and save_to_disk": 17,
+    "tokenizing with GPT-2 on one core\nover datasets.map": 23,
     "padding 256 rows\nover datasets + DataCollatorWithPadding": 607,
     "padding 32 short rows\nover the same": 146,
     "masked language modelling\nover the stock collator": 212,
