@@ -117,6 +117,18 @@ def test_a_column_is_text_unless_all_of_it_is_something_else(read, tmp_path, cel
             'text\tx\n"Hi" I said\ta\n"5\tb\n',
             [{"text": '"Hi" I said', "x": "a"}, {"text": '"5', "x": "b"}],
         ),
+        ("a.tsv", 'x\ttext\n0\t"Good" film', [{"x": 0, "text": '"Good" film'}]),
+        ("a.csv", "sep=;\ntext;a, b\nc;1,5\n", [{"text": "c", "a, b": 1.5}]),
+        ("a.csv", "sep=:\ntext:x\na,b:1\n", [{"text": "a,b", "x": 1}]),
+        ("a.csv", 'text;"a, b"\nc;1,5\n', [{"text": "c", "a, b": 1.5}]),
+        ("a.csv", "text\ta, b\nc\td, e\n", [{"text": "c", "a, b": "d, e"}]),
+        ("a.csv", "text,x,\na,b,note\n", [{"text": "a", "x": "b", "Unnamed: 2": "note"}]),
+        ("a.csv", "say,x\na,NA\nb,1\n", [{"say": "a", "x": "NA"}, {"say": "b", "x": "1"}]),
+        (
+            "a.csv",
+            "say\n" + "a\n" * 40 + "b|c\n" * 2,
+            [{"say": "a"}] * 40 + [{"say": "b|c"}] * 2,
+        ),
         ("a.txt", "[1] A note\n{\n", [{"text": "[1] A note"}, {"text": "{"}]),
         ("a.txt", "{not JSON}\n", [{"text": "{not JSON}"}]),
         ("a.txt", '{"x": 1}\n', [{"x": 1}]),
@@ -131,6 +143,13 @@ def test_less_usual_files(read, tmp_path, name, content, rows):
     [
         ("a.csv", "My export\n\n" + as_csv(), "line 1: seems to be a title"),
         ("a.csv", "My export,,,,\n,,,,\n" + as_csv(), "line 1: seems to be a title"),
+        ("a.csv", ",My export,,,\n" + as_csv(), "line 1: seems to be a title"),
+        ("a.csv", "My export,2024-01-01,,,\n" + as_csv(), "line 1: seems to be a title"),
+        ("a.csv", ",,\n,Export,\n,,\n,say,x\n,a,b\n", "line 2: seems to be a title"),
+        ("a.csv", ",Export\nid,say\n1,a\n", "line 1: seems to be a title"),
+        ("a.csv", "Export,March\ntext,x\na,1\n", "line 1: seems to be a title"),
+        ("a.csv", "a, net;b, gross\n1,5;2,5\n", "line 1: may be separated by ',' or by ';'"),
+        ("a.tsv", 'x\ttext\n1\t"Good\n0\tbad\n1\t15"\n', "3 rows if its quotes are plain text"),
         ("a.csv", "Export, March\n" + as_csv(), "line 2: has 5 fields.*title"),
         ("a.csv", "text,x\na,1\n\nb, c,2\n", "line 4: has 3 fields.*quotes"),
         ("a.csv", 'text,x\na,1\n"b,2\nc,3\n', "line 3: has a quote that is not closed"),
@@ -146,7 +165,7 @@ def test_less_usual_files(read, tmp_path, name, content, rows):
         ("a.txt", b"line\n" * 500_000 + "café\n".encode("cp1252"), "line 500001: is not UTF-8"),
         ("a.txt", "plain\n".encode("utf-16-be"), "line 1: is not UTF-8"),
     ],
-    ids=range(16),
+    ids=range(23),
 )
 def test_a_message_names_the_cause(read, tmp_path, name, content, message):
     with pytest.raises(DataError, match=f"{name}.*{message}"):

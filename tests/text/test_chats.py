@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from importlib import resources
 
 import datasets
@@ -74,6 +75,38 @@ def test_masks_are_the_stock_ones(name):
     expected = stock(tokenizer, CHATS, MARKED)
     assert tokenize_chat(tokenizer, CHATS, chat_template=MARKED) == expected
     assert tokenize_chat(tokenizer, CHATS, chat_template=UNMARKED) == expected
+
+
+@pytest.mark.parametrize("name", ["t5", "xlm-r", "byte-fallback", "roberta", "gpt2"])
+def test_a_turn_that_starts_or_ends_at_a_token_of_spaces(name):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {% if m.role == 'assistant' %}{% generation %}"
+        "{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %} .{% endfor %}"
+    )
+    chats = [chat("hi", it) for it in ("a cat", "'s", "élan", "0.5", " a", "a ", " ", "日本")]
+    got = tokenize_chat(shared(name), chats, chat_template=template)
+    assert got == stock(shared(name), chats, template)
+
+
+def test_integers_that_became_floats_give_a_warning(tmp_path):
+    def calling(number):
+        function = {"name": "f", "arguments": {"x": number}}
+        call = {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}
+        return [*chat("Hi"), call]
+
+    smollm2, options = shared("smollm2"), {"chat_template": template_of_trl("qwen2_5")}
+    chats, path = [calling(1), calling(2.5)], tmp_path / "chats.jsonl"
+    path.write_text("".join(json.dumps({"messages": it}) + "\n" for it in chats))
+    with pytest.warns(UserWarning, match="rendered as 1.0") as caught:
+        Dataset(path).tokenize_chat(smollm2, progress=False, **options)
+    assert len(caught) == 1
+
+    warnings.filterwarnings("error", "tool calls")
+    loaded = datasets.Dataset.from_json(str(path), cache_dir=str(tmp_path / "cache"))
+    exact = Dataset(loaded).tokenize_chat(smollm2, progress=False, **options)
+    expected = smollm2.apply_chat_template(chats, **options)["input_ids"]
+    assert [row["input_ids"] for row in exact] == expected
+    tokenize_chat(smollm2, [[{**it, "weight": 1.0} for it in calling(2.5)]], **options)
 
 
 def test_a_template_that_marks_nothing():

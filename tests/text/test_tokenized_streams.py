@@ -52,6 +52,7 @@ def test_a_stream_keeps_the_tokenizer_as_it_was(path, expected):
     gpt2 = load("gpt2")
     stream = Stream(path).tokenize(gpt2)
     gpt2.add_tokens(["the"])
+    gpt2.backend_tokenizer.pre_tokenizer.add_prefix_space = True
     assert rows_of(stream) == expected
 
 

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from padwise._errors import RowError
 from padwise._schema import _types
 from padwise._text._rows import Rows, Spans
 from padwise._text._tokenizer import Tokenizer
 from padwise._text._turns import CannotLocate, Turns
+from padwise._util._messages import warn
 
 Chat = list[dict[str, Any]]
 
@@ -43,9 +45,17 @@ class Renderer:
         self.variables = dict(given.special_tokens_map)
         self._added_tokens = tokenizer.added_tokens
         self._turns: dict[str, Turns] = {}
+        self._has_warned = False
 
     def rows(self, names: Sequence[str], columns: Sequence[pa.Array]) -> Rows:
         """From the messages, and perhaps the tools."""
+        if not self._has_warned and any(map(_may_have_lost_integers, columns)):
+            self._has_warned = True
+            warn(
+                "tool calls or tools hold whole numbers in a field of floats, so what was written "
+                "as 1 is rendered as 1.0; store them as JSON text, as datasets.load_dataset does "
+                "for JSON files that need it"
+            )
         chats, *rest = map(_values, names, columns)
         for row, chat in enumerate(chats):
             if problem := _problem_with(chat):
@@ -127,6 +137,16 @@ def _are_whole_structs(column: pa.Array) -> bool:
         return False
     members = column.flatten().flatten()
     return all(it.type in (pa.string(), pa.large_string()) and not it.null_count for it in members)
+
+
+def _may_have_lost_integers(values: pa.Array, depth: int = 0) -> bool:
+    """A message's own numbers, such as a weight, are not rendered. Those further down are."""
+    if _types.is_list(values.type):
+        return _may_have_lost_integers(values.flatten(), depth)
+    if pa.types.is_struct(values.type):
+        return any(_may_have_lost_integers(member, depth + 1) for member in values.flatten())
+    is_nested_float = depth > 1 and pa.types.is_float64(values.type)
+    return is_nested_float and bool(pc.any(pc.equal(pc.floor(values), values)).as_py())
 
 
 def _restorer(type: pa.DataType) -> Callable[[Any], Any]:

@@ -185,13 +185,20 @@ def _twin(backend: Any) -> Any:
     twin = type(backend)(backend.model)
     for step in ("normalizer", "pre_tokenizer", "post_processor"):
         if getattr(backend, step) is not None:
-            setattr(twin, step, getattr(backend, step))
+            setattr(twin, step, _copy_of_step(getattr(backend, step)))
     added = backend.get_added_tokens_decoder()
     twin.add_tokens([added[token_id] for token_id in sorted(added)])
     twin.encode_special_tokens = backend.encode_special_tokens
     _set(twin, backend.truncation, backend.padding)
     # Ids are given out in turn, so gaps between them cannot be made again.
     return twin if twin.get_added_tokens_decoder() == added else backend
+
+
+def _copy_of_step(step: Any) -> Any:
+    try:
+        return copy.deepcopy(step)
+    except Exception:  # the library raises nothing narrower for a step written in Python
+        return step
 
 
 def _restore(given: Any, splits_special_tokens: bool, unigram: bytes | None) -> Tokenizer:

@@ -69,7 +69,9 @@ impl Spellings {
             let trailing = bytes.iter().rev().take_while(|&&it| it == b' ').count();
             let (first, last) = (start + leading, end - trailing);
             let is_inside = overlaps(start, end);
-            if leading + trailing > 0 && is_inside != overlaps(first, last.max(first)) {
+            // A token of spaces alone then gets no character, or the first of the next word.
+            let differs = |least: usize| is_inside != overlaps(first, last.max(first + least));
+            if leading + trailing > 0 && (differs(0) || differs(1)) {
                 return None;
             }
             mask.push(is_inside.into());

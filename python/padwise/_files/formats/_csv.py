@@ -13,7 +13,8 @@ from padwise._errors import DataError
 from padwise._files import _names
 from padwise._files._file import Part, require_columns
 from padwise._files.formats import _csv_records, _csv_types
-from padwise._files.formats._csv_records import TITLE, BadQuote, Layout
+from padwise._files.formats._csv_header import TITLE_OR_UNNAMED
+from padwise._files.formats._csv_records import BadQuote, Layout
 from padwise._files.formats._format import Batches, Columns, Format, Rows
 from padwise._files.formats._lines import BadLine, Line, naming_lines
 from padwise._files.formats._unreadable import lists_in_csv
@@ -69,11 +70,32 @@ def _is_tsv(content: Content, layout: Layout) -> bool:
 
 def _types(content: Content, layout: Layout) -> list[pa.DataType]:
     candidates = [_csv_types.spellings(name, layout.separator) for name in layout.names]
+    has_line_breaks = False
     for cells in _cells(content, layout):
         candidates = list(map(_csv_types.fitting, candidates, cells.columns))
-        if not (any(candidates) or _is_tsv(content, layout)):
+        if _is_tsv(content, layout):
+            has_line_breaks = has_line_breaks or any(map(_has_line_break, cells.columns))
+        elif not any(candidates):
             break
+    if has_line_breaks and len(layout.names) > 1:
+        _refuse_stray_quotes(content, layout)
     return [each[0].type if each else pa.string() for each in candidates]
+
+
+def _has_line_break(cells: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, r"[\r\n]")).as_py())
+
+
+def _refuse_stray_quotes(content: Content, layout: Layout) -> None:
+    """In a TSV that is not quoted, two quotes can join the rows between them into one text."""
+    try:
+        lines = sum(map(len, _cells(content, replace(layout, has_quotes=False))))
+    except BadLine:
+        return
+    raise DataError(
+        f"{content.file.name} has {lines:,} rows if its quotes are plain text, and fewer if they "
+        "enclose texts of several lines; save it as CSV or JSON Lines, which leave no doubt"
+    )
 
 
 def _places(
@@ -82,7 +104,7 @@ def _places(
     """Where each column that is read stands. One with neither a name nor a value is none."""
     used = [at for at, name in enumerate(layout.names) if name or types[at] != pa.null()]
     if len(used) > 1 and not any(layout.names[1:]):
-        raise BadLine(Line(layout.header_line), f"{TITLE}, or give each column a name")
+        raise BadLine(Line(layout.header_line), TITLE_OR_UNNAMED)
     names = [layout.names[at] or f"Unnamed: {at}" for at in used]  # as in pandas
     require_columns(content.file, columns, names)
     return {name: used[names.index(name)] for name in (names if columns is None else columns)}

@@ -1,30 +1,23 @@
-"""Finds the header and the separator of a CSV file, and cuts the rest into whole records.
+"""Cuts a CSV file into its header and blocks of whole records.
 
 After a quote that is never closed, pyarrow alone would read all other rows as one long text.
 """
 
 import codecs
-import csv
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
-from padwise._files import _names
 from padwise._files.formats import _lines
+from padwise._files.formats._csv_header import separator_and_names
 from padwise._files.formats._lines import BadLine, Line
 from padwise._files.storage._content import Content
-from padwise._schema import _columns
-
-#: For a file of one column, where a comma is text.
-NO_SEPARATOR = "\x1f"
-TITLE = "seems to be a title; delete what stands above the header"
 
 _SAMPLE_BYTES = 2**16
-_SAMPLE_ROWS = 50
 # Blank rows, and the line by which Excel is told the separator.
-_PREAMBLE = re.compile(rb'(?:(?:"?sep=."?)?[ \t,;|]*(?:\r\n|\n|\r))*', re.IGNORECASE)
+_PREAMBLE = re.compile(
+    rb'(?:(?:"?sep=(?P<separator>[\t !#-~])"?)?[ \t,;|]*(?:\r\n|\n|\r))*', re.IGNORECASE
+)
 
 
 class BadQuote(BadLine):
@@ -51,36 +44,13 @@ def layout_of(content: Content) -> Layout:
     preamble = _PREAMBLE.match(head, len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8))
     assert preamble
     line, head = 1 + count_lines(preamble[0]), head[preamble.end() :]
-    text = head.decode(errors="replace")
-    usual = "\t,;|" if _names.text_extension(content.file.name) == "tsv" else ",;\t|"
-    samples = {separator: _sample(text, separator) for separator in usual + NO_SEPARATOR}
-    separator = _separator(samples, line)
+    declared = (preamble["separator"] or b"").decode()
+    separator, names = separator_and_names(head.decode(errors="replace"), declared, line)
     header = re.match(_record(separator), head + b"\n" * (len(head) < _SAMPLE_BYTES // 2))
     if header is None:
         raise BadQuote(line, is_last=False)
     _lines.require_utf8(header[0], line)
-    names = [name.strip() for row in samples[separator][:1] for name in row]
     return Layout(separator, names, line, preamble.end() + header.end())
-
-
-def _sample(text: str, separator: str) -> list[list[str]]:
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
-    return list(islice(filter(None, rows), _SAMPLE_ROWS))
-
-
-def _separator(samples: dict[str, list[list[str]]], line: int) -> str:
-    """The one that splits the header, and most of the rows as it does the header."""
-    widths = {separator: list(map(len, rows)) or [0] for separator, rows in samples.items()}
-    if splitting := [separator for separator, (header, *_) in widths.items() if header > 1]:
-        return max(splitting, key=lambda it: (widths[it].count(widths[it][0]), widths[it][0]))
-    for below in widths.values():
-        table = [width for width in below if width > 1]
-        is_table = len(table) > 1 and table.count(table[0]) > 0.75 * (
-            len(below) - below.index(table[0])
-        )
-        if is_table and not _columns.is_named_as_text(samples[NO_SEPARATOR][0][0].strip()):
-            raise BadLine(Line(line), f"{TITLE} or, if it names the only column, quote the texts")
-    return NO_SEPARATOR
 
 
 def _record(separator: str, has_quotes: bool = True) -> bytes:
@@ -107,7 +77,8 @@ def blocks(content: Content, layout: Layout) -> Iterator[tuple[int, bytes]]:
             yield line, block
             line += count_lines(block)
         if pending and not chunk:
-            raise BadQuote(line, is_last=pending.count(b"\n") == 1)
+            is_unclosed = bool(records.fullmatch(pending + b'"\n'))
+            raise BadQuote(line, is_last=is_unclosed and pending.count(b"\n") == 1)
         if len(pending) > _lines.MAX_LINE_BYTES:
             is_one_line = count_lines(pending) == 0
             raise BadLine(Line(line), _lines.TOO_LONG) if is_one_line else BadQuote(line, False)
