@@ -37,6 +37,12 @@ class Renderer:
             raise ValueError(
                 "a tokenizer with sanitize_control_tokens gives no assistant masks; set it to False"
             )
+        try:
+            # What `apply_chat_template` calls. It alone gives the spans.
+            from transformers.utils.chat_template_utils import render_jinja_template
+        except ImportError as error:
+            raise ImportError("tokenize_chat needs a newer transformers; upgrade it") from error
+        self._render_jinja = render_jinja_template
         #: For chats without tools, and with them.
         self.templates = [
             given.get_chat_template(chat_template),
@@ -97,10 +103,7 @@ class Renderer:
         return [(text, locate(chat, text, tools)) for chat, text in zip(chats, texts, strict=True)]
 
     def _render(self, template: str, chats: list[Chat], **options: Any) -> Any:
-        # What `apply_chat_template` calls. It alone gives the spans.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        return render_jinja_template(chats, chat_template=template, **options, **self.variables)
+        return self._render_jinja(chats, chat_template=template, **options, **self.variables)
 
 
 def _problem_with(chat: Any) -> str | None:
