@@ -150,6 +150,7 @@ def test_less_usual_files(read, tmp_path, name, content, rows):
         ("a.csv", "Export,March\ntext,x\na,1\n", "line 1: seems to be a title"),
         ("a.csv", "a, net;b, gross\n1,5;2,5\n", "line 1: may be separated by ',' or by ';'"),
         ("a.tsv", 'x\ttext\n1\t"Good\n0\tbad\n1\t15"\n', "3 rows if its quotes are plain text"),
+        ("a.csv", "Question,,2024\nid,text,x\n1,a,0\n", "line 1: seems to be a title"),
         ("a.csv", "Export, March\n" + as_csv(), "line 2: has 5 fields.*title"),
         ("a.csv", "text,x\na,1\n\nb, c,2\n", "line 4: has 3 fields.*quotes"),
         ("a.csv", 'text,x\na,1\n"b,2\nc,3\n', "line 3: has a quote that is not closed"),
@@ -165,7 +166,7 @@ def test_less_usual_files(read, tmp_path, name, content, rows):
         ("a.txt", b"line\n" * 500_000 + "café\n".encode("cp1252"), "line 500001: is not UTF-8"),
         ("a.txt", "plain\n".encode("utf-16-be"), "line 1: is not UTF-8"),
     ],
-    ids=range(23),
+    ids=range(24),
 )
 def test_a_message_names_the_cause(read, tmp_path, name, content, message):
     with pytest.raises(DataError, match=f"{name}.*{message}"):

@@ -83,10 +83,12 @@ def _is_second_row_the_header(rows: Sample) -> bool:
     names, seconds, *_ = zip(*columns, strict=True)
     if not all(seconds) or any(map(_NUMBER.fullmatch, seconds)):
         return False
-    if any(map(_columns.is_named_as_text, names)):
-        return False
+    first_names_text = any(map(_columns.is_named_as_text, names))
+    second_names_text = any(map(_columns.is_named_as_text, seconds))
     # The first column may lack a name, as the index of pandas does.
     if not all(names[1:]):
-        return True
+        return second_names_text or not first_names_text
+    if first_names_text:
+        return False
     heads_numbers = any(it[2:] and all(map(_NUMBER.fullmatch, it[2:])) for it in columns)
-    return heads_numbers and (not names[0] or any(map(_columns.is_named_as_text, seconds)))
+    return heads_numbers and (not names[0] or second_names_text)
