@@ -17,14 +17,12 @@ from padwise._errors import DataError
 from padwise._schema import _columns
 from padwise._util import Integers
 
-RETRIES = 5
-
 
 def run(options: Namespace) -> None:
     if options.plot:
         _display.require_matplotlib()
-    files = _files.find(options.sources, split=options.split, retries=RETRIES)
-    schemas = (_files.schema_of(file, retries=RETRIES) for file in files)
+    files = _files.find(options.sources, split=options.split, retries=_files.RETRIES)
+    schemas = (_files.schema_of(file, retries=_files.RETRIES) for file in files)
     schema = next(filter(len, schemas), None)
     if schema is None:
         raise DataError(f"{files[0].name} has no columns and no rows")
@@ -48,8 +46,8 @@ def run(options: Namespace) -> None:
 def _lengths(file: _files.File, column: _columns.Column) -> Iterator[Integers]:
     names = column.leaf.path[:1]
     row = 0
-    for part in _files.parts(file, names, retries=RETRIES):
-        for batch in _files.read_part(part, names, retries=RETRIES):
+    for part in _files.parts(file, names, retries=_files.RETRIES):
+        for batch in _files.read_part(part, names, retries=_files.RETRIES):
             view = View.of(Source([Fragment([batch], name=file.name, first_row=row)]))
             yield view.lengths(_columns.named_or_main(view.columns, column.name).leaf)
             row += len(batch)

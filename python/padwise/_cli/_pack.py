@@ -11,7 +11,6 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from padwise import _files, _save
-from padwise._cli._inspect import RETRIES
 from padwise._cli._text import print_saved
 from padwise._data._dataset import Dataset
 from padwise._data._packs import PackOptions
@@ -27,7 +26,7 @@ def run(options: Namespace) -> None:
     packing = {field.name: getattr(options, field.name) for field in fields(PackOptions)}
     PackOptions(**packing)
     shard_size = parse_size(options.max_shard_size, "--max-shard-size")
-    files = _files.find(options.sources, split=options.split, retries=RETRIES)
+    files = _files.find(options.sources, split=options.split, retries=_files.RETRIES)
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))
@@ -72,8 +71,8 @@ def _mapped(
     ):
         for file in files:
             held.append([])
-            for part in _files.parts(file, columns, retries=RETRIES):
-                for batch in _files.read_part(part, columns, retries=RETRIES):
+            for part in _files.parts(file, columns, retries=_files.RETRIES):
+                for batch in _files.read_part(part, columns, retries=_files.RETRIES):
                     if _files.is_mapped(part, batch):
                         held[-1].append(batch)
                         continue

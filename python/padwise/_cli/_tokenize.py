@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from padwise import _files, _save
-from padwise._cli._inspect import RETRIES
 from padwise._cli._text import print_saved
 from padwise._errors import DataError
 from padwise._schema import _columns
@@ -23,7 +22,7 @@ _ROWS_READ_AT_ONCE = 16_384
 def run(options: Namespace) -> None:
     # Whatever can be refused is refused before the tokenizer is loaded.
     shard_size = parse_size(options.max_shard_size, "--max-shard-size")
-    files = _files.find(options.sources, split=options.split, retries=RETRIES)
+    files = _files.find(options.sources, split=options.split, retries=_files.RETRIES)
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))

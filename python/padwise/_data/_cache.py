@@ -18,7 +18,6 @@ from padwise._schema import _widening
 
 #: Raise it when the same input would give other rows, so that old entries are no longer used.
 VERSION = 1
-_RETRIES = 5
 _ROWS_HASHED_AT_ONCE = 4096
 
 Make = Callable[[], Generator[pa.RecordBatch, None, None]]
@@ -59,13 +58,13 @@ def read(shards: Sequence[_files.File]) -> list[pa.RecordBatch]:
 def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) -> Fragment:
     def batches() -> Generator[pa.RecordBatch, None, None]:
         is_empty = True
-        for batch in _files.read_part(_files.Part.whole(file), columns, retries=_RETRIES):
+        for batch in _files.read_part(_files.Part.whole(file), columns, retries=_files.RETRIES):
             is_empty = False
             yield batch
         if is_empty:  # it may still have a schema
             yield from _files.read(file, columns)
 
-    key = [_files.stamp(file, retries=_RETRIES), columns]
+    key = [_files.stamp(file, retries=_files.RETRIES), columns]
     return cached(cache_dir, "decoded", key, batches, file.name)
 
 

@@ -180,10 +180,8 @@ class Dataset(Versioned):
         cache_dir: str | os.PathLike[str] | None,
         progress: bool,
     ) -> Self:
-        threads, folder = (
-            _text.thread_count(num_threads),
-            _cache.folder(cache_dir) or self._cache_dir,
-        )
+        threads = _text.thread_count(num_threads)
+        folder = _cache.folder(cache_dir) or self._cache_dir
         _arguments.flag("progress", progress)
         return self._of(_tokenizing.tokenize(self._view, task, threads, folder, progress), folder)
 

@@ -2,10 +2,11 @@
 
 from padwise._files._file import File, Part
 from padwise._files._find import find
-from padwise._files._read import can_map, is_mapped, parts, read, read_part, schema_of
+from padwise._files._read import RETRIES, can_map, is_mapped, parts, read, read_part, schema_of
 from padwise._files.storage._stamp import stamp
 
 __all__ = [
+    "RETRIES",
     "File",
     "Part",
     "can_map",

@@ -11,6 +11,9 @@ from padwise._files.storage._content import opened
 from padwise._files.storage._retry import Retry
 from padwise._schema import _columns, _types, _widening
 
+#: For reads where the user has no `retries` to set.
+RETRIES = 5
+
 
 def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
     """All of a file, mapped if its format allows. One with columns has at least one batch."""
