@@ -9,6 +9,7 @@ from pathlib import Path
 
 BENCHMARKS = (
     "collating",
+    "roles",
     "scale",
     "training",
     "skipping",

@@ -66,6 +66,14 @@ def pad_nested(rows, depth, value, options):
     return values, ones
 
 
+def pad_frames(rows, depth, value, options):
+    """Cuts and pads the first axis. The `depth` others are padded to the longest in any row."""
+    frames, _ = pad_nested(rows, depth + 1, value, {})
+    blank = np.full(frames.shape[2:], value).tolist()
+    whole = [frames[at, : len(row)].tolist() for at, row in enumerate(rows)]
+    return pad(whole, blank, options)
+
+
 def collate(rows, **options):
     """Rows of `input_ids`, and any of its companions, `labels` and `seq_lengths`."""
     columns = {name: [row[name] for row in rows] for name in rows[0]}

@@ -7,6 +7,7 @@ from padwise import _legacy  # noqa: F401
 from padwise._collate._batch import Batch
 from padwise._collate._collator import Collator, pad_batch
 from padwise._collate._masking import MaskedLM
+from padwise._collate._show import ShownBatch, show
 from padwise._data._dataset import Dataset
 from padwise._data._packs import PackReport
 from padwise._errors import DataError
@@ -23,8 +24,10 @@ __all__ = [
     "Loader",
     "MaskedLM",
     "PackReport",
+    "ShownBatch",
     "Stream",
     "pad_batch",
+    "show",
 ]
 
 

@@ -12,9 +12,14 @@ class DataError(ValueError):
 class RowError(Exception):
     """The core's error about a row, which it knows only by number. Callers raise it `named`."""
 
-    def __init__(self, column: str | None, row: int, problem: str) -> None:
+    def __init__(self, column: str | None, row: int, problem: str, kind: str | None = None) -> None:
         self.column, self.row, self.problem = column, row, problem
+        #: Set where the way out depends on the other columns, so that `problem` has none.
+        self.kind = kind
 
-    def named(self, describe: Callable[[int], str] = "row {}".format) -> DataError:
+    def named(
+        self, describe: Callable[[int], str] = "row {}".format, way_out: str | None = None
+    ) -> DataError:
         column = "" if self.column is None else f"column '{self.column}', "
-        return DataError(f"{column}{describe(self.row)}: {self.problem}")
+        advice = f"; {way_out}" if way_out else ""
+        return DataError(f"{column}{describe(self.row)}: {self.problem}{advice}")

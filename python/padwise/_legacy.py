@@ -1,4 +1,4 @@
-"""Opens pickles of version 1: the names that they hold, and the attributes that have changed."""
+"""Opens older pickles: the names that they hold, and the attributes that have changed."""
 
 import sys
 from types import ModuleType
@@ -12,7 +12,7 @@ from padwise._files.storage._retry import ReadFailed
 from padwise._loader import _batching, _checkpoints
 from padwise._loader._loader import Loader
 from padwise._loader._sampler import BatchSampler
-from padwise._schema import _columns, _types
+from padwise._schema import _types
 from padwise._stream import _shards
 from padwise._stream._node import Node, ShuffleOptions
 from padwise._stream._pack import Pack, Tally
@@ -33,7 +33,6 @@ class _Attributes:
 _MOVED: dict[str, list[Any]] = {
     "_batching": [_batching.Batching],
     "_collator": [_recipe.Cost],
-    "_columns": [_columns.Column],
     "_datasets": [_datasets._batches],
     "_files._retry": [ReadFailed],
     "_masking": [_masking.Seeds, _masking.Vocabulary],
@@ -46,8 +45,10 @@ _MOVED: dict[str, list[Any]] = {
 }
 _RENAMED: dict[str, object] = {
     "_batching.Plan": _Attributes,
+    "_columns.Column": _Attributes,
     "_inputs._read_file": _files.read,
     "_native.RowMaker": _Attributes,
+    "_schema._columns.Column": _Attributes,
     "_stream._pack._Tally": Tally,
     "_stream._sources.Files": _shards.ShardedFiles,
     "_stream._sources.Function": _shards.ShardedFunction,

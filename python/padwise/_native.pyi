@@ -47,13 +47,13 @@ class View:
     def positions(self, indices: Iterable[Any]) -> _Integers: ...
     def collate(
         self, recipe: Recipe, columns: tuple[Column, ...], indices: Iterable[Any], seed: int
-    ) -> tuple[Any, str | None]:
-        """The batch, and a column in which truncation left a row without a target."""
+    ) -> tuple[Any, list[int] | None]:
+        """The batch, and the numbers of the recipe's checks that found something."""
 
     def export(
-        self, column: Column, spec: tuple[Sequence[int], object, str], indices: Iterable[Any]
+        self, columns: tuple[Column, ...], spec: Mapping[str, object], indices: Iterable[Any]
     ) -> tuple[NDArray[Any], _Integers, _Integers, _Integers]:
-        """Values, offsets, piece lengths and their offsets, for (features, separator, dtype)."""
+        """Values, offsets, piece lengths and their offsets, for an `Export` of the core."""
 
     def numbers(self, column: Column, floats: bool, position: int) -> list[Any]: ...
     def lengths(self, column: Column, depth: int, allow_nulls: bool) -> _Integers: ...

@@ -112,11 +112,29 @@ def test_inspect_with_no_tokens(run, ids):
     assert "0 tokens" in run("inspect empty.parquet --plot empty.png").out
 
 
+def test_inspect_shows_roles_and_targets(run):
+    ids = [[1, 2, 3], [4]]
+    columns = {"input_ids": ids, "word_ids": ids, "segment_ids": [[0], [0]], "text": ["a", "b"]}
+    columns |= {"completion_mask": [[0, 1, 1], [1]], "labels": [[1, -100, 3], [-100]]}
+    pq.write_table(pa.table(columns), "chat.parquet")
+    summary = json.loads(run("inspect chat.parquet --json").out)
+    roles = ["tokens", "per_token", "tokens", "objects", "per_token", "labels"]
+    assert summary["roles"] == dict(zip(columns, roles, strict=True))
+    assert (summary["guessed"], summary["target_share"]) == (["segment_ids"], 0.25)
+    out = " ".join(run("inspect chat.parquet").out.split())
+    assert "segment_ids tokens (guessed) list" in out
+    assert "25.0% of the tokens are targets" in out
+
+    pq.write_table(pa.table({"input_ids": ids, "labels": [[5], [6, 7, 8]]}), "translated.parquet")
+    assert json.loads(run("inspect translated.parquet --json").out)["target_share"] == 0.5
+    assert json.loads(run("inspect rows.parquet --json").out)["target_share"] is None
+
+
 def test_names_print_as_plain_text(run):
     name = "\x1b[2J\n\u202e$\\bad{$ [red]"
     pq.write_table(pa.table({name: [[1, 2]], "meta": [{name: 1}]}), "odd.parquet")
     out = run("inspect odd.parquet --plot odd.svg").out
-    assert out.count("\\x1b[2J\\n\\u202e$\\bad{$ [red]") == 3
+    assert out.count("\\x1b[2J\\n\\u202e$\\bad{$ [red]") == 4
     assert out.replace("\n", "").isprintable()
     assert "[red]" in Path("odd.svg").read_text()
     assert json.loads(run("inspect odd.parquet --json").out)["column"] == name

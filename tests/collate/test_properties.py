@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ import reference
 from layouts import random_column, random_table
 from reference import lists
 
-pytestmark = pytest.mark.filterwarnings("ignore:truncation left a row")
+pytestmark = pytest.mark.filterwarnings("ignore:truncation left a row", "ignore:a batch has no")
 CASES = 150
 
 
@@ -135,3 +136,40 @@ def test_nested_lists(depth):
         assert batch["x"].shape == batch["x_mask"].shape == values.shape
         assert lists(batch) == {"x": values.tolist(), "x_mask": mask.tolist()}
         assert padwise.Dataset(table).to_arrow()["x"].to_pylist() == rows
+
+
+def random_ragged(rng, length, depth):
+    """A list of `length` members, with `depth` more levels within it."""
+    if not depth:
+        return [rng.randint(1, 9) for _ in range(length)]
+    return [random_ragged(rng, rng.randint(0, 3), depth - 1) for _ in range(length)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_roles(depth):
+    roles = {"w": "per_token", "y": "labels", "f": "features", "c": "concat"}
+    for seed in range(CASES):
+        rng = random.Random(seed)
+        options = random_options(rng) | {"roles": roles}
+        ids = [random_ragged(rng, rng.randint(0, 12), 0) for _ in range(rng.randint(1, 5))]
+        size = [rng.randint(1, 3) for _ in range(depth)]
+        columns = {
+            "w": [random_ragged(rng, len(row), depth) for row in ids],
+            "y": [random_ragged(rng, rng.randint(0, 12), depth) for _ in ids],
+            "f": [random_ragged(rng, rng.randint(0, 20), depth) for _ in ids],
+            "c": [np.full([rng.randint(0, 20), *size], len(row)).tolist() for row in ids],
+        }
+        table = {name: random_column(rng, rows, depth + 1) for name, rows in columns.items()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "truncation left a row")
+            batch = padwise.pad_batch({"input_ids": random_column(rng, ids), **table}, **options)
+
+        features, mask = reference.pad_nested(columns["f"], depth + 1, 0, {})
+        assert lists(batch) == reference.collate([{"input_ids": it} for it in ids], **options) | {
+            "w": reference.pad_frames(columns["w"], depth, 0, options),
+            "y": reference.pad_frames(columns["y"], depth, reference.IGNORE, options),
+            "f": features.tolist(),
+            "f_mask": mask.tolist(),
+            "c": [member for row in columns["c"] for member in row],
+        }

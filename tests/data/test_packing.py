@@ -34,12 +34,14 @@ def random_case(rng):
         length = rng.choice([0, rng.randint(1, 6), rng.randint(1, 30)])
         choices = {"input_ids": range(90), "labels": [-100, 1, 2], "completion_mask": [0, 1]}
         rows.append({name: rng.choices(values, k=length) for name, values in choices.items()})
+        if rng.random() < 0.5:
+            rows[-1]["labels"][-1:] = rows[-1]["input_ids"][-1:]
     indices = rng.choices(range(len(rows)), k=len(rows))
     documents = [list(zip(*rows[index].values(), strict=True)) for index in indices]
     separator = rng.choice([None, SEPARATOR])
     for document in filter(None, documents) if separator else []:
-        _, label, completion = document[-1]
-        document.append((separator, -100 if label == -100 else separator, completion))
+        id, label, completion = document[-1]
+        document.append((separator, separator if label == id else -100, completion))
     return Dataset(random_table(rng, rows)).select(indices), documents, separator
 
 

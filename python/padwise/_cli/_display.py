@@ -13,12 +13,12 @@ _PERCENTILE_NAMES = {"0": "min", "50": "median", "100": "max"}
 def lines(summary: Summary) -> Iterator[str]:
     yield f"{summary.rows:,} rows in {summary.files:,} file{'s' * (summary.files != 1)}"
     yield "\nColumns"
-    width = max(len(plain(name)) for name in summary.columns)
-    for name, kind in summary.columns.items():
-        yield f"  {plain(name):<{width}}  {plain(kind)}"
+    yield from _columns(summary)
     yield f"\nLengths of {plain(summary.column)}: {summary.tokens:,} tokens" + (
         f", {summary.empty_rows:,} empty rows" if summary.empty_rows else ""
     )
+    if summary.target_share is not None:
+        yield f"  {summary.target_share:.1%} of the tokens are targets"
     if not summary.rows:
         return
     yield "  " + "  ".join(
@@ -37,6 +37,21 @@ def lines(summary: Summary) -> Iterator[str]:
         yield f"  {label:<16}{summary.padding[way]:>7.1%}"
     if summary.truncated_rows:
         yield f"  {summary.truncated_rows:,} longer rows count as truncated"
+
+
+def _columns(summary: Summary) -> Iterator[str]:
+    """A struct has no role, and its members have no line in the schema."""
+    table = []
+    for name, kind in summary.columns.items():
+        members = [
+            it for it in summary.roles if it.startswith(f"{name}.") and it not in summary.columns
+        ]
+        for each in (name, *members):
+            role = summary.roles.get(each, "") + " (guessed)" * (each in summary.guessed)
+            table.append((plain(each), role, plain(kind) if each == name else ""))
+    names, roles = (max(len(row[at]) for row in table) for at in range(2))
+    for name, role, kind in table:
+        yield f"  {name:<{names}}  {role:<{roles}}  {kind}".rstrip()
 
 
 def _padding_title(summary: Summary) -> str:

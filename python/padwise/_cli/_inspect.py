@@ -2,20 +2,15 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator
 from dataclasses import asdict
 
-import numpy as np
 import pyarrow as pa
 
 from padwise import _files
 from padwise._cli import _display
 from padwise._cli._summary import summarize
-from padwise._data._source import Fragment, Source
-from padwise._data._view import View
+from padwise._cli._survey import Survey
 from padwise._errors import DataError
-from padwise._schema import _columns
-from padwise._util import Integers
 
 
 def run(options: Namespace) -> None:
@@ -26,14 +21,13 @@ def run(options: Namespace) -> None:
     schema = next(filter(len, schemas), None)
     if schema is None:
         raise DataError(f"{files[0].name} has no columns and no rows")
-    column = _columns.named_or_main(_columns.classify(schema, strict=False), options.column)
-    lengths = np.concatenate(
-        [np.empty(0, np.int64), *(each for file in files for each in _lengths(file, column))]
-    )
+    survey = Survey(schema, options.column)
+    for file in files:
+        survey.read(file)
     types = {
         field.name: "unknown" if field.type == pa.null() else str(field.type) for field in schema
     }
-    summary = summarize(len(files), types, column.name, lengths, options.batch_size, options.length)
+    summary = summarize(len(files), types, survey, options.batch_size, options.length)
     if options.plot:
         _display.plot(summary, options.plot)
     print(
@@ -41,13 +35,3 @@ def run(options: Namespace) -> None:
         if options.json
         else "\n".join(_display.lines(summary))
     )
-
-
-def _lengths(file: _files.File, column: _columns.Column) -> Iterator[Integers]:
-    names = column.leaf.path[:1]
-    row = 0
-    for part in _files.parts(file, names, retries=_files.RETRIES):
-        for batch in _files.read_part(part, names, retries=_files.RETRIES):
-            view = View.of(Source([Fragment([batch], name=file.name, first_row=row)]))
-            yield view.lengths(_columns.named_or_main(view.columns, column.name).leaf)
-            row += len(batch)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from padwise import _native
+from padwise._cli._survey import Survey
 from padwise._collate._recipe import Cost
 from padwise._loader._batching import Batching
+from padwise._schema._columns import SEQ_LENGTHS
 from padwise._util import Integers
 
 _PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
@@ -26,9 +28,13 @@ class Summary:
 
     files: int
     columns: dict[str, str]
+    #: By column, with the members of a struct as "struct.member".
+    roles: dict[str, str]
+    guessed: list[str]
     column: str
     rows: int
     tokens: int
+    target_share: float | None
     empty_rows: int
     percentiles: dict[str, int]
     histogram: list[dict[str, int]]
@@ -41,18 +47,22 @@ class Summary:
 def summarize(
     files: int,
     columns: dict[str, str],
-    column: str,
-    lengths: Integers,
+    survey: Survey,
     batch_size: int,
     length: int | None,
 ) -> Summary:
+    lengths, found = survey.lengths, survey.columns
+    guesses = (it for it in found if it.is_padded and it.basis == "guess")
     length = length or int(lengths.max(initial=0))
     return Summary(
         files=files,
         columns=columns,
-        column=column,
+        roles={it.name: "boundaries" if it.name == SEQ_LENGTHS else it.role for it in found},
+        guessed=[it.name for it in guesses if it.name != SEQ_LENGTHS],
+        column=survey.column.name,
         rows=len(lengths),
         tokens=int(lengths.sum()),
+        target_share=survey.target_share,
         empty_rows=int((lengths == 0).sum()),
         percentiles=_percentiles(lengths) if len(lengths) else {},
         histogram=_histogram(lengths) if len(lengths) else [],

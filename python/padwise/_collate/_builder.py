@@ -8,25 +8,28 @@ from padwise._collate import _spec
 from padwise._collate._batch import Batch
 from padwise._collate._masking import MaskedLM
 from padwise._collate._options import Options
-from padwise._collate._recipe import Assembly, Recipe
+from padwise._collate._recipe import Assembly, Entry, Recipe
 from padwise._data._view import View
 from padwise._errors import DataError
 from padwise._schema import _columns
-from padwise._schema._columns import Column
+from padwise._schema._roles import Axis, Column, axes_below
 from padwise._schema._types import Leaf, Path
 
 
 class Builder:
     def __init__(self, view: View, options: Options) -> None:
-        self.options, self.packs = options, view.packs
+        self.options, self.packs, self.packed = options, view.packs, view.packed
         self.assembly = Assembly({}, {})
+        #: See `Recipe`.
+        self.columns: list[Column] = []
+        self.tentative: set[str] = set()
         self._leaves: dict[Path, Leaf] = {}
         self._groups: list[Group] = []
         self._parents: set[Path] = set()
 
     def group(self, padding: _spec.Padding | None) -> "Group":
         """Inputs that share a grid. Without `padding`, their rows are stacked as they are."""
-        self._groups.append(Group(self, padding))
+        self._groups.append(Group(self, len(self._groups), padding))
         return self._groups[-1]
 
     def column(self, leaf: Leaf) -> int:
@@ -34,8 +37,8 @@ class Builder:
         self._leaves.setdefault(leaf.path, leaf)
         return list(self._leaves).index(leaf.path)
 
-    def entry(self, key: Path, value: Column | bool | None) -> None:
-        """Adds a key to the batch: a column of Python values, a constant, or None for an output."""
+    def entry(self, key: Path, value: Entry) -> None:
+        """Adds a key to the batch."""
         entries = self.assembly.entries
         if key in entries or key in self._parents or key[:-1] in entries:
             raise DataError(
@@ -57,22 +60,35 @@ class Builder:
             Batch,
             importlib.import_module("torch").from_numpy if options.return_tensors == "pt" else None,
         )
-        return Recipe(native, groups, tuple(self._leaves.values()), None if is_final else assembly)
+        return Recipe(
+            native,
+            groups,
+            tuple(self._leaves.values()),
+            None if is_final else assembly,
+            tuple(warning for group in self._groups for warning in group.warnings),
+            tuple(self.columns),
+            frozenset(self.tentative),
+        )
 
 
 class Group:
     """Reading gives the number of an input, from which outputs are then made."""
 
-    def __init__(self, builder: Builder, padding: _spec.Padding | None) -> None:
-        self._builder = builder
-        self.spec: _spec.Group = {"padding": padding, "inputs": [], "outputs": []}
+    def __init__(self, builder: Builder, number: int, padding: _spec.Padding | None) -> None:
+        self._builder, self.number = builder, number
+        self.spec: _spec.Group = {"padding": padding, "inputs": [], "outputs": [], "checks": []}
         self.keys: list[Path] = []
+        self.warnings: list[str] = []
 
-    def read(self, leaf: Leaf, features: tuple[int, ...] = ()) -> int:
-        packs = self._builder.packs
+    def read(self, leaf: Leaf, features: tuple[Axis, ...] = ()) -> int:
         index = self.read_joined([[(leaf, None)]])
-        self.spec["inputs"][index]["features"] = features
-        self.spec["inputs"][index]["separator"] = packs.columns[leaf.name][1] if packs else "repeat"
+        spec = self.spec["inputs"][index]
+        spec["features"] = features
+        if packed := self._builder.packed.get(leaf.name):
+            # Packs are made along the first axis, whatever the role.
+            spec["features"] = features if len(features) == leaf.depth - 1 else axes_below(leaf, 0)
+            spec["separator"] = packed.separator(self._builder.column)
+            spec["pad_nulls"] = packed.column.null is not None
         return index
 
     def read_joined(self, blocks: Sequence[Sequence[tuple[Leaf, int | None]]]) -> int:
@@ -85,8 +101,19 @@ class Group:
         self.spec["inputs"].append({"blocks": segments})
         return len(self.spec["inputs"]) - 1
 
-    def add(self, key: Path, kind: _spec.Copy, input: int, dtype: str, pad: float = 0) -> None:
-        self._output(key, {kind: input}, dtype, pad)
+    def add(self, key: Path, kind: _spec.Copy, input: int, dtype: str, pad: float = 0) -> int:
+        return self._output(key, {kind: input}, dtype, pad)
+
+    def check(self, check: dict[str, object], warning: str) -> None:
+        """Gives `warning` for a batch that shows `check`."""
+        self.spec["checks"].append(check)
+        self.warnings.append(warning)
+
+    def add_kept(self) -> Path:
+        """An output that is no part of the batch: what truncation keeps of each line."""
+        self.keys.append(key := ("", "kept", str(self.number), str(len(self.keys))))
+        self.spec["outputs"].append({"content": "kept", "dtype": "int64", "pad": 0})
+        return key
 
     def add_positions(self, key: Path = (_columns.POSITION_IDS,), start: int = 0) -> None:
         self._output(key, {"positions": start}, self._builder.options.dtype)
@@ -97,9 +124,9 @@ class Group:
         self.spec["outputs"].append({"content": content, "dtype": dtype, "pad": pad})
         return len(self.keys) - 1
 
-    def add_causal_labels(self, targets: int, pad: float, gates: Sequence[int] = ()) -> None:
+    def add_causal_labels(self, targets: int, pad: float, gates: Sequence[int] = ()) -> int:
         content = {"next_tokens": {"input": targets, "gates": list(gates)}}
-        self._output((_columns.LABELS,), content, self._builder.options.dtype, pad)
+        return self._output((_columns.LABELS,), content, self._builder.options.dtype, pad)
 
     def add_masked_labels(
         self,
@@ -107,14 +134,15 @@ class Group:
         special_ids: list[int],
         special_input: int | None,
         words: _spec.Words | None,
-    ) -> None:
+    ) -> int:
         """Masks the group's first output."""
         options = self._builder.options
         objective, vocabulary = options.objective, options.vocabulary
         assert isinstance(objective, MaskedLM) and vocabulary is not None  # noqa: PT018
+        labels = self._output((_columns.LABELS,), "blank", options.dtype, pad)
         self.spec["masking"] = {
             "ids_output": 0,
-            "labels_output": self._output((_columns.LABELS,), "blank", options.dtype, pad),
+            "labels_output": labels,
             "probability": float(objective.probability),
             "mask_share": float(objective.mask_replace_prob),
             "random_share": float(objective.random_replace_prob),
@@ -124,6 +152,7 @@ class Group:
             "special_input": special_input,
             "words": words,
         }
+        return labels
 
     def add_documents(
         self,

@@ -1,14 +1,13 @@
 """`Collator` and `pad_batch`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias, Unpack
 
 import numpy as np
 
 from padwise import _native
-from padwise._collate import _options
+from padwise._collate import _advice, _options
 from padwise._collate._batch import Batch
 from padwise._collate._builder import Builder
 from padwise._collate._masking import MaskedLM, Seeds
@@ -19,8 +18,10 @@ from padwise._data import _inputs
 from padwise._data._dataset import with_views
 from padwise._data._view import View
 from padwise._errors import RowError
-from padwise._schema import _columns
-from padwise._schema._columns import Column
+from padwise._schema import _columns, _roles
+from padwise._schema._roles import Column
+from padwise._util._cached import cached_property
+from padwise._util._messages import Warnings
 from padwise._util._pickles import Versioned
 
 Data: TypeAlias = _inputs.ArrowArray | _inputs.ArrowStream | Mapping[str, Any] | Sequence[Any] | Any
@@ -29,6 +30,7 @@ Data: TypeAlias = _inputs.ArrowArray | _inputs.ArrowStream | Mapping[str, Any] |
 _MAX_RECIPES = 256
 _MAX_PREPARED = 32
 _recipes: dict[object, Recipe] = {}
+_NO_MISFITS: frozenset[str] = frozenset()
 
 
 class Collator(Versioned):
@@ -39,6 +41,7 @@ class Collator(Versioned):
     """
 
     __module__ = "padwise"
+    _not_pickled = ("_warnings",)
 
     def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:
         self.tokenizer = tokenizer
@@ -54,45 +57,61 @@ class Collator(Versioned):
             return self._run(view, indices)
         return self._run_on(data, None)
 
+    @cached_property
+    def _warnings(self) -> Warnings:
+        return Warnings()
+
     def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
-        view = _inputs.open_batch(with_views(data), self._options.columns)
+        if (columns := self._options.columns) is None:
+            view = _inputs.open_batch(with_views(data), None)
+        else:
+            with self._warnings.covering():
+                view = _inputs.open_batch(with_views(data), columns)
         return self._run(view, np.arange(len(view)) if indices is None else view.positions(indices))
 
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
-        native, columns, assembly = view.prepared.get(self._token) or self._prepare(view)
+        native, columns, recipe = view.prepared.get(self._token) or self._prepare(view)
         if seed is None:
             seed = self._seeds.draw() if self._seeds else 0
-        try:
-            batch, without_target = view.native.collate(native, columns, indices, seed)
-        except RowError as error:
-            raise error.named(view.describe) from None
-        if without_target is not None:
-            # The row is left out, so that Python shows the warning once and not for every batch.
-            warnings.warn(
-                f"truncation left a row with no target in {without_target!r}, so it adds nothing "
-                "to the loss; raise max_length, or try the other truncation_side",
-                stacklevel=3,
-            )
-        if assembly is not None:
-            batch = assembly.batch(batch, view, indices)
+        misfits = _NO_MISFITS
+        while True:
+            try:
+                batch, findings = view.native.collate(native, columns, indices, seed)
+                break
+            except RowError as error:
+                if error.column is None or error.column not in recipe.tentative:
+                    way_out = _advice.way_out(error, recipe.columns, view)
+                    raise error.named(view.describe, way_out) from None
+                misfits |= {error.column}
+            native, columns, recipe = self._prepare(view, misfits)
+        if findings is not None:
+            for number in findings:
+                self._warnings.once(recipe.warnings[number])
+        if recipe.assembly is not None:
+            batch = recipe.assembly.batch(batch, view, indices, self._warnings)
         return batch  # type: ignore[no-any-return]
 
-    def _prepare(self, view: View) -> tuple[Any, ...]:
-        recipe = self._recipe(view)
-        if len(view.prepared) >= _MAX_PREPARED:
-            view.prepared.clear()
-        columns = tuple(map(view.stored, recipe.leaves))
-        view.prepared[self._token] = prepared = recipe.native, columns, recipe.assembly
+    def _prepare(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> tuple[Any, ...]:
+        key = (self._token, misfits) if misfits else self._token
+        if (prepared := view.prepared.get(key)) is None:
+            recipe = self._recipe(view, misfits)
+            if self._options.columns is not None:
+                with self._warnings.covering():
+                    _columns.warn_of_lost_boundaries(view.fields, self._options.columns)
+            if len(view.prepared) >= _MAX_PREPARED:
+                view.prepared.clear()
+            columns = tuple(map(view.stored, recipe.leaves))
+            view.prepared[key] = prepared = recipe.native, columns, recipe
         return prepared
 
-    def _recipe(self, view: View) -> Recipe:
+    def _recipe(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> Recipe:
         """Streams and Python rows make a new view for each batch, but rarely a new schema."""
-        packing = view.packs and (view.packs.options.separator,)
-        key = self._recipe_key(view), view.schema.serialize().to_pybytes(), packing
+        packing = view.packs and tuple(view.packed.values())
+        key = self._recipe_key(view), view.schema.serialize().to_pybytes(), packing, misfits
         if (recipe := _recipes.get(key)) is None:
             if len(_recipes) >= _MAX_RECIPES:
                 _recipes.clear()
-            recipe = _recipes[key] = self._build(view).finish()
+            recipe = _recipes[key] = self._build(view, misfits).finish()
         return recipe
 
     def _cost(self, view: View) -> Cost:
@@ -101,15 +120,15 @@ class Collator(Versioned):
 
     # Converted collators bring their own rules through the next three.
 
-    def _build(self, view: View) -> Builder:
-        return Rules(self._options, view).build()
+    def _build(self, view: View, misfits: frozenset[str]) -> Builder:
+        return Rules(self._options, view, misfits).build()
 
     def _recipe_key(self, view: View) -> Hashable:
         """What the recipe depends on, beside the schema."""
         return self._options
 
     def _main_column(self, view: View) -> Column:
-        return _columns.main_column(Rules(self._options, view).columns)
+        return _roles.main_column(Rules(self._options, view).columns)
 
 
 def pad_batch(
@@ -122,6 +141,7 @@ def pad_batch(
     """
     is_simple = all(type(value) in (bool, int, str, type(None)) for value in options.values())
     collator = (_cached_collator if is_simple else Collator)(**options)
+    collator._warnings.given.clear()  # Other callers share it. Python drops a line's repeats.
     return collator(data) if indices is None else collator._run_on(data, indices)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from padwise._collate._masking import MaskedLM, Vocabulary
 from padwise._collate._spec import Side
+from padwise._collate._special_tokens import SpecialTokens, special_tokens
+from padwise._schema._roles import GIVEN_ROLES, Column, GivenRole
 from padwise._util._arguments import choice, column_names, flag, integer, optional_integer
 
 T = TypeVar("T")
@@ -21,14 +23,17 @@ class Keywords(TypedDict, total=False):
     """The options as users give them. docs/collating.md describes each."""
 
     columns: Iterable[str] | None
+    roles: Mapping[str, GivenRole] | None
     pad_value: int | Mapping[str, float] | None
     padding: Literal["longest", "max_length", True]
     max_length: int | Mapping[str, int] | None
     truncation: bool
+    keep_special_tokens: bool
     padding_side: Side | None
     truncation_side: Side | None
     pad_to_multiple_of: int | None
     dtype: Literal["int64", "int32"]
+    float_dtype: Literal["float32", "float64"]
     mask_dtype: Literal["int64", "int32", "bool"]
     mask_names: Mapping[str, str | None] | None
     stack: Iterable[str]
@@ -75,13 +80,23 @@ class Options:
     return_seq_idx: bool
     return_tensors: str
     max_bytes: int
-    #: Version 1 pickles lack it.
+    #: Older pickles lack these.
     pack_rows: bool = False
+    roles: tuple[tuple[str, GivenRole], ...] = ()
+    float_dtype: str = "float32"
+    #: What truncation spares.
+    special_tokens: SpecialTokens | None = None
 
     @property
     def shares_rows(self) -> bool:
         """Whether several rows of the data come to lie in one row of the batch."""
         return self.padding_free or self.pack_rows
+
+
+def setting(by_column: Iterable[tuple[str, T]], column: Column, default: T) -> T:
+    """What an option of the form `{column: value}` says of `column`."""
+    values = dict(by_column)
+    return next((values[name] for name in column.spellings if name in values), default)
 
 
 def resolve(tokenizer: Any, given: Keywords) -> Options:
@@ -117,6 +132,10 @@ def resolve(tokenizer: Any, given: Keywords) -> Options:
     max_length = _max_length(
         given.get("max_length"), tokenizer, truncation or padding == "max_length"
     )
+
+    keeps_special = flag("keep_special_tokens", given.get("keep_special_tokens", False))
+    if keeps_special and tokenizer is None:
+        raise ValueError("keep_special_tokens needs a Collator with a tokenizer, which says which")
 
     objective, vocabulary = given.get("objective"), None
     if isinstance(objective, MaskedLM):
@@ -161,6 +180,13 @@ def resolve(tokenizer: Any, given: Keywords) -> Options:
         return_seq_idx=on_unless_off("return_seq_idx"),
         return_tensors=choice("return_tensors", given.get("return_tensors", "pt"), ("pt", "np")),
         max_bytes=integer("max_bytes", given.get("max_bytes", 4 << 30), 1),
+        roles=_roles(given.get("roles")),
+        float_dtype=_dtype(
+            "float_dtype", given.get("float_dtype", "float32"), ("float32", "float64")
+        ),
+        special_tokens=special_tokens(tokenizer, cut_side)
+        if keeps_special and truncation
+        else None,
     )
 
 
@@ -238,3 +264,9 @@ def _mask_names(names: Any) -> tuple[tuple[str, str | None], ...]:
     if names is not None and not isinstance(names, Mapping):
         raise TypeError(f"mask_names must be a dict, not {names!r}")
     return _by_column("mask_names", names, mask_name)
+
+
+def _roles(roles: Any) -> tuple[tuple[str, GivenRole], ...]:
+    if roles is not None and not isinstance(roles, Mapping):
+        raise TypeError(f"roles must be a dict, not {roles!r}")
+    return _by_column("roles", roles, lambda name, role: choice(name, role, GIVEN_ROLES))

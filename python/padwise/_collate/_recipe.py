@@ -1,9 +1,9 @@
 """A recipe: what the core makes of a schema's columns, and how that becomes a batch."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from padwise import _native
 from padwise._collate import _spec
 from padwise._collate._batch import Batch
 from padwise._data._view import View
-from padwise._schema import _columns
-from padwise._schema._columns import Column
+from padwise._schema._roles import Column
 from padwise._schema._types import Leaf, Path
 from padwise._util import Integers
+from padwise._util._messages import Warnings
 
 
 class Cost(NamedTuple):
@@ -27,26 +27,37 @@ class Cost(NamedTuple):
     joined: bool = False
 
 
+class PythonColumn(Protocol):
+    def values(
+        self, outputs: Mapping[Any, Any], view: View, indices: Iterable[Any], warnings: Warnings
+    ) -> list[Any]: ...
+
+
+#: What a key of a batch holds: Python values, a constant, or None for an output of the core.
+Entry = PythonColumn | bool | None
+
+
 @dataclass(frozen=True)
 class Assembly:
     """Nests the core's outputs, and adds what is no tensor."""
 
-    #: In the order of the batch: each key, and its Python column or constant if it has one.
-    entries: dict[Path, Column | bool | None]
-    #: Shapes to give the rows of stacked outputs.
+    #: In the order of the batch.
+    entries: dict[Path, Entry]
+    #: Shapes to give the rows of outputs, or with a -1 in them the whole outputs.
     shapes: dict[Path, Sequence[int]]
 
-    def batch(self, outputs: dict[Any, Any], view: View, indices: Iterable[Any]) -> Batch:
+    def batch(
+        self, outputs: dict[Any, Any], view: View, indices: Iterable[Any], warnings: Warnings
+    ) -> Batch:
         batch = Batch()
         for key, entry in self.entries.items():
             value: Any = entry
             if entry is None:
                 value = outputs[key]
-                if key in self.shapes:
-                    value = value.reshape(len(value), *self.shapes[key])
-            elif isinstance(entry, Column):
-                value = view.python_values(entry.leaf, indices)
-                _columns.check_objects(entry, value)
+                if (shape := self.shapes.get(key)) is not None:
+                    value = value.reshape(shape if -1 in shape else (len(value), *shape))
+            elif not isinstance(entry, bool):
+                value = entry.values(outputs, view, indices, warnings)
             parent: dict[str, Any] = batch
             for name in key[:-1]:
                 parent = parent.setdefault(name, {})
@@ -61,6 +72,12 @@ class Recipe:
     leaves: tuple[Leaf, ...]
     #: None if the core's result is the batch already.
     assembly: Assembly | None
+    #: One for each of the core's checks.
+    warnings: tuple[str, ...]
+    #: The columns that the core reads, if they were given roles.
+    columns: tuple[Column, ...]
+    #: Those that follow some ids only in the batches where they have their lengths.
+    tentative: frozenset[str]
 
     def cost(self, view: View, main: Column) -> Cost:
         """What each row adds to the grid that `main` decides."""

@@ -1,22 +1,20 @@
 """Applies a collator's options to a schema: which outputs there are, and what each is made of."""
 
 import math
-import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from padwise._collate import _spec
+from padwise._collate import _doubts, _spec
 from padwise._collate._builder import Builder, Group
 from padwise._collate._masking import MaskedLM
-from padwise._collate._options import ENCODERS_LEAK, Options
-from padwise._data._packs import separator_ids
+from padwise._collate._objects import Objects, PerTokenObjects
+from padwise._collate._options import ENCODERS_LEAK, Options, setting
 from padwise._data._view import View
 from padwise._errors import DataError
-from padwise._schema import _columns
+from padwise._schema import _columns, _roles
 from padwise._schema._columns import (
     ATTENTION_MASK,
     IGNORED_LABEL,
@@ -27,11 +25,13 @@ from padwise._schema._columns import (
     SEQ_LENGTHS,
     SPECIAL_TOKENS_MASK,
     TARGET_GATES,
-    Column,
 )
+from padwise._schema._roles import Column
+from padwise._schema._separators import separator_ids
 from padwise._schema._types import Leaf, Path
 
-T = TypeVar("T")
+#: The roles that no text option touches.
+_NOT_TEXT = ("features", "concat")
 
 
 @dataclass
@@ -40,31 +40,24 @@ class _Members:
 
     group: Group
     lead: Column
+    columns: list[Column]
     inputs: dict[Path, int]
 
     def companion(self, name: str) -> int | None:
-        return self.inputs.get(self.lead.companion_key(name))
+        own = (it.key for it in self.columns if (it.ids, it.companion) == (self.lead.key, name))
+        return self.inputs.get(next(own, self.lead.companion_key(name)))
 
 
 class Rules:
-    def __init__(self, options: Options, view: View) -> None:
-        self.options, self.packs = options, view.packs
+    def __init__(
+        self, options: Options, view: View, misfits: Collection[str] = (), by_fit: bool = True
+    ) -> None:
+        self.options, self.packs, self.misfits = options, view.packs, misfits
         self.separator_ids = separator_ids(view.schema)
-        names = _columns.choose(view.schema, options.columns)
-        schema = pa.schema(field for field in view.schema if field.name in names)
-        columns = _columns.classify(schema, options.stack)
-        if options.columns is None:
-            _columns.check_tokenized(columns.values(), options.has_tokenizer)
-        else:
-            columns = dict(sorted(columns.items(), key=lambda it: names.index(it[1].leaf.path[0])))
-        if SEQ_LENGTHS in view.fields and SEQ_LENGTHS not in names:
-            warnings.warn(
-                f"columns leaves out {SEQ_LENGTHS!r}, so the documents of a pack attend to each "
-                "other; add it, or pack with boundaries=False",
-                stacklevel=2,
-            )
-        self.columns = columns
-        self.stored_masks = {it.ids for it in columns.values() if it.companion == ATTENTION_MASK}
+        self.columns = columns = self._classify(view.schema, by_fit)
+        masks = (it for it in columns.values() if it.companion == ATTENTION_MASK)
+        self.stored_masks = {it.ids: it.key for it in masks}
+        self.placed: dict[Path, _doubts.Placed] = {}
         self._check_named_columns()
         self.seq_lengths = columns.pop((SEQ_LENGTHS,), None)
         self.is_packed = options.shares_rows or self.seq_lengths is not None
@@ -72,16 +65,38 @@ class Rules:
         self.main = self._find_main() if needs_main else None
         self.builder = Builder(view, options)
 
+    def _classify(self, schema: pa.Schema, by_fit: bool) -> dict[Path, Column]:
+        options, names = self.options, _columns.choose(schema, self.options.columns)
+        schema = pa.schema(field for field in schema if field.name in names)
+
+        def classify(misfits: Collection[str]) -> dict[Path, Column]:
+            roles, stack = dict(options.roles), options.stack
+            return _roles.classify(schema, roles=roles, stack=stack, misfits=misfits, by_fit=by_fit)
+
+        columns = classify(self.misfits)
+        # A limit of its own always applies, and then it cannot be cut with its ids.
+        if apart := [
+            it.name
+            for it in columns.values()
+            if it.needs_lengths_of_ids and it.ids and self._has_own_limit(it, columns[it.ids])
+        ]:
+            columns = classify([*self.misfits, *apart])
+        _roles.check(columns)
+        if options.columns is None:
+            _columns.check_tokenized([it.leaf for it in columns.values()], options.has_tokenizer)
+            return columns
+        return dict(sorted(columns.items(), key=lambda it: names.index(it[1].leaf.path[0])))
+
     def _check_named_columns(self) -> None:
         """A misspelt name would leave its column with the defaults, unnoticed."""
         options = self.options
-        known = [name for column in self.columns.values() for name in _spellings(column)]
+        known = [name for column in self.columns.values() for name in column.spellings]
         known += [LABELS] if options.objective else []
-        by_column = (*options.pad_values, *options.max_lengths, *options.mask_names)
+        by_column = (*options.roles, *options.pad_values, *options.max_lengths, *options.mask_names)
         _columns.require(dict.fromkeys(known), [*options.stack, *(name for name, _ in by_column)])
 
     def _find_main(self) -> Column:
-        main = _columns.main_column(self.columns)
+        main = _roles.main_column(self.columns)
         rivals = [it.name for it in self.columns.values() if it.role == "tokens" and it is not main]
         if self.options.objective and main.key != (INPUT_IDS,) and rivals:
             raise DataError(
@@ -99,7 +114,9 @@ class Rules:
                     f"column {labels.name!r} is no list of token labels, but the objective needs "
                     f"the name {LABELS!r}; columns=[...] leaves it out"
                 )
-            self.columns[labels.key] = replace(labels, role="labels")
+            if labels.basis == "option" and labels.role != "stacked":
+                raise ValueError(f'the objective needs {labels.name!r} to have the role "labels"')
+            self.columns[labels.key] = replace(labels, role="labels", basis="name")
         for column in self.columns.values():
             is_targets = self.options.objective and column.key == (LABELS,)
             if (is_targets or main.accompanied_by(column)) and not column.is_offsets:
@@ -117,21 +134,40 @@ class Rules:
         """The column that decides the grid of `column`."""
         main, options = self.main, self.options
         ids = self.columns.get(column.ids or ())
-        ids = ids if ids and ids.is_padded else None
-        if not column.is_padded:
+        ids = ids if ids and ids.role == "tokens" else None
+        if not column.is_padded or column.role in _NOT_TEXT:
             return column
         if main and options.shares_rows and not column.token_depth:
             return main
-        if column.role == "companion":
+        if column.role == "per_token":
             return ids or column
         if main and (options.objective or self.is_packed) and main.accompanied_by(column):
             return main
         if main and column.role == "labels" and (options.objective or self.is_packed):
             return ids or (main if len(column.key) == len(main.key) else column)
+        if text := self._text_to_follow(column):
+            self.builder.tentative.add(column.name)
+            return text
         return column
 
+    def _text_to_follow(self, column: Column) -> Column | None:
+        """Where truncation spares the end of a text, what has its lengths must be cut with it."""
+        if not self.options.special_tokens or column.is_text or column is self.main:
+            return None
+        text = _roles.ids_for(column, self.columns)
+        if text is None or text is column or column.name in self.misfits:
+            return None
+        is_alike = column.token_depth == text.token_depth
+        is_alike &= text.is_text or column.role != "tokens"  # Of two guesses, neither leads.
+        return text if is_alike and self.max_length(column) == self.max_length(text) else None
+
     def max_length(self, lead: Column) -> int | None:
-        return _setting(self.options.max_lengths, lead, self.options.max_length)
+        shared = None if lead.role in _NOT_TEXT else self.options.max_length
+        return setting(self.options.max_lengths, lead, shared)
+
+    def _has_own_limit(self, column: Column, lead: Column) -> bool:
+        limit = self.max_length(lead)
+        return setting(self.options.max_lengths, column, limit) != limit
 
     def build(self) -> Builder:
         followers: dict[Path, list[Column]] = {}
@@ -140,7 +176,9 @@ class Rules:
         for key, columns in followers.items():
             lead = self.columns[key]
             if lead.role == "objects":
-                self.builder.entry(key, lead)
+                self.builder.entry(key, Objects(lead, self._cut_texts()))
+            elif lead.role == "per_token" and not lead.leaf.is_numeric:
+                continue
             elif self.options.pack_rows and lead is not self.main:
                 raise DataError(
                     f"column {lead.name!r} has values for whole rows, which pack_rows=True "
@@ -149,16 +187,28 @@ class Rules:
                 )
             else:
                 self._add_group(lead, [lead, *(it for it in columns if it is not lead)])
+        for column in self.columns.values():
+            if column.role == "per_token" and not column.leaf.is_numeric:
+                ids = self.placed[column.ids or ()]
+                kept = ids.group.add_kept()
+                self.builder.entry(column.key, PerTokenObjects(column, ids.column, kept))
         if self.is_packed and self.options.objective == "causal":
             # With the cache on, transformers ignores the positions when it builds its mask.
             self.builder.entry((_columns.USE_CACHE,), False)
+        _doubts.add_checks(self.options, self.placed)
         return self.builder
+
+    def _cut_texts(self) -> list[tuple[Column, int]]:
+        texts = (it for it in self.columns.values() if it.is_text and not it.token_depth)
+        limits = ((text, self.max_length(text)) for text in texts)
+        return [(text, limit) for text, limit in limits if limit and self.options.truncation]
 
     def _add_group(self, lead: Column, columns: list[Column]) -> None:
         group = self.builder.group(self._padding(lead) if lead.is_padded else None)
-        members = _Members(
-            group, lead, {it.key: self._add_input(group, it, lead) for it in columns}
-        )
+        inputs = {it.key: self._add_input(group, it, lead) for it in columns}
+        members = _Members(group, lead, columns, inputs)
+        if lead.role in ("tokens", "labels") and (special := self.options.special_tokens):
+            group.spec["special_tokens"] = None if lead.features else asdict(special)
         if lead.role == "tokens":
             group.spec["stored_mask"] = members.companion(ATTENTION_MASK)
         is_main = lead is self.main
@@ -176,10 +226,15 @@ class Rules:
 
     def _padding(self, lead: Column) -> _spec.Padding:
         options = self.options
-        return {
+        padding: _spec.Padding = {
             "max_length": self.max_length(lead),
             "to_max_length": options.to_max_length,
             "truncation": options.truncation,
+        }
+        if lead.role in _NOT_TEXT:
+            return {**padding, "joined": lead.role == "concat", "flat": lead.role == "concat"}
+        return {
+            **padding,
             "side": "right" if self.is_packed else options.padding_side,
             "multiple": options.pad_to_multiple_of,
             "joined": options.padding_free and lead is self.main,
@@ -187,13 +242,20 @@ class Rules:
         }
 
     def _add_input(self, group: Group, column: Column, lead: Column) -> int:
-        limit = self.max_length(lead)
-        if _setting(self.options.max_lengths, column, limit) != limit:
+        if self._has_own_limit(column, lead):
             raise ValueError(
                 f"column {column.name!r} is cut with {lead.name!r}, so it cannot have a "
                 "max_length of its own"
             )
-        return group.read(column.leaf, column.features)
+        index = group.read(column.leaf, column.features)
+        spec = group.spec["inputs"][index]
+        spec["pad_nulls"] = spec.get("pad_nulls") or column.null is not None
+        spec["cut_whole"] = column.companion == POSITION_IDS
+        self.placed[column.key] = _doubts.Placed(column, lead, group, index)
+        self.builder.columns.append(column)
+        if column.needs_lengths_of_ids:
+            self.builder.tentative.add(column.name)
+        return index
 
     def _consumed(self, members: _Members) -> set[int | None]:
         """The inputs of the main group that are no outputs as they are."""
@@ -207,47 +269,75 @@ class Rules:
                 TARGET_GATES if objective == "causal" else (SPECIAL_TOKENS_MASK, OFFSET_MAPPING)
             )
         labels = members.inputs.get((LABELS,)) if objective else None
-        return {labels, *map(members.companion, names)}
+        # A suffixed name is none that a model would misread, so such a column stays.
+        staying = {members.inputs[it.key] for it in members.columns if it.basis == "fit"}
+        return {labels, *map(members.companion, names)} - staying
 
     def _add_values(self, members: _Members, column: Column) -> None:
         group, index, options = members.group, members.inputs[column.key], self.options
         key, dtype, stored_mask = column.key, self._dtype(column), group.spec.get("stored_mask")
         content: _spec.Copy = "values"
-        if index == stored_mask:
-            renamed = _setting(options.mask_names, members.lead, None) or key[-1]
+        if column.basis == "fit":
+            is_mask = column.companion == ATTENTION_MASK and options.mask_dtype != "int64"
+            dtype = options.mask_dtype if is_mask else dtype
+        elif index == stored_mask:
+            renamed = setting(options.mask_names, members.lead, None) or key[-1]
             key, content, dtype = (*key[:-1], renamed), "stored_mask", options.mask_dtype
         elif column.companion == ATTENTION_MASK:
             dtype = options.mask_dtype
-        elif column.role == "labels":
-            content = "labels"
-        group.add(key, content, index, dtype, self._pad(column, dtype))
-        if column.role == "stacked" and (shape := column.leaf.tensor_shape):
-            self.builder.assembly.shapes[key] = shape
+        output = group.add(key, content, index, dtype, self._pad(column, dtype))
+        if column.role == "labels" and options.truncation:
+            group.check({"cut_targets": output}, _doubts.cut_targets(column.name))
+        if dtype == "float32":
+            group.check({"rounding": output}, _doubts.rounding(column.name))
+        self._keep_tensor_shape(column, key)
 
-        mask = _setting(options.mask_names, column, column.default_mask)
-        has_stored = column.key in self.stored_masks
-        has_stored |= column is members.lead and stored_mask is not None
+        mask = setting(options.mask_names, column, column.mask)
         hides_documents = self.is_packed and column is self.main
-        if mask and column.is_padded and not has_stored and not hides_documents:
-            group.add((*key[:-1], mask), "mask", index, options.mask_dtype)
+        if mask and column.is_padded and not hides_documents:
+            mask_key = (*key[:-1], mask)
+            if not self._has_stored_mask(members, column, mask_key):
+                kind: _spec.Copy = "value_mask" if column.masks_features else "mask"
+                group.add(mask_key, kind, index, options.mask_dtype)
+                self._keep_tensor_shape(column, mask_key)
+
+    def _has_stored_mask(self, members: _Members, column: Column, mask: Path) -> bool:
+        stored = self.stored_masks.get(column.key)
+        if stored and self.columns[stored].basis == "fit":
+            return stored == mask
+        leads_one = column is members.lead and members.group.spec.get("stored_mask") is not None
+        return stored is not None or leads_one
+
+    def _keep_tensor_shape(self, column: Column, key: Path) -> None:
+        """A fixed-shape tensor is stored flat."""
+        shape, shapes = column.leaf.tensor_shape, self.builder.assembly.shapes
+        if shape and column.role in ("stacked", "features"):
+            shapes[key] = shape
+        elif shape and column.role == "concat":
+            shapes[key] = [-1, *shape[1:]]
 
     def _dtype(self, column: Column) -> str:
         kind = column.leaf.kind
+        if kind == "float" and column.role == "labels" and column.basis == "option":
+            return self.options.float_dtype
         if kind in ("int", "null") or column.role in ("tokens", "labels"):
             return self.options.dtype
         if kind == "float" and column.companion in _columns.INDEX_COMPANIONS:
             return self.options.dtype
         if kind == "bool" and column.is_labels and not column.leaf.depth and self.options.pad_nulls:
             return self.options.dtype  # A null label is -100, which no bool can say.
-        return "float32" if kind == "float" else "bool"
+        return self.options.float_dtype if kind == "float" else "bool"
 
     def _pad(self, column: Column, dtype: str) -> float:
         default = column.default_pad(self.options.pad_id, self.options.pad_token_type)
-        if dtype == "bool" and default == IGNORED_LABEL:
+        if dtype == "bool" and default in (IGNORED_LABEL, _columns.NO_WORD):
             default = 0
-        pad = _setting(self.options.pad_values, column, default)
+        pad = setting(self.options.pad_values, column, default)
         if pad is None:
-            raise ValueError(f"the tokenizer has no id to pad {column.name!r} with; pass pad_value")
+            raise ValueError(
+                f"the tokenizer has no id to pad {column.name!r} with; "
+                f"pass pad_value={{{column.name!r}: ...}}"
+            )
         if not _fits(pad, dtype):
             raise ValueError(f"pad_value {pad} does not fit column {column.name!r}, of {dtype}")
         return pad
@@ -259,7 +349,13 @@ class Rules:
         pad = self._pad(stored, options.dtype) if stored else pad
         if not isinstance(options.objective, MaskedLM):
             gates = [gate for gate in map(members.companion, TARGET_GATES) if gate is not None]
-            group.add_causal_labels(members.inputs.get((LABELS,), 0), pad, gates)
+            labels = group.add_causal_labels(members.inputs.get((LABELS,), 0), pad, gates)
+            if options.truncation:
+                name = (stored or members.lead).name
+                group.check({"cut_targets": labels}, _doubts.cut_targets(name))
+            group.check(
+                {"no_target": {"output": labels, "shifted": True}}, _doubts.NO_CAUSAL_TARGET
+            )
             return
         if self.is_packed and options.position_ids_start is None:
             raise DataError(ENCODERS_LEAK)
@@ -273,7 +369,9 @@ class Rules:
             starts = vocabulary.word_starts(has_offsets=offsets is not None)
             words = {"starts": starts, "offsets_input": offsets}
         special_ids = [*vocabulary.special_ids, *self.separator_ids]
-        group.add_masked_labels(pad, special_ids, members.companion(SPECIAL_TOKENS_MASK), words)
+        special_input = members.companion(SPECIAL_TOKENS_MASK)
+        labels = group.add_masked_labels(pad, special_ids, special_input, words)
+        group.check({"no_target": {"output": labels, "shifted": False}}, _doubts.NO_MASKED_TARGET)
 
     def _add_documents(self, members: _Members) -> None:
         # Packs without boundaries join documents on purpose.
@@ -286,18 +384,8 @@ class Rules:
         )
 
 
-def _spellings(column: Column) -> tuple[str, ...]:
-    """The names by which an option can refer to a column, the most exact first."""
-    return column.name, ".".join(column.key), column.leaf.path[-1], column.key[-1]
-
-
-def _setting(by_column: Iterable[tuple[str, T]], column: Column, default: T) -> T:
-    values: Mapping[str, T] = dict(by_column)
-    return next((values[name] for name in _spellings(column) if name in values), default)
-
-
 def _fits(value: float, dtype: str) -> bool:
-    if dtype == "float32":
+    if dtype.startswith("float"):
         return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return low <= value <= high and value == int(value)

@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from padwise._schema._columns import AtSeparator
+from padwise._schema._roles import Axis
 
 Side = Literal["left", "right"]
 
@@ -14,6 +14,7 @@ class Padding(TypedDict, total=False):
     side: Side
     multiple: int | None
     joined: bool
+    flat: bool
     packed: bool
 
 
@@ -24,12 +25,23 @@ class Segment(TypedDict):
 
 class Input(TypedDict):
     blocks: list[list[Segment]]
-    features: NotRequired[tuple[int, ...]]
-    separator: NotRequired[AtSeparator]
+    features: NotRequired[tuple[Axis, ...]]
+    separator: NotRequired[object]
+    pad_nulls: NotRequired[bool]
+    cut_whole: NotRequired[bool]
 
 
 #: What an output can make of one input.
-Copy = Literal["values", "labels", "stored_mask", "mask"]
+Copy = Literal["values", "stored_mask", "mask", "value_mask"]
+Effect = Literal["padded", "cut", "widened", "moved", "slipped"]
+Excuse = Literal["aligned", "not_multi_hot"]
+
+
+class Change(TypedDict):
+    input: int
+    effects: list[Effect]
+    texts: list[int]
+    unless: Excuse | None
 
 
 class Words(TypedDict):
@@ -42,7 +54,9 @@ class Group(TypedDict):
     inputs: list[Input]
     padding: Padding | None
     stored_mask: NotRequired[int | None]
-    #: Only the methods of the builder write these three.
+    special_tokens: NotRequired[dict[str, object] | None]
+    #: Only the methods of the builder write the rest.
     outputs: list[dict[str, object]]
+    checks: list[dict[str, object]]
     documents: NotRequired[dict[str, object]]
     masking: NotRequired[dict[str, object]]

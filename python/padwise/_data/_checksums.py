@@ -1,11 +1,15 @@
 """Checksums by which a loader's state knows its data. They are part of that format."""
 
 import zlib
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from padwise._data._packed_columns import is_packable, packed_columns
 from padwise._data._view import View
+from padwise._schema import _roles
 from padwise._util import Integers
 
 _SAMPLED_ROWS = 16
@@ -17,11 +21,33 @@ def checksum(data: bytes | Integers) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
-def view_checksum(view: View) -> str:
+def view_checksum(view: View, version: int) -> str:
     """Tells datasets, and views of one, apart by a few of their rows."""
     rows = range(len(view))
-    sample = [view.row(row) for row in (*rows[:: len(rows) // _SAMPLED_ROWS + 1], *rows[-1:])]
+    read = _version_1_reader(view) if version == 1 else view.row
+    sample = [read(row) for row in (*rows[:: len(rows) // _SAMPLED_ROWS + 1], *rows[-1:])]
     return f"{len(rows)} rows, {checksum(ascii(_portable(sample)).encode())}"
+
+
+def _version_1_reader(view: View) -> Callable[[int], dict[str, Any]]:
+    """Reads rows as they were for states of version 1, when packs had other columns and labels."""
+    if view.packs is not None:
+        columns = _roles.classify(view.source.schema, by_fit=False)
+        names = [it.name for it in columns.values() if it.name in view.packed and is_packable(it)]
+        packed = packed_columns(columns, names, view.packs.options.separator)
+        old = View(view.source, view.order, view.packs)
+        vars(old)["packed"] = {name: replace(it, ids=None) for name, it in packed.items()}
+        return old.row
+
+    def read(position: int) -> dict[str, Any]:
+        fragment, row = view.source.locate(int(view.source_rows([position])[0]))
+        values = view.row(position)
+        if fragment.copy_of is None:
+            return values
+        old = _version_1_reader(fragment.copy_of)(row)
+        return {name: old[name] for name in values if name in old}
+
+    return read
 
 
 def _portable(value: Any) -> Any:

@@ -11,7 +11,7 @@ from padwise._data import _cache, _inputs, _packing, _tokenizing
 from padwise._data._packs import Overflow, PackOptions, PackReport, Strategy
 from padwise._data._rows import row_pool
 from padwise._data._view import CACHED_BATCH_BYTES, View
-from padwise._schema import _columns
+from padwise._schema import _roles
 from padwise._util import Integers, _arguments
 from padwise._util._cached import cached_property
 from padwise._util._pickles import Versioned
@@ -94,7 +94,7 @@ class Dataset(Versioned):
 
     def lengths(self, column: str | None = None) -> Integers:
         """The length of each row's list: by default in `input_ids`, else the first token column."""
-        return self._view.lengths(_columns.named_or_main(self._view.columns, column).leaf)
+        return self._view.lengths(_roles.named_or_main(self._view.columns, column).leaf)
 
     def select(self, indices: Iterable[SupportsIndex]) -> Self:
         """A view of the rows `indices`, in that order."""

@@ -45,6 +45,7 @@ def open_dataset(dataset: Any, columns: Sequence[str] | None) -> tuple[Fragment,
         if not form["output_all_columns"]:
             columns = [name for name in columns if name in form["columns"]]
     names = _columns.require(dataset.column_names, columns)
+    _columns.warn_of_lost_boundaries(dataset.column_names, names)
     metadata = dataset.features.arrow_schema.metadata
     # A mapped table pickles as its path, and the steps that were applied to it.
     reopen = functools.partial(_batches, dataset.data, names, metadata)

@@ -1,6 +1,7 @@
 """Copies chosen rows into compact Arrow arrays."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +12,7 @@ from padwise import _native
 from padwise._data._source import Source, member
 from padwise._errors import DataError
 from padwise._schema import _types, _widening
-from padwise._schema._columns import AtSeparator
+from padwise._schema._roles import Axis
 from padwise._schema._types import Leaf, Path
 from padwise._util import Integers
 
@@ -82,22 +83,27 @@ def can_fill(leaf: Leaf) -> bool:
 
 def fill(
     view: _native.View,
-    column: _native.Column,
+    columns: tuple[_native.Column, ...],
     positions: Integers,
     target: Leaf,
-    features: tuple[int, ...] = (),
-    at_separator: AtSeparator = "repeat",
+    features: tuple[Axis, ...] = (),
+    separator: object = "repeat",
+    null: int | None = None,
 ) -> tuple[pa.Array, pa.Array]:
-    """The rows as `target.type`, and for a packed view the lengths of each row's pieces."""
+    """The first of `columns` as `target.type`, and for a packed view the lengths of the pieces."""
     dtype = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(
         str(target.values), str(target.values)
     )
-    values, offsets, pieces, piece_offsets = view.export(
-        column, (features, at_separator, dtype), positions
-    )
-    array = pa.array(values)
-    for size in reversed(features):
-        array = pa.FixedSizeListArray.from_arrays(array, size)
+    how = {"dtype": dtype, "features": features, "separator": separator, "null": null}
+    values, offsets, pieces, piece_offsets = view.export(columns, how, positions)
+    array = pa.array(values.reshape(-1))
+    for axis in range(len(features), 0, -1):
+        size = values.shape[axis]
+        if target.sizes[axis] is None:
+            bounds = np.arange(math.prod(values.shape[:axis]) + 1) * size
+            array = pa.LargeListArray.from_arrays(bounds, array)
+        else:
+            array = pa.FixedSizeListArray.from_arrays(array, size)
     if target.depth:
         array = _widening.cast(array, target.type.value_type, target.name)
         array = _types.list_array(target.type, offsets, array)

@@ -16,6 +16,7 @@ from padwise._data._view import View
 from padwise._errors import DataError
 from padwise._schema import _columns, _types
 from padwise._util import Integers
+from padwise._util._messages import Warnings
 
 Opened = tuple[Sequence[Fragment], Integers | None]
 
@@ -39,9 +40,10 @@ def open_source(
         raise DataError("the list of sources is empty")
     if all(map(_is_path, items)):
         items = [tuple(items)]
-    view = View.of(join([_open(item, columns, split, cache_dir) for item in items]))
+    with Warnings().covering():
+        view = View.of(join([_open(item, columns, split, cache_dir) for item in items]))
     if items is source and _are_rows(items):
-        _columns.check_not_rows(view.columns.values())
+        _columns.check_not_rows([column.leaf for column in view.columns.values()])
     return view
 
 
@@ -56,6 +58,8 @@ def open_batch(data: Any, columns: Sequence[str] | None) -> View:
             return _join_rows(data)
         if data and not _are_rows(data):
             return View.of(join([_open(item, columns, None) for item in data]))
+        if data and isinstance(data[0], Mapping):
+            _columns.warn_of_lost_boundaries(data[0], columns)
         data = _cells.transpose(data, columns if data else None)
     objects: _cells.Objects = {}
     if _is_columns(data):
@@ -92,7 +96,9 @@ def _open(
 ) -> Opened:
     if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
         files = _files.find(item if isinstance(item, tuple) else [item], split=split)
-        return [_open_file(file, columns, cache_dir) for file in files], None
+        fragments = [_open_file(file, columns, cache_dir) for file in files]
+        _files.warn_of_lost_boundaries(files, columns)
+        return fragments, None
     if _datasets.is_a(item, "DatasetDict"):
         item = _datasets.choose_split(item, split)
     elif split is not None:
@@ -101,6 +107,7 @@ def _open(
         fragment, order = _datasets.open_dataset(item, columns)
         return [fragment], order
     if isinstance(item, View):
+        _columns.warn_of_lost_boundaries(item.fields, columns)
         return item.opened(columns)
     return [Fragment(arrow_batches(item, columns))], None
 
@@ -122,14 +129,18 @@ def arrow_batches(
             raise DataError(f"two columns have the same name among {list(data.columns)}")
         data = {str(name): cells for name, cells in data.items()}
     elif hasattr(data, "get_column") and columns is not None:
+        _columns.warn_of_lost_boundaries(data.columns, columns)
         # polars has types that pyarrow cannot import.
         data = data[_columns.require(data.columns, columns)]
     if isinstance(data, Mapping):
+        _columns.warn_of_lost_boundaries(data, columns)
         names = data.keys() if columns is None else _columns.require(data.keys(), columns)
         data = _cells.to_table({name: data[name] for name in names}, objects)
     try:
         batches = _import(data)
         names = _columns.choose(batches[0].schema, columns)
+        if columns is not None:
+            _columns.warn_of_lost_boundaries(batches[0].schema.names, columns)
         if names != batches[0].schema.names:
             batches = [batch.select(names) for batch in batches]
         for batch in batches:

@@ -1,40 +1,57 @@
 """Plans packs from the lengths of documents, and decides which columns go into them."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from padwise import _native
+from padwise._data import _targets
+from padwise._data._packed_columns import is_packable
 from padwise._data._packs import PackOptions, PackReport, Packs
-from padwise._data._view import View
+from padwise._data._view import CACHED_BATCH_BYTES, View
 from padwise._errors import DataError, RowError
-from padwise._schema import _columns
-from padwise._schema._columns import Column
+from padwise._schema import _columns, _roles
+from padwise._schema._roles import Column
 from padwise._util import Integers
-from padwise._util._messages import columns_option, option
+from padwise._util._messages import columns_option, option, warn
 
 
 def pack(
-    view: View,
-    options: PackOptions,
-    columns: Sequence[str] | None = None,
-    *,
-    skip: int = 0,
-    warn: bool = True,
+    view: View, options: PackOptions, columns: Sequence[str] | None = None, *, skip: int = 0
 ) -> View:
     """A view of packs. For "concat", the first `skip` tokens are left out."""
     if view.packs:
         raise ValueError("this dataset is packed already; pack the one that it was made from")
     names = packable_columns(view, columns)
     packs = _plan(view, options, names, skip)
-    if warn and (left_out := [name for name in view.fields if name not in names]):
-        warnings.warn(
+    if left_out := [name for name in view.fields if name not in names]:
+        warn(
             f"packing leaves out {', '.join(map(repr, left_out))}: "
-            "only columns with a number for each token can be packed",
-            stacklevel=3,
+            "only columns with a number for each token can be packed"
+        )
+    is_cut = options.strategy == "best_fit" and options.overflow == "truncate"
+    if is_cut and packs.report.tokens_dropped and _cuts_all_targets(view, names, options.length):
+        split = option('overflow="split" or "drop"', "--overflow split or drop")
+        warn(
+            "packing cut every target from a document, which then adds nothing to the loss; "
+            f"raise the length, or pass {split}"
         )
     return View(view.source, None, packs)
+
+
+def _cuts_all_targets(view: View, names: Sequence[str], length: int) -> bool:
+    main = _main(view)
+    columns = [it for it in _targets.deciding(view.columns, main) if it.name in names]
+    if not columns:
+        return False
+    long = view.select(np.flatnonzero(view.token_counts(main) > length))
+    for batch in long.with_columns([it.name for it in columns]).batches(CACHED_BATCH_BYTES):
+        # Nothing predicts a document's first token.
+        kept = _targets.count(batch, columns, 1, length)
+        cut = _targets.count(batch, columns, length)
+        if ((kept == 0) & (cut > 0)).any():
+            return True
+    return False
 
 
 def document_lengths(view: View, separator: int | None) -> Integers:
@@ -50,15 +67,17 @@ def packable_columns(view: View, required: Sequence[str] | None = None) -> list[
     main = _main(view)
     names, expected = [], None
     for column in view.columns.values():
-        is_flat_list = _is_per_token(column) and len(column.key) == 1 and column.token_depth == 0
-        if not is_flat_list or column.name == _columns.SEQ_LENGTHS:
+        if not is_packable(column):
             continue
         if required is not None and column.name not in required:
+            continue
+        if column.masks_features and required is None and view.stored(column.leaf).has_nulls:
             continue
         if column is not main:
             expected = view.token_counts(main) if expected is None else expected
             if (differs := view.token_counts(column) != expected).any():
-                if required or column.ids == main.key or column.key == (_columns.LABELS,):
+                is_own = column.ids == main.key and column.basis == "name"
+                if required or is_own or column.key == (_columns.LABELS,):
                     row = view.describe_position(int(differs.argmax()))
                     raise DataError(
                         f"column {column.name!r}, {row}: its length differs from that of "
@@ -70,13 +89,8 @@ def packable_columns(view: View, required: Sequence[str] | None = None) -> list[
     return names if required is None else _columns.require(names, required)
 
 
-def _is_per_token(column: Column) -> bool:
-    # Labels that JSON turned into floats would be stacked, but packing must not lose them.
-    return column.is_padded or (column.leaf.is_numeric and column.leaf.sizes == (None,))
-
-
 def _main(view: View) -> Column:
-    main = _columns.main_column(view.columns)
+    main = _roles.main_column(view.columns)
     if main.token_depth or len(main.key) > 1:
         raise DataError(f"column {main.name!r} is nested, and only plain lists can be packed")
     return main
@@ -110,10 +124,5 @@ def _plan(view: View, options: PackOptions, names: Sequence[str], skip: int) -> 
     tokens_in, kept = max(int(lengths.sum()) - skip, 0), int(sizes.sum())
     report = PackReport.of(len(lengths), len(sizes), tokens_in, kept, options.length)
     del lengths
-    columns = {
-        column.name: (column, column.at_separator(options.separator, main))
-        for column in view.columns.values()
-        if column.name in names
-    }
     rows = rows if view.order is None else view.order[rows]
-    return Packs(offsets, rows, starts, sizes, options, report, columns)
+    return Packs(offsets, rows, starts, sizes, options, report, tuple(names))

@@ -1,21 +1,12 @@
 """What packing is asked for, and what it comes to."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-import numpy as np
-import pyarrow as pa
-
-from padwise._schema import _columns
-from padwise._schema._columns import AtSeparator, Column
 from padwise._util import Integers, _arguments
 
 Strategy = Literal["best_fit", "concat"]
 Overflow = Literal["error", "split", "truncate", "drop"]
-
-#: Kept in the schema's metadata, so that copied, streamed and saved packs still know it.
-_SEPARATOR_KEY = b"padwise.separator"
 
 
 @dataclass(frozen=True)
@@ -75,40 +66,11 @@ class Packs:
     sizes: Integers
     options: PackOptions
     report: PackReport
-    #: The packed columns of the source, and what each holds at a separator.
-    columns: Mapping[str, tuple[Column, AtSeparator]]
+    #: The columns of the source that are packed.
+    names: tuple[str, ...]
 
-    def schema(self, metadata: dict[bytes, bytes] | None) -> pa.Schema:
-        fields = [(name, _packed_type(*packed)) for name, packed in self.columns.items()]
-        if self.options.boundaries:
-            fields.append((_columns.SEQ_LENGTHS, pa.list_(pa.int32())))
-        if self.options.separator is not None:
-            metadata = {**(metadata or {}), _SEPARATOR_KEY: b"%d" % self.options.separator}
-        return pa.schema(fields, metadata)
-
-
-def separator_ids(schema: pa.Schema) -> list[int]:
-    """The separator that these rows were packed with, if there is one."""
-    stored = (schema.metadata or {}).get(_SEPARATOR_KEY, b"")
-    return [int(stored)] if stored.isdigit() else []
-
-
-def _packed_type(column: Column, at_separator: AtSeparator) -> pa.DataType:
-    """The column's type as a list of any length, widened if the separator needs it."""
-    values = column.leaf.values
-    if pa.types.is_null(values) or not _holds(values, at_separator):
-        values = pa.int64()
-    for size in reversed(column.leaf.sizes[1:]):
-        values = pa.list_(values, -1 if size is None else size)
-    return (pa.large_list if pa.types.is_large_list(column.leaf.type) else pa.list_)(values)
-
-
-def _holds(type: pa.DataType, at_separator: AtSeparator) -> bool:
-    if isinstance(at_separator, str):
-        return True
-    value = at_separator["target"]["value"] if "target" in at_separator else at_separator["value"]
-    if not pa.types.is_integer(type):
-        # The integers that a float of this width holds exactly.
-        return abs(value) <= 1 << {16: 11, 32: 24}.get(type.bit_width, 53)
-    limits = np.iinfo(str(type))
-    return limits.min <= value <= limits.max
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles before version 3 hold the rules for each column too, which are now made anew.
+        if "columns" in state:
+            state["names"] = tuple(state.pop("columns"))
+        vars(self).update(state)

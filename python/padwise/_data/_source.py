@@ -31,6 +31,8 @@ class Fragment:
     reopen: Callable[[], Sequence[pa.RecordBatch]] | None = field(default=None, repr=False)
     #: Stands for the rows in the key of a cache. Without it, they have to be read for that.
     stamp: str | None = None
+    #: The packed view that the batches were copied from, by which old loader states know them.
+    copy_of: Any = field(default=None, repr=False)
 
     @cached_property
     def rows(self) -> int:
@@ -39,7 +41,7 @@ class Fragment:
     def select(self, names: list[str]) -> "Fragment":
         reopen = self.reopen and functools.partial(_select, self.reopen, names)
         batches, stamp = _select(lambda: self.batches, names), self.stamp and f"{self.stamp}{names}"
-        return Fragment(batches, self.name, self.first_row, reopen, stamp)
+        return Fragment(batches, self.name, self.first_row, reopen, stamp, self.copy_of)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.reopen:
@@ -139,15 +141,20 @@ class Source:
                 array = _widening.cast(array, leaf.type, leaf.name)
             yield _with_offsets(array) if leaf.depth > 1 or not len(array) else array
 
+    def locate(self, row: int) -> tuple[Fragment, int]:
+        """The fragment that holds a row, and the row's number in it."""
+        for fragment in self.fragments:
+            if row < fragment.rows:
+                return fragment, row
+            row -= fragment.rows
+        raise IndexError("the source has no such row")
+
     def describe(self, row: int) -> str:
         """Names a row as the user knows it."""
         given = row if self.order is None else int(np.argmax(self.order == row))
-        for fragment in self.fragments:
-            if row < fragment.rows:
-                break
-            row -= fragment.rows
-        else:
+        if row >= self.starts[-1]:
             return f"row {given}"
+        fragment, row = self.locate(row)
         if fragment.name is None:
             return f"row {given}"
         in_file = f"row {fragment.first_row + row} of {fragment.name}"

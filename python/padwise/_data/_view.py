@@ -1,6 +1,7 @@
 """A view: which rows of a source, in which order, joined how. It never changes."""
 
 import functools
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, SupportsIndex, TypeVar
 
@@ -8,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from padwise import _native
-from padwise._data import _export
+from padwise._data import _export, _packed_columns
+from padwise._data._packed_columns import PackedColumn
 from padwise._data._packs import Packs
 from padwise._data._source import Fragment, Source, join, member
 from padwise._errors import DataError, RowError
-from padwise._schema import _columns, _types
-from padwise._schema._columns import Column
+from padwise._schema import _columns, _roles, _types
+from padwise._schema._roles import Column
 from padwise._schema._types import Leaf, Path
 from padwise._util import Integers
 from padwise._util._cached import cached_property
@@ -24,6 +26,8 @@ T = TypeVar("T")
 CACHED_BATCH_BYTES = 4 << 20
 #: Bounds the plan of a batch, which takes more memory than very short rows do.
 _MAX_BATCH_DOCUMENTS = 16_384
+#: The size to expect of packed features whose type does not give it.
+_BOX = 4
 
 
 class View:
@@ -79,15 +83,29 @@ class View:
         """The view as part of another source. Only packs have to be copied for that."""
         fragments, order = self.source.fragments, self.order
         if self.packs:
-            fragments, order = [Fragment(list(self.batches()))], None
+            fragments, order = [Fragment(list(self.batches()), copy_of=self)], None
         if columns is not None:
             names = _columns.require(self.fields, columns)
             fragments = [fragment.select(names) for fragment in fragments]
         return fragments, order
 
+    def with_columns(self, names: Sequence[str]) -> "View":
+        return View.of(join([self.opened(names)]))
+
     @cached_property
     def schema(self) -> pa.Schema:
-        return self.packs.schema(self.source.schema.metadata) if self.packs else self.source.schema
+        if self.packs is None:
+            return self.source.schema
+        metadata = self.source.schema.metadata
+        return _packed_columns.schema_of(self.packed, self.packs.options, metadata)
+
+    @cached_property
+    def packed(self) -> Mapping[str, PackedColumn]:
+        """The packed columns. A view without packs has none."""
+        if self.packs is None:
+            return {}
+        columns, separator = _roles.classify(self.source.schema), self.packs.options.separator
+        return _packed_columns.packed_columns(columns, self.packs.names, separator)
 
     @cached_property
     def fields(self) -> dict[str, Leaf]:
@@ -96,11 +114,11 @@ class View:
 
     @cached_property
     def columns(self) -> Mapping[Path, Column]:
-        return _columns.classify(self.schema, strict=False)
+        return _roles.classify(self.schema)
 
     def stored(self, leaf: Leaf) -> _native.Column:
         """The core's handle on a column of this view."""
-        return self.source.column(self.packs.columns[leaf.name][0].leaf if self.packs else leaf)
+        return self.source.column(self.packed[leaf.name].column.leaf if self.packs else leaf)
 
     def source_rows(self, indices: Iterable[Any]) -> Integers:
         positions = self.positions(indices)
@@ -113,7 +131,7 @@ class View:
     def lengths(self, leaf: Leaf, depth: int = 0, allow_nulls: bool = True) -> Integers:
         if not leaf.depth:
             raise DataError(f"column {leaf.name!r} holds {leaf.type}, not lists")
-        if self.packs and leaf.name in self.packs.columns:
+        if self.packs and leaf.name in self.packs.names:
             return self._ordered(self.packs.sizes).copy()
         if self.packs:
             return self._documents(self.packs)
@@ -174,7 +192,7 @@ class View:
         arrays = []
         for leaf in self.fields.values():
             if self._core_reads(leaf, len(self)):
-                arrays.append(_export.fill(self.native, self.stored(leaf), positions, leaf)[0])
+                arrays.append(_export.fill(self.native, (self.stored(leaf),), positions, leaf)[0])
             else:
                 arrays.append(_export.gather(self.source, leaf.path, leaf.type, runs()))
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
@@ -182,10 +200,16 @@ class View:
     def _take_packs(self, positions: Integers) -> pa.RecordBatch:
         assert self.packs is not None
         arrays = []
-        for name, (column, at_separator) in self.packs.columns.items():
-            leaf = self.fields[name]
+        for name, packed in self.packed.items():
+            read = [self.fields[name], *([packed.ids] if packed.ids else [])]
             array, pieces = _export.fill(
-                self.native, self.stored(leaf), positions, leaf, column.features, at_separator
+                self.native,
+                tuple(map(self.stored, read)),
+                positions,
+                read[0],
+                features=packed.column.features,
+                separator=packed.separator(read.index),
+                null=packed.column.null,
             )
             arrays.append(array)
         arrays += [pieces] if self.packs.options.boundaries else []
@@ -194,9 +218,8 @@ class View:
     def _pack_bytes(self, packs: Packs) -> Integers:
         """About how large each pack is once it is copied out."""
         token = sum(
-            max(column.leaf.values.bit_width // 8, 1) * int(np.prod(column.features))
-            for column in self.columns.values()
-            if column.name in packs.columns
+            max(leaf.values.bit_width // 8, 1) * math.prod(it or _BOX for it in leaf.sizes[1:])
+            for leaf in map(self.fields.__getitem__, self.packed)
         )
         lengths = 4 * self._documents(packs) if packs.options.boundaries else 0
         return np.asarray(self._ordered(packs.sizes) * token + lengths + 4 * len(self.schema))

@@ -2,7 +2,16 @@
 
 from padwise._files._file import File, Part
 from padwise._files._find import find
-from padwise._files._read import RETRIES, can_map, is_mapped, parts, read, read_part, schema_of
+from padwise._files._read import (
+    RETRIES,
+    can_map,
+    is_mapped,
+    parts,
+    read,
+    read_part,
+    schema_of,
+    warn_of_lost_boundaries,
+)
 from padwise._files.storage._stamp import stamp
 
 __all__ = [
@@ -17,4 +26,5 @@ __all__ = [
     "read_part",
     "schema_of",
     "stamp",
+    "warn_of_lost_boundaries",
 ]

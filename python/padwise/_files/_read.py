@@ -1,10 +1,13 @@
 """Reading a file of any format, whole or in parts."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 
+from padwise._errors import DataError
 from padwise._files._file import File, Part, require_rows
 from padwise._files.formats import FORMATS, format_of
 from padwise._files.storage._content import opened
@@ -75,6 +78,17 @@ def schema_of(file: File, *, retries: int = 0) -> pa.Schema:
     """For display: a format without types of its own gives a guess."""
     with opened(file, Retry(retries)) as content:
         return format_of(content).schema(content)
+
+
+def warn_of_lost_boundaries(files: Sequence[File], columns: Sequence[str] | None) -> None:
+    """Looks at one file of each folder, unless that would take a whole download."""
+    if columns is None or _columns.SEQ_LENGTHS in columns:
+        return
+    for file in {os.path.dirname(file.name): file for file in reversed(files)}.values():
+        if file.is_local or file.seekable:
+            with suppress(DataError, OSError):  # which reading the rows will report
+                if _columns.SEQ_LENGTHS in (names := schema_of(file).names):
+                    return _columns.warn_of_lost_boundaries(names, columns)
 
 
 def can_map(file: File) -> bool:

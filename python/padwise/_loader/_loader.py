@@ -16,7 +16,7 @@ from padwise._loader import _building, _ranks
 from padwise._loader._batching import Batching
 from padwise._loader._checkpoints import Progress
 from padwise._loader._schedules import DatasetSchedule, Job, StreamSchedule
-from padwise._schema import _columns
+from padwise._schema import _roles
 from padwise._stream._shares import Share
 from padwise._stream._shuffle import Shuffle
 from padwise._stream._stream import Stream
@@ -171,7 +171,7 @@ class Loader(Versioned):
             return Cost(np.zeros(len(view), np.int64))
         if isinstance(self.collate_fn, Collator):
             return self.collate_fn._cost(view)
-        return Cost(view.lengths(_columns.main_column(view.columns).leaf))
+        return Cost(view.lengths(_roles.main_column(view.columns).leaf))
 
     @property
     def _share(self) -> Share:

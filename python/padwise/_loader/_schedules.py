@@ -48,7 +48,7 @@ class DatasetSchedule:
     def _identity(self) -> dict[str, Any]:
         widths, multiple, joined = self._cost
         cost = [checksum(widths), multiple, joined] if self._batching.needs_lengths else None
-        return {"data": view_checksum(self._view), "widths": cost}
+        return {"data": view_checksum(self._view, 1), "widths": cost}
 
     def length(self, opening: Pass, share: Share) -> int:
         batches, done = self._dealt(opening, share.count)

@@ -15,6 +15,7 @@ from padwise._save._shards import ShardWriter, Written, even_counts, write_shard
 from padwise._save._staging import staged
 from padwise._save._storable import require_storable, storable_schema
 from padwise._schema import _widening
+from padwise._schema._separators import is_same
 from padwise._util import _arguments
 from padwise._util._progress import with_progress
 from padwise._util._sizes import parse_size
@@ -58,7 +59,7 @@ def save(
             batches = stack.enter_context(closing(with_progress(batches, "Saving", rows)))
         shards = write_shards(batches, folder, "first", format, limit(rows))
 
-        widened = any(shard.schema != common.schema for shard in shards)
+        widened = not all(is_same(shard.schema, common.schema) for shard in shards)
         if widened or (num_shards is not None and rows is None):
             batches = (_widening.conform(batch, common.schema) for batch in _consume(shards))
             total = sum(shard.rows for shard in shards)
@@ -87,7 +88,7 @@ def _stored(
     """Each batch in a storable schema that also holds those before it."""
     rows = 0
     for batch in batches:
-        if common.schema is None or batch.schema != common.schema:
+        if common.schema is None or not is_same(batch.schema, common.schema):
             common.add(f"row {rows}", storable_schema(batch.schema, format))
         stored = _widening.conform(batch, common.schema)
         require_storable(stored, format)

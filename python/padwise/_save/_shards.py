@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from padwise._save._staging import sync
+from padwise._schema._separators import is_same
 
 # The size to aim for in each Arrow record batch and each Parquet row group.
 _GROUP_BYTES = {"arrow": 4 * 2**20, "parquet": 16 * 2**20}
@@ -120,7 +121,7 @@ def write_shards(
     shard: ShardWriter | None = None
 
     def room(shard: ShardWriter, batch: pa.RecordBatch) -> int:
-        if batch.schema != shard.schema:
+        if not is_same(batch.schema, shard.schema):
             return 0
         if isinstance(limit, list):
             return limit[len(written)] - shard.rows

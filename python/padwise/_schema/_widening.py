@@ -8,6 +8,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from padwise._errors import DataError
+from padwise._schema._separators import is_same, separator_ids, with_separators
 from padwise._schema._types import is_list, list_array, list_lengths
 from padwise._util._messages import columns_option
 
@@ -68,6 +69,7 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
                 f"{origin} and {first_origin} disagree on the type of a column ({error}); "
                 f"{columns_option()} leaves it out"
             ) from error
+        unified = with_separators(unified, separator_ids(plain))
     return pa.schema([]) if unified is None else unified
 
 
@@ -80,7 +82,7 @@ class CommonSchema:
     def add(self, origin: str, schema: pa.Schema) -> pa.Schema:
         if self.schema is None:
             self.schema = schema
-        elif schema != self.schema:
+        elif not is_same(schema, self.schema):
             self.schema = unify([("the rows before", self.schema), (origin, schema)])
         return self.schema
 

@@ -13,6 +13,7 @@ from padwise._data._source import Fragment, Source
 from padwise._data._view import CACHED_BATCH_BYTES, View
 from padwise._stream._node import Context, Cursor, Node, Stage, Window
 from padwise._util import Integers
+from padwise._util._messages import Warnings
 
 # Best fit wastes up to a pack in each window. Very long packs get fewer, to bound the memory.
 _PACKS_A_WINDOW = 512
@@ -49,6 +50,7 @@ class Pack(Stage):
         cursor = Cursor(self.inputs[0], context, place["from"])
         # `skip` counts the tokens of the document at the cursor that are in earlier packs.
         skip, number, columns = place["skip"], place["window"], place["columns"]
+        warnings = Warnings()
         while not cursor.at_end:
             lengths, is_last = self._measure(cursor, skip)
             view = cursor.peek(len(lengths))
@@ -63,7 +65,8 @@ class Pack(Stage):
                 seed=_native.mix([self.options.seed, number]),
                 drop_last=holds_back or self.options.drop_last,
             )
-            packed = _packing.pack(view, options, columns, skip=skip, warn=number == 0)
+            with warnings.covering():
+                packed = _packing.pack(view, options, columns, skip=skip)
             assert packed.packs is not None
             report = packed.packs.report
             kept = report.tokens_in - report.tokens_dropped

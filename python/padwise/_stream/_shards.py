@@ -18,6 +18,7 @@ from padwise._data._checksums import checksum, view_checksum
 from padwise._data._dataset import with_views
 from padwise._data._view import View
 from padwise._schema import _columns
+from padwise._util._messages import Warnings
 
 _PARTS_A_DATASET = 1024
 _SAMPLE_BYTES = 4096
@@ -65,8 +66,10 @@ def open_shards(
         raise ValueError("source is an empty list; give at least one path")
     if all(isinstance(path, str | os.PathLike) for path in paths):
         files = _files.find(paths, storage_options=storage_options, retries=retries)
+        _files.warn_of_lost_boundaries(files, columns)
         return ShardedFiles(files, columns, retries)
     if _datasets.is_a(source, "IterableDataset"):
+        _columns.warn_of_lost_boundaries(source.column_names or (), columns)
         return ShardedIterable(source, columns, batch_size)
     if _datasets.is_a(source, "IterableDatasetDict") or (
         _datasets.is_a(source, "DatasetDict") and len(source) > 1
@@ -140,7 +143,7 @@ class ShardedView:
             yield self.view.take(np.arange(start, min(start + self.batch_size, span.stop)))
 
     def identity(self) -> str:
-        return view_checksum(self.view)
+        return view_checksum(self.view, 1)
 
 
 @dataclass(frozen=True)
@@ -162,8 +165,10 @@ class ShardedFunction:
             _begun.add(result)
         # Iterating over one of these would give its columns.
         is_one = isinstance(result, pa.Table | pa.RecordBatch | Mapping)
+        warnings = Warnings()
         for item in [result] if is_one else result:
-            batches = _inputs.arrow_batches(owned(item), self.columns)
+            with warnings.covering():
+                batches = _inputs.arrow_batches(owned(item), self.columns)
             if isinstance(item, Mapping):
                 _columns.check_not_row(batches[0].schema)
             yield from batches
@@ -195,8 +200,11 @@ class ShardedIterable:
             data = data.select_columns(list(self.columns))
         data = data.with_format("arrow")
         data.set_epoch(self.data.epoch + epoch)
+        warnings = Warnings()
         for table in data.iter(self.batch_size):
-            yield from _inputs.arrow_batches(table, self.columns)
+            with warnings.covering():
+                batches = _inputs.arrow_batches(table, self.columns)
+            yield from batches
 
     def identity(self) -> str:
         return f"an IterableDataset of {self.data.num_shards} shards, {self.data.column_names!a}"

@@ -5,9 +5,11 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _on_command_line = False
+_given: ContextVar[set[str] | None] = ContextVar("given", default=None)
 
 
 @contextmanager
@@ -30,7 +32,33 @@ def columns_option() -> str:
 
 def warn(message: str) -> None:
     """At the line that called padwise, however deep within it this is."""
+    given = _given.get()
+    if given is not None and message in given:
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+    if given is not None:
+        given.add(message)
+
+
+class Warnings:
+    """Gives each warning once, for a collator, a pass or a call."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+
+    def once(self, message: str) -> None:
+        if message not in self.given:
+            with self.covering():
+                warn(message)
+
+    @contextmanager
+    def covering(self) -> Iterator[None]:
+        """Also counts the warnings that any code gives within the block."""
+        token = _given.set(self.given)
+        try:
+            yield
+        finally:
+            _given.reset(token)

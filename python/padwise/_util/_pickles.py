@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-VERSION = 2
+VERSION = 3
 
 #: By class, what rewrites the attributes of a version 1 pickle. `padwise._legacy` fills it.
 UPGRADES: dict[type, Callable[[dict[str, Any]], None]] = {}

@@ -13,7 +13,8 @@ from padwise._collate._spec import Padding
 from padwise._data._view import View
 from padwise._errors import DataError
 from padwise._schema import _columns
-from padwise._schema._columns import INPUT_IDS, Column
+from padwise._schema._columns import INPUT_IDS
+from padwise._schema._roles import Column
 from padwise._schema._types import Leaf
 
 
@@ -29,7 +30,7 @@ class StockBuilder(Builder):
         """The column `name`, which must hold numbers, in `depth` levels of lists if given."""
         _columns.require(self.found, [name])
         leaf = self.found[name]
-        if self.packs and name not in self.packs.columns:
+        if self.packs and name not in self.packs.names:
             raise DataError(
                 f"this collator does not understand {name!r}; "
                 "use padwise.Collator, or pack with boundaries=False"
@@ -103,7 +104,7 @@ class Converted(Collator):
     def _finish(self, batch: Batch) -> None:
         """Applies the quirks that no recipe can express, a whole tensor at a time."""
 
-    def _build(self, view: View) -> Builder:
+    def _build(self, view: View, misfits: frozenset[str]) -> Builder:
         builder = StockBuilder(view, self._options)
         self._add_outputs(builder)
         return builder

@@ -12,8 +12,20 @@ pub fn raise(error: Error) -> PyErr {
         (Fault::OutOfMemory(_), _) => PyMemoryError::new_err(error.to_string()),
         (Fault::ThreadCount(_), _) => PyValueError::new_err(error.to_string()),
         (fault, Some(row)) => {
-            RowError::new_err((error.column().map(str::to_owned), row, fault.to_string()))
+            let column = error.column().map(str::to_owned);
+            RowError::new_err((column, row, fault.to_string(), kind(fault)))
         }
         (_, None) => DataError::new_err(error.to_string()),
+    }
+}
+
+/// Names the faults for which the caller chooses the way out.
+fn kind(fault: &Fault) -> Option<&'static str> {
+    match fault {
+        Fault::Null => Some("null"),
+        Fault::TooLong { .. } => Some("too long"),
+        Fault::Ragged { .. } => Some("ragged"),
+        Fault::Misaligned(_) => Some("misaligned"),
+        _ => None,
     }
 }

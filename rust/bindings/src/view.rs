@@ -2,7 +2,7 @@
 
 use numpy::{IntoPyArray, PyArray1};
 use padwise_core::recipe::Separator;
-use padwise_core::{self as core, DType, Packs, Value};
+use padwise_core::{self as core, DType, Export, Packs, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use pythonize::depythonize;
@@ -81,12 +81,9 @@ impl View {
         columns: Bound<'py, PyTuple>,
         indices: Any,
         seed: u64,
-    ) -> PyResult<(Bound<'py, PyDict>, Option<String>)> {
+    ) -> PyResult<(Bound<'py, PyDict>, Option<Vec<usize>>)> {
         let (py, positions) = (columns.py(), positions(&self.0, &indices)?);
-        let columns = (columns.iter())
-            .map(|column| Ok(column.cast_into::<Column>()?))
-            .collect::<PyResult<Vec<_>>>()?;
-        let columns: Vec<_> = columns.iter().map(|column| &column.get().0).collect();
+        let columns = borrowed(&columns)?;
         let batch = py
             .detach(|| core::collate(&recipe.recipe, &columns, &self.0, &positions, seed))
             .map_err(raise)?;
@@ -102,19 +99,19 @@ impl View {
             };
             result.set_item(key, value)?;
         }
-        Ok((result, batch.without_target))
+        Ok((result, Some(batch.findings).filter(|it| !it.is_empty())))
     }
 
     fn export<'py>(
         &self,
-        column: &Column,
+        columns: Bound<'py, PyTuple>,
         spec: Any,
         indices: Any<'py>,
     ) -> PyResult<(Any<'py>, Integers<'py>, Integers<'py>, Integers<'py>)> {
         let (py, positions) = (indices.py(), positions(&self.0, &indices)?);
-        let (features, separator, dtype): (Vec<usize>, _, _) = depythonize(&spec)?;
+        let (columns, how): (_, Export) = (borrowed(&columns)?, depythonize(&spec)?);
         let lists = py
-            .detach(|| core::export(&column.0, &features, separator, dtype, &self.0, &positions))
+            .detach(|| core::export(&columns, &how, &self.0, &positions))
             .map_err(raise)?;
         Ok((
             to_numpy(py, lists.values)?,
@@ -132,9 +129,13 @@ impl View {
         floats: bool,
         position: usize,
     ) -> PyResult<Bound<'py, PyList>> {
-        let dtype = if floats { DType::Float64 } else { DType::Int64 };
-        let separator = Separator::default();
-        let row = core::export(&column.0, &[], separator, dtype, &self.0, &[position]);
+        let how = Export {
+            dtype: if floats { DType::Float64 } else { DType::Int64 },
+            features: Vec::new(),
+            separator: Separator::default(),
+            null: None,
+        };
+        let row = core::export(&[&column.0], &how, &self.0, &[position]);
         let values = row.map_err(raise)?.values;
         if floats {
             PyList::new(py, values.elements::<f64>())
@@ -153,4 +154,9 @@ impl View {
         let lengths = py.detach(|| core::lengths(&column.0, &self.0, depth, allow_nulls));
         Ok(lengths.map_err(raise)?.into_pyarray(py))
     }
+}
+
+fn borrowed<'a>(columns: &'a Bound<PyTuple>) -> PyResult<Vec<&'a core::Column>> {
+    let each = |column: Borrowed<'a, '_, PyAny>| Ok(&column.cast::<Column>()?.get().0);
+    columns.iter_borrowed().map(each).collect()
 }

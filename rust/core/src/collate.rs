@@ -1,17 +1,18 @@
 //! Makes one batch: plans every output, checks their size, and only then fills them.
 
+use crate::checks::Made;
 use crate::fill::fill;
 use crate::masking::mask;
 use crate::plan::{Nulls, Placed, Plan, Reader};
 use crate::random::Random;
-use crate::recipe::{Content, Masking};
+use crate::recipe::Masking;
 use crate::{Column, Fault, Recipe, Result, Tensor, View};
 
 pub struct Batch {
     /// One for each output of each group, in order.
     pub values: Vec<Value>,
-    /// A column in which truncation left a row without a target.
-    pub without_target: Option<String>,
+    /// The checks that found something, numbered through all groups.
+    pub findings: Vec<usize>,
 }
 
 pub enum Value {
@@ -42,25 +43,19 @@ pub fn collate(
         max_bytes: recipe.max_bytes,
     };
     let mut groups = Vec::with_capacity(recipe.groups.len());
+    let mut first_plans = Vec::with_capacity(recipe.groups.len());
     let mut plans = Vec::new();
     let mut integers = Vec::new();
-    let mut without_target = None;
     for group in &recipe.groups {
         let placed = Placed::new(group, columns, reader)?;
-        let first = plans.len();
+        first_plans.push(plans.len());
         for output in &group.outputs {
-            let Some(plan) = placed.plan(output) else {
-                integers.push((plans.len() + integers.len(), placed.longest_document()));
-                continue;
-            };
-            if let Content::Labels(_) | Content::NextTokens { .. } = output.content
-                && placed.cuts_all_targets(&plan)
-            {
-                without_target = Some(plan.column.to_owned());
+            match placed.plan(output) {
+                Some(plan) => plans.push(plan),
+                None => integers.push((plans.len() + integers.len(), placed.longest_document())),
             }
-            plans.push(plan);
         }
-        groups.extend((group.masking.as_ref()).map(|masking| (masking, placed, first)));
+        groups.push(placed);
     }
     if plans.iter().map(Plan::bytes).fold(0, usize::saturating_add) > recipe.max_bytes {
         let largest = plans.iter().max_by_key(|plan| plan.bytes());
@@ -70,17 +65,27 @@ pub fn collate(
 
     let mut tensors = fill(&plans)?;
     let mut random = Random::new(seed);
-    for (masking, placed, first) in &groups {
-        apply(masking, placed, &mut tensors[*first..], &mut random)?;
+    let (mut findings, mut number) = (Vec::new(), 0);
+    for ((group, placed), first) in recipe.groups.iter().zip(&groups).zip(first_plans) {
+        if let Some(masking) = &group.masking {
+            apply(masking, placed, &mut tensors[first..], &mut random)?;
+        }
+        let made = Made {
+            placed,
+            plans: &plans[first..],
+            tensors: &tensors[first..],
+            groups: &groups,
+        };
+        for check in &group.checks {
+            findings.extend(made.shows(check).then_some(number));
+            number += 1;
+        }
     }
     let mut values: Vec<_> = tensors.into_iter().map(Value::Tensor).collect();
     for (index, integer) in integers {
         values.insert(index, Value::Integer(integer));
     }
-    Ok(Batch {
-        values,
-        without_target,
-    })
+    Ok(Batch { values, findings })
 }
 
 fn apply(

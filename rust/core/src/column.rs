@@ -8,7 +8,7 @@ use arrow_schema::DataType;
 
 use crate::prefetch::prefetch;
 use crate::values::{Values, buffer};
-use crate::{Fault, Result};
+use crate::{Fault, Number, Result};
 
 /// Chunks must nest equally deep, but may differ in list layout and in value type.
 ///
@@ -183,6 +183,12 @@ impl Leaf {
     #[inline(always)]
     pub fn has_nulls(&self) -> bool {
         self.nulls.is_some() || matches!(self.values, Values::Null)
+    }
+
+    /// `None` for a null.
+    pub fn get(&self, index: usize) -> Option<Number> {
+        let is_null = self.has_nulls() && self.valid(index..index + 1).is_empty();
+        (!is_null).then(|| self.values.get(index))
     }
 
     /// The parts of `range` that hold no null.

@@ -4,7 +4,7 @@ use crate::{DType, Number};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong. Each message ends with the way out, where there is one.
+/// What went wrong. A message ends with the way out, unless that depends on the other columns.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Fault {
     #[error("index {index} is out of range for {len} rows")]
@@ -15,26 +15,23 @@ pub enum Fault {
     Unsupported(String),
     #[error("the Arrow data is corrupt: {0}")]
     Corrupt(&'static str),
-    #[error("found a null; nulls=\"pad\" treats nulls as padding")]
+    #[error("found a null")]
     Null,
     #[error("found a null, which cannot be packed; filter such rows out first")]
     NullInPack,
     #[error("the value {value} does not fit {dtype}{}", dtype.advice(*value))]
     DoesNotFit { value: Number, dtype: DType },
-    #[error("{len} values exceed max_length={limit}; truncation=True cuts the row")]
+    #[error("{len} values exceed max_length={limit}")]
     TooLong { len: usize, limit: usize },
-    #[error("has length {len} where {expected} is needed; {advice}")]
+    #[error("has length {len} where {expected} is needed; {reason}")]
     Ragged {
         len: usize,
         expected: usize,
-        advice: &'static str,
+        reason: &'static str,
     },
-    #[error(
-        "its length differs from that of '{0}', which it must match token for token; \
-         columns=[...] leaves a column out"
-    )]
+    #[error("its length differs from that of '{0}', which it must match token for token")]
     Misaligned(String),
-    #[error("the batch would take more than max_bytes={0}; use fewer rows, or truncation=True")]
+    #[error("the batch would take more than max_bytes={0}; use fewer or shorter rows")]
     TooLarge(usize),
     #[error("the document lengths must be non-negative and add up to the row's {0} tokens")]
     DocumentLengths(usize),
@@ -48,6 +45,11 @@ pub enum Fault {
          give its document lengths in a seq_lengths column"
     )]
     HiddenDocuments,
+    #[error(
+        "holds values other than 1, so it seems to number documents, which would be taken for \
+         one; give their lengths in a seq_lengths column, and leave the mask out"
+    )]
+    NumberedMask,
     #[error("a document of {len} tokens does not fit a pack of {limit}")]
     Overflow { len: usize, limit: usize },
     #[error("more than 2**32 documents cannot be packed at once; shard the dataset first")]

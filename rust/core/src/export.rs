@@ -1,13 +1,27 @@
 //! The rows of a view as lengths, or as the buffers of Arrow lists.
 
+use serde::Deserialize;
+
 use crate::fill::fill;
 use crate::plan::{Grid, Nulls, Plan, Reader};
 use crate::pool::with_capacity;
-use crate::recipe::{Padding, Separator};
+use crate::recipe::{Axis, Padding, Separator};
 use crate::{Column, DType, Fault, Number, Result, Tensor, View};
+
+/// How to copy a column.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Export {
+    pub dtype: DType,
+    pub features: Vec<Axis>,
+    pub separator: Separator,
+    /// What a null becomes. Without it, a null is an error.
+    pub null: Option<i64>,
+}
 
 /// Rows end to end, with no padding.
 pub struct Lists {
+    /// An axis of tokens, then those of the features.
     pub values: Tensor,
     /// Where each row starts, in tokens, then where the last one ends.
     pub offsets: Vec<i64>,
@@ -16,22 +30,22 @@ pub struct Lists {
     pub piece_offsets: Vec<i64>,
 }
 
-/// Copies the rows at `positions` of a column of numbers or plain lists. A null is an error.
+/// Copies the rows at `positions` of the first of `columns`, which holds numbers or plain lists.
+///
+/// The others are for the separator to refer to.
 pub fn export(
-    column: &Column,
-    features: &[usize],
-    separator: Separator,
-    dtype: DType,
+    columns: &[&Column],
+    how: &Export,
     view: &View,
     positions: &[usize],
 ) -> Result<Lists> {
     let reader = Reader {
         selection: &view.select(positions)?,
-        nulls: Nulls::RaiseInPack,
+        nulls: how.null.map_or(Nulls::RaiseInPack, |_| Nulls::Pad),
         stacked: false,
         max_bytes: usize::MAX,
     };
-    let mut lines = reader.column(column, features, separator)?;
+    let mut lines = reader.column(columns, 0, &how.features, how.separator)?;
     let joined = Padding {
         joined: true,
         ..Padding::default()
@@ -41,10 +55,11 @@ pub fn export(
     grid.place(&mut lines.spans, stride)?;
     let plan = Plan {
         spans: lines.spans,
-        shape: vec![grid.width * stride],
-        dtype,
-        pad: Number::ZERO,
-        column: column.name(),
+        shape: [&[grid.width], &lines.features[..]].concat(),
+        dtype: how.dtype,
+        pad: Number::Signed(how.null.unwrap_or(0)),
+        column: lines.column,
+        rounded: false.into(),
     };
     let starts = grid.places.iter().map(|place| place.at);
     let pieces_before = (0..=positions.len()).scan(0, |count, line| {

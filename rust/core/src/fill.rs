@@ -1,5 +1,7 @@
 //! The one kernel: carries out plans, writing each value once.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytemuck::cast_slice_mut;
 use multiversion::multiversion;
 
@@ -8,7 +10,7 @@ use crate::plan::{Origin, Plan, Span};
 use crate::prefetch::{CACHE_LINE, prefetch};
 use crate::second_thread::share;
 use crate::values::{Values, with_numbers};
-use crate::{Error, Fault, Number, Result, Tensor};
+use crate::{Fault, Number, Result, Tensor};
 
 /// How many spans ahead to ask for stored values.
 const PREFETCH_SPANS: usize = 4;
@@ -111,46 +113,52 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
         write_padding(&mut out[written..at]);
         written = at + span.len;
         let target = &mut out[at..written];
-        let fits = match span.origin {
+        let is_plain = match span.origin {
             Origin::Stored(values, first) => {
                 with_numbers!(values, first..first + span.len, numbers => convert(numbers, target))
             }
             Origin::Constant(value) => {
-                let (value, fits) = T::exactly(value);
-                target.fill(value);
-                fits
+                target.fill(T::exactly(value).0);
+                T::is_plain(value)
             }
             Origin::Count(first) => {
                 let count = (0..span.len as i64).map(|step| first.wrapping_add(step));
                 convert(count.map(Number::Signed), target)
             }
         };
-        if !fits {
-            return Err(misfit::<T>(plan, span));
+        if !is_plain {
+            examine::<T>(plan, span)?;
         }
     }
     write_padding(&mut out[written..]);
     Ok(())
 }
 
-/// Returns whether every number fits. It does not stop early, so that it vectorizes.
+/// Returns whether no number needs a closer look. It does not stop early, so that it vectorizes.
 #[inline(always)]
 fn convert<T: Element>(numbers: impl Iterator<Item = Number>, target: &mut [T]) -> bool {
-    let mut all_fit = true;
+    let mut all_plain = true;
     for (slot, number) in target.iter_mut().zip(numbers) {
-        let (value, fits) = T::exactly(number);
-        *slot = value;
-        all_fit &= fits;
+        *slot = T::exactly(number).0;
+        all_plain &= T::is_plain(number);
     }
-    all_fit
+    all_plain
 }
 
+/// Refuses a value that does not fit, and notes a whole number that is rounded.
 #[cold]
-fn misfit<T: Element>(plan: &Plan, span: &Span) -> Error {
-    let mut values = (0..span.len).map(|index| span.origin.get(index));
-    let value = values.find(|&it| !T::exactly(it).1).unwrap_or(plan.pad);
-    let dtype = plan.dtype;
-    Fault::DoesNotFit { value, dtype }.at(span.row)
+fn examine<T: Element>(plan: &Plan, span: &Span) -> Result<()> {
+    for value in (0..span.len).map(|index| span.origin.get(index)) {
+        let (converted, true) = T::exactly(value) else {
+            let dtype = plan.dtype;
+            return Err(Fault::DoesNotFit { value, dtype }.at(span.row));
+        };
+        let (wide, _) = f64::exactly(value);
+        if wide.fract() == 0.0 && f64::exactly(converted.number()).0 != wide {
+            plan.rounded.store(true, Relaxed);
+        }
+    }
+    Ok(())
 }
 
 #[inline(always)]

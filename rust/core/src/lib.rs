@@ -13,6 +13,7 @@
 #![deny(unsafe_code)]
 
 mod batching;
+mod checks;
 mod collate;
 mod column;
 mod error;
@@ -37,7 +38,7 @@ pub use batching::{Budget, cut_batches};
 pub use collate::{Batch, Value, collate};
 pub use column::Column;
 pub use error::{Error, Fault, Result};
-pub use export::{Lists, export, lengths};
+pub use export::{Export, Lists, export, lengths};
 pub use grouping::{CallCost, group_by_length};
 pub use number::{DType, EXACT_IN_F64, Number};
 pub use pack::{Overflow, Packing, best_fit, concat};

@@ -52,6 +52,7 @@ impl DType {
         match self {
             Self::Int32 if i64::exactly(value).1 => "; dtype=\"int64\" holds it",
             Self::Bool if i64::exactly(value).1 => "; mask_dtype=\"int64\" holds it",
+            Self::Float32 => "; float_dtype=\"float64\" holds it",
             _ => "",
         }
     }
@@ -103,6 +104,12 @@ pub(crate) trait Element: Pod + Send + Sync {
 
     /// The converted value, and whether it fits. Not an `Option`, so that loops need no branch.
     fn exactly(number: Number) -> (Self, bool);
+
+    /// Whether `number` fits, and is surely no whole number that gets rounded.
+    #[inline(always)]
+    fn is_plain(number: Number) -> bool {
+        Self::exactly(number).1
+    }
 }
 
 macro_rules! integers {
@@ -152,6 +159,13 @@ macro_rules! floats {
                 let narrow: Self = $narrow(wide);
                 let may_round = size_of::<Self>() < size_of::<f64>();
                 (narrow, (exact || may_round) && narrow.is_finite() == wide.is_finite())
+            }
+
+            #[inline(always)]
+            fn is_plain(number: Number) -> bool {
+                let (wide, exact) = f64::exactly(number);
+                let is_large = wide.abs() > (1u64 << Self::MANTISSA_DIGITS) as f64;
+                exact & (!is_large | (Self::exactly(number).0.number() == Number::Float(wide)))
             }
         }
     )*};

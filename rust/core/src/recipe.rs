@@ -30,20 +30,38 @@ pub struct Group {
     /// Set for a packed batch.
     pub documents: Option<Documents>,
     pub masking: Option<Masking>,
+    /// Set if truncation is to spare the tokens around a text.
+    pub special_tokens: Option<SpecialTokens>,
     pub outputs: Vec<Output>,
+    #[serde(default)]
+    pub checks: Vec<Check>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Input {
     /// Each block adds one line for every row of the batch, made of its segments end to end.
     /// Most inputs are one block of one segment.
     pub blocks: Vec<Vec<Segment>>,
-    /// The sizes of the innermost levels that belong to one token.
-    #[serde(default)]
-    pub features: Vec<usize>,
-    #[serde(default)]
+    /// The innermost levels, which belong to one token.
+    pub features: Vec<Axis>,
     pub separator: Separator,
+    /// Whether its nulls become padding, whatever the recipe says.
+    pub pad_nulls: bool,
+    /// Whether it is cut in one piece where special tokens are spared, so that a count has no jump.
+    pub cut_whole: bool,
+}
+
+/// The size of one level of features.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Axis {
+    /// That of the batch's longest list. Shorter ones are padded.
+    Longest,
+    /// That of the batch's first list, which all must have.
+    Equal,
+    #[serde(untagged)]
+    Fixed(usize),
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -64,10 +82,12 @@ pub enum Separator {
     /// The value before it, plus one.
     Increment,
     Value(i64),
-    /// `value`, unless the value before it is `ignored`.
+    /// `value` after a label that is a token to predict, and `ignored` after any other.
     Target {
         value: i64,
         ignored: i64,
+        /// The column that such a label equals. Without it, all labels but `ignored` count.
+        ids: Option<usize>,
     },
 }
 
@@ -83,6 +103,8 @@ pub struct Padding {
     pub multiple: Option<usize>,
     /// Put all lines end to end in one.
     pub joined: bool,
+    /// Leave out the axis of that one line.
+    pub flat: bool,
     /// Pack the lines, which must be plain lists, into few rows of the width that they would have.
     pub packed: bool,
 }
@@ -93,6 +115,17 @@ pub enum Side {
     Left,
     #[default]
     Right,
+}
+
+/// What a tokenizer puts around a text.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SpecialTokens {
+    pub ids: Vec<i64>,
+    /// How many it puts at the end that truncation cuts.
+    pub count: usize,
+    /// The id of stored padding, which may lie beyond them.
+    pub pad_id: Option<i64>,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -127,12 +160,12 @@ pub struct Output {
 pub enum Content {
     /// The values of an input.
     Values(usize),
-    /// The same, for targets: a line that truncation leaves without any is reported.
-    Labels(usize),
     /// The values of an input, where the first input is not null.
     StoredMask(usize),
     /// 1 where an input has a token.
     Mask(usize),
+    /// 1 where an input has a value, so with the axes of its features.
+    ValueMask(usize),
     /// An input's values where the token before can predict them and no gate is 0.
     NextTokens { input: usize, gates: Vec<usize> },
     /// Only padding, for [`Masking`] to write into.
@@ -145,6 +178,58 @@ pub enum Content {
     DocumentOffsets,
     /// The length of the longest document: a number, not a tensor.
     LongestDocument,
+    /// For each line: its length, then the bounds of the two ranges that truncation keeps of it.
+    Kept,
+}
+
+/// Something that a batch may show, and that the user should then hear of.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Check {
+    /// Truncation left a line without a target in this output.
+    CutTargets(usize),
+    /// This output holds no target. If `shifted`, the first of a row is none.
+    NoTarget {
+        output: usize,
+        shifted: bool,
+    },
+    /// A whole number changed on its way into this output.
+    Rounding(usize),
+    Change(Change),
+}
+
+/// One of `effects` befell an input.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Change {
+    pub input: usize,
+    pub effects: Vec<Effect>,
+    /// The groups of text that the input might belong to.
+    pub texts: Vec<usize>,
+    pub unless: Option<Excuse>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    /// It holds padding.
+    Padded,
+    Cut,
+    /// It is wider than its longest line.
+    Widened,
+    /// A line does not start a row.
+    Moved,
+    /// Its first axis has the lengths of a text that was cut or moved without it.
+    Slipped,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Excuse {
+    /// It lies token for token as one of the texts does.
+    Aligned,
+    /// It is not rows of zeros and ones, all of one length other than a text's.
+    NotMultiHot,
 }
 
 /// Hides random tokens of one output, and writes what they were to another.

@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 
 from padwise._files.formats._json_text import Row
 from padwise._files.formats._lines import BadLine
-from padwise._schema import _columns, _types
+from padwise._schema import _columns, _roles, _types
 
 _EXACT_FLOATS = 2**53
 
 
 def with_integer_ids(batch: pa.RecordBatch, rows: list[Row]) -> pa.RecordBatch:
     """`batch`, with whole floats as integers wherever integers were meant."""
-    columns = _columns.classify(batch.schema, strict=False)
+    columns = _roles.classify(batch.schema, by_fit=False)
     arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
     for column in columns.values():
         leaf, name = column.leaf, column.name
@@ -76,9 +76,9 @@ def _is_whole(array: pa.Array) -> bool:
     return pc.all(pc.and_(pc.is_finite(array), pc.equal(array, pc.floor(array)))).as_py() is True
 
 
-def _holds_ids(column: _columns.Column, batch: pa.RecordBatch) -> bool:
+def _holds_ids(column: _roles.Column, batch: pa.RecordBatch) -> bool:
     if column.key != (_columns.LABELS,) or not column.leaf.depth:
-        return column.role in ("tokens", "companion")
+        return column.role in ("tokens", "per_token")
     # Float labels are multi-label targets if they have a fixed length of their own.
     lengths = _types.list_lengths(batch[column.name])
     if len(np.unique(lengths[lengths > 0])) > 1:

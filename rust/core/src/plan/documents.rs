@@ -52,7 +52,7 @@ impl<'a> Documents<'a> {
 
     /// Places `documents` on `grid`, which pads on the right. `real` must cover them.
     pub fn place(mut documents: Vec<Span<'a>>, grid: &Grid, real: &Ranges) -> Result<Self> {
-        grid.place(&mut documents, 1)?;
+        grid.place_documents(&mut documents)?;
         let mut tiles = Vec::with_capacity(documents.len() + grid.places.len());
         let mut end = 0;
         for document in documents {

@@ -1,9 +1,10 @@
 //! The shape of an output, and the place of each line in it.
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 
 use super::{Lines, Span, product};
-use crate::recipe::{Padding, Side};
+use crate::recipe::{Padding, Side, SpecialTokens};
 use crate::{Fault, Overflow, Result, best_fit};
 
 /// All in tokens.
@@ -12,12 +13,14 @@ pub(crate) struct Grid {
     pub width: usize,
     /// One for each line.
     pub places: Vec<Placement>,
+    /// For each line, the special tokens that truncation keeps. Empty if it keeps none.
+    spared: Vec<Range<usize>>,
     /// Whether the lines lie in another order than they came in.
     reordered: bool,
     max_bytes: usize,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Placement {
     pub at: usize,
     /// How many tokens truncation takes from the start of the line.
@@ -32,7 +35,7 @@ impl Grid {
         let rules = padding.copied().unwrap_or_default();
         let mut places = truncate(lines, &rules)?;
         let width = match padding {
-            Some(padding) => padding.width(lines.lines.iter().map(|line| line.len)),
+            Some(padding) => padding.width(lines.lens()),
             None => common_length(lines)?,
         };
         if width == usize::MAX {
@@ -41,7 +44,9 @@ impl Grid {
 
         let mut shape = Vec::with_capacity(lines.outer.len() + 1);
         let shares_rows = rules.joined || rules.packed;
-        shape.extend_from_slice(if shares_rows { &[1] } else { &lines.outer });
+        if !rules.flat {
+            shape.extend_from_slice(if shares_rows { &[1] } else { &lines.outer });
+        }
         shape.extend((!lines.scalar).then_some(width));
         check_size(product(&shape), max_bytes)?;
 
@@ -62,6 +67,7 @@ impl Grid {
             shape,
             width,
             places,
+            spared: Vec::new(),
             reordered: rules.packed,
             max_bytes,
         })
@@ -72,8 +78,89 @@ impl Grid {
         product(&self.shape)
     }
 
+    /// Makes truncation keep the special tokens of `lines`, which must not be placed yet.
+    pub fn spare(&mut self, special: &SpecialTokens, lines: &Lines) {
+        if self.is_cut() {
+            let places = self.places.iter().enumerate();
+            self.spared =
+                (places.map(|(line, place)| special.spared(lines, line, place))).collect();
+        }
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.places.iter().any(|place| place.truncated)
+    }
+
+    /// Whether any line starts in the middle of a row.
+    pub fn is_moved(&self) -> bool {
+        (self.places.iter()).any(|place| place.len > 0 && place.at % self.width != 0)
+    }
+
+    /// Whether the same tokens of lines of the same lengths come to the same places in `other`.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let keeps_alike = |line| self.kept(line) == other.kept(line);
+        self.places == other.places && (0..self.places.len()).all(keeps_alike)
+    }
+
+    /// The tokens that truncation leaves of a line, in two ranges of which the second may be empty.
+    pub fn kept(&self, line: usize) -> [Range<usize>; 2] {
+        let Placement { skip, len, .. } = self.places[line];
+        match self.spared.get(line).filter(|it| !it.is_empty()).cloned() {
+            None => [skip..skip + len, 0..0],
+            Some(spared) if skip == 0 => [0..len - spared.len(), spared],
+            Some(spared) => [spared.clone(), skip + spared.len()..skip + len],
+        }
+    }
+
     /// Moves `spans`, of `stride` values a token, to their places, and drops what is truncated.
     pub fn place(&self, spans: &mut Vec<Span>, stride: usize) -> Result<()> {
+        if self.spared.is_empty() {
+            return self.place_whole(spans, stride);
+        }
+        check_size(self.size().saturating_mul(stride), self.max_bytes)?;
+        let parts = spans.iter().flat_map(|span| self.parts(span, stride));
+        *spans = parts.collect();
+        spans.sort_by_key(|span| span.at);
+        Ok(())
+    }
+
+    /// As `place`, for spans of tokens that stay in one piece where their middle is cut out.
+    pub fn place_documents(&self, spans: &mut Vec<Span>) -> Result<()> {
+        if self.spared.is_empty() {
+            return self.place_whole(spans, 1);
+        }
+        let rejoined = spans.iter().filter_map(|span| {
+            self.parts(span, 1).reduce(|first, second| Span {
+                len: first.len + second.len,
+                ..first
+            })
+        });
+        *spans = rejoined.collect();
+        spans.sort_by_key(|span| span.at);
+        Ok(())
+    }
+
+    /// What is kept of `span`, placed.
+    fn parts<'a>(
+        &self,
+        span: &Span<'a>,
+        stride: usize,
+    ) -> impl Iterator<Item = Span<'a>> + use<'a> {
+        let mut at = self.places[span.line].at;
+        let parts = self.kept(span.line).map(|kept| {
+            let part = span.clip(&(kept.start * stride..kept.end * stride));
+            let moved = part.map(|part| Span {
+                at: part.at - kept.start * stride + at * stride,
+                ..part
+            });
+            at += kept.len();
+            moved
+        });
+        parts.into_iter().flatten()
+    }
+
+    /// As `place`, but with no regard to special tokens.
+    pub fn place_whole(&self, spans: &mut Vec<Span>, stride: usize) -> Result<()> {
         check_size(self.size().saturating_mul(stride), self.max_bytes)?;
         spans.retain_mut(|span| {
             let place = &self.places[span.line];
@@ -148,7 +235,7 @@ pub(super) fn ragged(len: usize, expected: usize) -> Fault {
     Fault::Ragged {
         len,
         expected,
-        advice: "a stacked column is not padded, so its rows must be equally long",
+        reason: "a stacked column is not padded, so its rows must be equally long",
     }
 }
 

@@ -4,13 +4,13 @@ use std::cell::OnceCell;
 
 use super::{Documents, Grid, Lines, Nulls, Origin, Plan, Ranges, Reader, Span};
 use crate::recipe::{Boundaries, Content, Group, Masking, Output, Separator};
-use crate::{Column, DType, Number, Result};
+use crate::{Column, DType, Fault, Number, Result};
 
 /// A group's inputs, checked and placed on their grid.
 pub(crate) struct Placed<'a> {
     group: &'a Group,
-    inputs: Vec<Lines<'a>>,
-    grid: Grid,
+    pub inputs: Vec<Lines<'a>>,
+    pub grid: Grid,
     documents: Option<Documents<'a>>,
     /// Plain padding never needs this, and finding it can mean reading a stored mask.
     real: OnceCell<Ranges>,
@@ -28,12 +28,18 @@ impl<'a> Placed<'a> {
             inputs.push(lines);
         }
         let name = inputs[0].column;
-        let grid = Grid::new(&inputs[0], group.padding.as_ref(), reader.max_bytes)
+        let mut grid = Grid::new(&inputs[0], group.padding.as_ref(), reader.max_bytes)
             .map_err(|error| error.in_column(name))?;
-        for lines in &mut inputs {
+        if let Some(special) = &group.special_tokens {
+            grid.spare(special, &inputs[0]);
+        }
+        for (lines, input) in inputs.iter_mut().zip(&group.inputs) {
             let stride = lines.stride();
-            (grid.place(&mut lines.spans, stride))
-                .map_err(|error| error.in_column(lines.column))?;
+            match input.cut_whole {
+                true => grid.place_whole(&mut lines.spans, stride),
+                false => grid.place(&mut lines.spans, stride),
+            }
+            .map_err(|error| error.in_column(lines.column))?;
         }
         let mut placed = Self {
             group,
@@ -62,10 +68,13 @@ impl<'a> Placed<'a> {
             Boundaries::Column(column) => {
                 // A null length counts as 0 at most, so the lengths must still add up.
                 reader.nulls = Nulls::Pad;
-                let lengths = reader.column(columns[column], &[], Separator::Repeat)?;
+                let lengths = reader.column(columns, column, &[], Separator::Repeat)?;
                 Documents::listed(lead, &lengths)?
             }
         };
+        if let Some(mask) = self.group.stored_mask {
+            self.check_mask(&self.inputs[mask])?;
+        }
         let documents = Documents::place(spans, &self.grid, self.real())?;
         if let Some(positions) = packed.stored_positions.map(|input| &self.inputs[input]) {
             (documents.check_positions(&positions.spans))
@@ -74,19 +83,42 @@ impl<'a> Placed<'a> {
         Ok(Some(documents))
     }
 
+    /// Refuses a stored mask that numbers documents.
+    fn check_mask(&self, mask: &Lines) -> Result<()> {
+        let ones = Ranges::matching(&mask.spans, 1, true);
+        for span in &mask.spans {
+            if let Some(at) = ones.first_missing(span.range())
+                && span.origin.get(at - span.at).integer() != Some(0)
+            {
+                return Err(Fault::NumberedMask.at(span.row).in_column(mask.column));
+            }
+        }
+        self.real
+            .get_or_init(|| covered(&ones.keep(&self.tokens(0))));
+        Ok(())
+    }
+
     /// The plan for `output`, or `None` if it is no tensor.
     pub fn plan(&self, output: &Output) -> Option<Plan<'a>> {
         let (mut input, mut features, mut shape) = (0, &[][..], self.grid.shape.clone());
         let spans = match (&output.content, &self.documents) {
-            (&Content::Values(index) | &Content::Labels(index), _) => {
-                (input, features) = (index, self.inputs[index].features);
+            (&Content::Values(index), _) => {
+                (input, features) = (index, &self.inputs[index].features);
                 self.inputs[index].spans.clone()
             }
             (&Content::StoredMask(index), _) => {
-                (input, features) = (index, self.inputs[index].features);
+                (input, features) = (index, &self.inputs[index].features);
                 self.without_gaps(&self.inputs[index])
             }
             (&Content::Mask(index), _) => self.tokens(index),
+            (&Content::ValueMask(index), _) => {
+                features = &self.inputs[index].features;
+                ones(&self.inputs[index]).collect()
+            }
+            (Content::Kept, _) => {
+                shape = vec![self.grid.places.len(), 5];
+                self.kept()
+            }
             (
                 Content::NextTokens {
                     input: index,
@@ -117,23 +149,29 @@ impl<'a> Placed<'a> {
             dtype: output.dtype,
             pad: output.pad,
             column: self.inputs[input].column,
+            rounded: false.into(),
         })
+    }
+
+    fn kept(&self) -> Vec<Span<'a>> {
+        let mut spans = Vec::new();
+        for (index, line) in self.inputs[0].lines.iter().enumerate() {
+            let [first, second] = self.grid.kept(index);
+            for number in [line.len, first.start, first.end, second.start, second.end] {
+                spans.push(Span {
+                    origin: Origin::integer(number),
+                    at: spans.len(),
+                    len: 1,
+                    line: index,
+                    row: line.row,
+                });
+            }
+        }
+        spans
     }
 
     pub fn longest_document(&self) -> usize {
         self.documents.as_ref().map_or(0, Documents::longest)
-    }
-
-    /// Whether a line that was truncated has only padding in `labels`.
-    pub fn cuts_all_targets(&self, labels: &Plan) -> bool {
-        let places = &self.grid.places;
-        let mut truncated = places.iter().filter(|place| place.truncated).peekable();
-        let (Some(_), Some(pad)) = (truncated.peek(), labels.pad.integer()) else {
-            return false;
-        };
-        let targets = Ranges::matching(&labels.spans, pad, false);
-        let stride = super::product(&labels.shape[self.grid.shape.len()..]);
-        truncated.any(|place| !targets.overlaps(place.at * stride..(place.at + place.len) * stride))
     }
 
     /// The tokens that `masking` may choose. Words do not reach across these spans.
@@ -159,9 +197,7 @@ impl<'a> Placed<'a> {
     /// Spans of ones where `input` has tokens. A token that lacks any of its features is none.
     fn tokens(&self, input: usize) -> Vec<Span<'a>> {
         let lines = &self.inputs[input];
-        let ones = lines.spans.iter();
-        let ones = ones.map(|span| span.with(Origin::Constant(Number::ONE)));
-        let stride = lines.stride();
+        let (ones, stride) = (ones(lines), lines.stride());
         if stride == 1 {
             return ones.collect();
         }
@@ -234,6 +270,10 @@ impl<'a> Placed<'a> {
         }
         spans
     }
+}
+
+fn ones<'a>(lines: &Lines<'a>) -> impl Iterator<Item = Span<'a>> {
+    (lines.spans.iter()).map(|span| span.with(Origin::Constant(Number::ONE)))
 }
 
 fn covered(spans: &[Span]) -> Ranges {

@@ -22,7 +22,9 @@ pub(crate) struct Lines<'a> {
     pub pieces: Vec<Span<'a>>,
     /// The batch axis, and one more for each level of lists around the lines.
     pub outer: Vec<usize>,
-    pub features: &'a [usize],
+    /// Where lists lie around the lines, how many members each row has.
+    pub members: Vec<usize>,
+    pub features: Vec<usize>,
     /// The length of every line if the type fixes it.
     pub fixed_len: Option<usize>,
     /// Whether lines are single values, with no axis of their own.
@@ -34,7 +36,28 @@ pub(crate) struct Lines<'a> {
 impl Lines<'_> {
     /// Values to a token.
     pub fn stride(&self) -> usize {
-        product(self.features)
+        product(&self.features)
+    }
+
+    pub fn lens(&self) -> impl Iterator<Item = usize> {
+        self.lines.iter().map(|line| line.len)
+    }
+
+    /// Whether each row is as long as that row of `text`, a column of plain lists.
+    pub fn has_first_axis_of(&self, text: &Self) -> bool {
+        match (self.outer.len(), text.outer.len()) {
+            (1, 1) => self.lens().eq(text.lens()),
+            (_, 1) => self.members.iter().copied().eq(text.lens()),
+            _ => false,
+        }
+    }
+
+    /// The value at `index` of a line, before placing. `None` if it is null or no integer.
+    pub fn integer(&self, line: usize, index: usize) -> Option<i64> {
+        let is_before = |span: &Span| (span.line, span.range().end) <= (line, index);
+        let span = self.spans.get(self.spans.partition_point(is_before))?;
+        let skipped = index.checked_sub(span.at).filter(|_| span.line == line)?;
+        span.origin.get(skipped).integer()
     }
 
     /// Checks that the lines can share the grid of `lead`.

@@ -5,13 +5,16 @@
 //! positions and labels are further steps on those spans.
 
 mod documents;
+mod features;
 mod grid;
 mod group;
 mod lines;
 mod ranges;
 mod read;
+mod special;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
 pub(crate) use documents::Documents;
 pub(crate) use grid::Grid;
@@ -32,6 +35,8 @@ pub(crate) struct Plan<'a> {
     pub pad: Number,
     /// The column to blame for a value that does not fit.
     pub column: &'a str,
+    /// Set by the fill if it changed a whole number.
+    pub rounded: AtomicBool,
 }
 
 impl Plan<'_> {

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::lines::{Line, Lines};
-use super::{Origin, Span, product};
-use crate::recipe::{Input, Segment, Separator};
+use super::{Origin, Span, features, product};
+use crate::recipe::{Axis, Input, Segment, Separator};
 use crate::view::{Location, Packs, Selection};
 use crate::{Column, Error, Fault, Number, Result};
 
@@ -31,10 +31,13 @@ pub(crate) struct Reader<'s> {
 }
 
 impl Reader<'_> {
-    pub fn input<'a>(&self, input: &'a Input, columns: &[&'a Column]) -> Result<Lines<'a>> {
+    pub fn input<'a>(mut self, input: &Input, columns: &[&'a Column]) -> Result<Lines<'a>> {
+        if input.pad_nulls {
+            self.nulls = Nulls::Pad;
+        }
         let segment = |segment: &Segment| {
-            let column = columns[segment.column];
-            let mut lines = self.column(column, &input.features, input.separator)?;
+            let mut lines =
+                self.column(columns, segment.column, &input.features, input.separator)?;
             if let Some(constant) = segment.constant {
                 lines.replace_values(constant);
             }
@@ -46,19 +49,25 @@ impl Reader<'_> {
 
     pub fn column<'a>(
         &self,
-        column: &'a Column,
-        features: &'a [usize],
+        columns: &[&'a Column],
+        index: usize,
+        axes: &[Axis],
         separator: Separator,
     ) -> Result<Lines<'a>> {
+        let column = columns[index];
+        let sizes = features::sizes(column, axes, self.selection, self.max_bytes)
+            .map_err(|error| error.in_column(column.name()))?;
         let mut walk = Walk {
             reader: *self,
+            columns,
             column,
+            axes,
+            sizes: &sizes,
             out: Lines {
                 column: column.name(),
-                features,
                 ..Lines::default()
             },
-            stride: product(features),
+            stride: product(&sizes),
         };
         match self.selection {
             Selection::Rows(rows) if column.depth() == 0 => walk.scalars(rows),
@@ -70,7 +79,9 @@ impl Reader<'_> {
             } => walk.packs(pieces, members, packs, separator),
         }
         .map_err(|error| error.in_column(column.name()))?;
-        Ok(walk.out)
+        let mut lines = walk.out;
+        lines.features = sizes;
+        Ok(lines)
     }
 }
 
@@ -88,7 +99,11 @@ fn combine<'a>(
 /// One pass over one column.
 struct Walk<'s, 'a> {
     reader: Reader<'s>,
+    columns: &'s [&'a Column],
     column: &'a Column,
+    /// The features, and the sizes that they have in this batch.
+    axes: &'s [Axis],
+    sizes: &'s [usize],
     out: Lines<'a>,
     stride: usize,
 }
@@ -107,7 +122,7 @@ impl<'a> Walk<'_, 'a> {
     fn lists(&mut self, rows: &[Location]) -> Result<()> {
         self.prefetch(rows);
         self.out.outer.push(rows.len());
-        let depth = self.column.depth() - 1 - self.out.features.len();
+        let depth = self.column.depth() - 1 - self.sizes.len();
         self.out.fixed_len = self.column.fixed_size(depth);
         if depth == 0 {
             return self.lines(0, rows.iter().copied().enumerate());
@@ -145,6 +160,12 @@ impl<'a> Walk<'_, 'a> {
             *longest = extent.len().max(*longest);
             count = count.saturating_add(extent.len());
             extents.push((slot, place, extent));
+        }
+        if depth == 0 {
+            self.out.members = vec![0; lists.len()];
+            for (slot, _, extent) in &extents {
+                self.out.members[**slot] = extent.len();
+            }
         }
         let (axis, max_bytes) = (axis.unwrap_or(0), self.reader.max_bytes);
         self.out.outer.push(axis);
@@ -217,16 +238,23 @@ impl<'a> Walk<'_, 'a> {
 
     /// Adds the separator that follows token `last`, at token `at` of the line.
     fn separator(&mut self, place: &Location, last: usize, at: usize, separator: Separator) {
-        let leaf = self.column.leaf(place.chunk);
-        let before = (self.out.features.is_empty()
-            && (!leaf.has_nulls() || !leaf.valid(last..last + 1).is_empty()))
-        .then(|| leaf.values.get(last));
+        let before = (self.sizes.is_empty())
+            .then(|| self.column.leaf(place.chunk).get(last))
+            .flatten();
         let value = match (separator, before.and_then(Number::integer)) {
             (Separator::Repeat, _) => before.unwrap_or(Number::ZERO),
             (Separator::Value(value), _) => Number::Signed(value),
             (Separator::Increment, before) => Number::Signed(before.unwrap_or(0).saturating_add(1)),
-            (Separator::Target { value, ignored }, before) => {
-                let follows_target = before.is_some_and(|label| label != ignored);
+            (
+                Separator::Target {
+                    value,
+                    ignored,
+                    ids,
+                },
+                before,
+            ) => {
+                let is_id = |label| ids.is_none_or(|ids| self.last_id(ids, place) == Some(label));
+                let follows_target = before.is_some_and(|label| label != ignored && is_id(label));
                 Number::Signed(if follows_target { value } else { ignored })
             }
         };
@@ -235,17 +263,24 @@ impl<'a> Walk<'_, 'a> {
         self.out.spans.push(span);
     }
 
+    fn last_id(&self, ids: usize, place: &Location) -> Option<i64> {
+        let ids = self.columns[ids];
+        let extent = ids.level(0)[place.chunk].extent(place.index).ok()??;
+        let last = extent.last().filter(|_| ids.depth() == 1)?;
+        ids.leaf(place.chunk).get(last)?.integer()
+    }
+
     /// Adds the tokens `range` at token `at` of the line.
     #[inline(always)]
     fn tokens(&mut self, place: &Location, range: Range<usize>, at: usize) -> Result<()> {
-        if self.out.features.is_empty() {
+        if self.sizes.is_empty() {
             return self.values(place, range, at);
         }
         let end = at.saturating_add(range.len()).saturating_mul(self.stride);
         if end > isize::MAX as usize {
             return Err(Fault::TooLarge(self.reader.max_bytes).at(place.row));
         }
-        self.features(self.out.features, place, range, at * self.stride)
+        self.features(self.sizes, place, range, at * self.stride)
     }
 
     /// Adds the lists `range`, each of shape `sizes`, at value `at` of the line.
@@ -267,16 +302,19 @@ impl<'a> Walk<'_, 'a> {
             let last = self.extent(depth, &list(range.end - 1))?.unwrap_or(0..0);
             return self.features(inner, place, first.start..last.end, at);
         }
+        let may_be_short = self.axes[self.axes.len() - sizes.len()] == Axis::Longest;
+        let stride = product(sizes);
         for (count, index) in range.enumerate() {
             match self.extent(depth, &list(index))? {
-                Some(extent) if extent.len() == size => {
-                    self.features(inner, place, extent, at + count * product(sizes))?;
+                Some(extent) if extent.len() == size || (may_be_short && extent.len() < size) => {
+                    self.out.has_gaps |= extent.len() < size;
+                    self.features(inner, place, extent, at + count * stride)?;
                 }
                 Some(extent) => {
                     let fault = Fault::Ragged {
                         len: extent.len(),
                         expected: size,
-                        advice: "every token needs that many values",
+                        reason: "all of its inner lists must be equally long",
                     };
                     return Err(fault.at(place.row));
                 }

@@ -68,7 +68,10 @@ impl Raw {
             let wide = u.arbitrary()?;
             let values = (0..count).map(|_| match wide && rare(u)? {
                 true => u.arbitrary(),
-                false => u.arbitrary::<i8>().map(i64::from),
+                // -1 is the id of stored padding.
+                false => u
+                    .arbitrary::<i8>()
+                    .map(|it| if it < -64 { -1 } else { it.into() }),
             });
             let values = values.collect::<Result<_>>()?;
             let items = Items::Values { values, wide };

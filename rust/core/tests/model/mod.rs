@@ -7,7 +7,8 @@ use std::num::NonZeroUsize;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
 use padwise_core::recipe::{
-    Boundaries, Content, Documents, Group, Input, Output, Padding, Segment, Separator, Side,
+    Axis, Boundaries, Content, Documents, Group, Input, Output, Padding, Segment, Separator, Side,
+    SpecialTokens,
 };
 use padwise_core::{Column, DType, Fault, Number, Packs, Recipe, Value, View};
 
@@ -27,22 +28,28 @@ pub fn check(bytes: &[u8]) -> bool {
 pub struct Case {
     chunks: Vec<Raw>,
     depth: usize,
-    features: Vec<usize>,
+    features: Vec<Axis>,
     indices: Vec<usize>,
     padding: Padding,
     /// The length of concatenated packs, and whether a separator follows each row.
     packs: Option<(NonZeroUsize, bool)>,
+    special_tokens: Option<SpecialTokens>,
     pad_nulls: bool,
+    /// Whether the input says so, and not the recipe.
+    input_pads_nulls: bool,
     narrow: bool,
 }
 
 impl Case {
     fn arbitrary(u: &mut Unstructured) -> Result<Self> {
         let (depth, kinds) = (u.int_in_range(1..=3)?, Kind::levels(u)?);
-        let features = match kinds[depth - 1] {
-            Kind::Fixed(size) if depth > 1 && u.arbitrary()? => vec![size],
-            _ => Vec::new(),
-        };
+        let mut features = Vec::new();
+        for kind in &kinds[u.int_in_range(1..=depth)?..depth] {
+            features.push(match *kind {
+                Kind::Fixed(size) => Axis::Fixed(size),
+                _ => *u.choose(&[Axis::Longest, Axis::Longest, Axis::Equal])?,
+            });
+        }
         let plain = depth - features.len() == 1;
         let side = |left| if left { Side::Left } else { Side::Right };
         let joined = plain && u.ratio(1, 4)?;
@@ -54,11 +61,20 @@ impl Case {
             side: side(!joined && !packed && u.arbitrary()?),
             multiple: Option::<u8>::arbitrary(u)?.map(|it| usize::from(it % 5 + 1)),
             joined,
+            flat: joined && u.ratio(1, 3)?,
             packed,
         };
         let length = NonZeroUsize::MIN.saturating_add(u.int_in_range(0..=9)?);
-        let packs = (plain && u.ratio(1, 3)?).then_some((length, u.arbitrary()?));
-        let (pad_nulls, narrow) = u.arbitrary()?;
+        // Packs measure their features by whole documents, which the reference no longer has.
+        let is_measured = features.iter().any(|it| !matches!(it, Axis::Fixed(_)));
+        let packs = (plain && !is_measured && u.ratio(1, 3)?).then_some((length, u.arbitrary()?));
+        let (pad_nulls, input_pads_nulls, narrow) = u.arbitrary()?;
+        let special_tokens = SpecialTokens {
+            ids: (0..128).collect(),
+            count: u.int_in_range(1..=3)?,
+            pad_id: u.ratio(1, 2)?.then_some(-1),
+        };
+        let special_tokens = (features.is_empty() && u.arbitrary()?).then_some(special_tokens);
         let indices = (0..u.int_in_range(0..=5)?).map(|_| u.int_in_range(0..=30));
         let indices = indices.collect::<Result<_>>()?;
         let chunks = (0..u.int_in_range(1..=3)?).map(|_| Raw::arbitrary(u, &kinds[..depth], 0));
@@ -69,13 +85,15 @@ impl Case {
             indices,
             padding,
             packs,
+            special_tokens,
             pad_nulls,
+            input_pads_nulls,
             narrow,
         })
     }
 
     fn has_documents(&self) -> bool {
-        self.padding.joined || self.padding.packed
+        (self.padding.joined && !self.padding.flat) || self.padding.packed
     }
 
     fn check(&self) -> bool {
@@ -138,7 +156,7 @@ impl Case {
         grids.collect()
     }
 
-    /// Values, mask, positions and, if tokens are single values, labels.
+    /// Values and both masks, then positions and labels where there can be any.
     fn recipe(&self) -> Recipe {
         let output = |content, pad| Output {
             dtype: if self.narrow {
@@ -152,9 +170,12 @@ impl Case {
         let mut outputs = vec![
             output(Content::Values(0), PAD),
             output(Content::Mask(0), 0),
-            output(Content::Positions(0), 0),
+            output(Content::ValueMask(0), 0),
         ];
-        if self.features.is_empty() {
+        if !self.padding.flat {
+            outputs.push(output(Content::Positions(0), 0));
+        }
+        if !self.padding.flat && self.features.is_empty() {
             let (input, gates) = (0, Vec::new());
             outputs.push(output(Content::NextTokens { input, gates }, IGNORED));
         }
@@ -167,6 +188,8 @@ impl Case {
                 blocks: vec![vec![segment]],
                 features: self.features.clone(),
                 separator: Separator::Value(SEPARATOR),
+                pad_nulls: self.pad_nulls && self.input_pads_nulls,
+                cut_whole: false,
             }],
             padding: Some(self.padding),
             stored_mask: None,
@@ -175,11 +198,13 @@ impl Case {
                 stored_positions: None,
             }),
             masking: None,
+            special_tokens: self.special_tokens.clone(),
             outputs,
+            checks: Vec::new(),
         };
         Recipe {
             groups: vec![group],
-            pad_nulls: self.pad_nulls,
+            pad_nulls: self.pad_nulls && !self.input_pads_nulls,
             max_bytes: 1 << 30,
         }
     }

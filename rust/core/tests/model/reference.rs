@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use padwise_core::recipe::Side;
+use padwise_core::recipe::{Axis, Side};
 use padwise_core::{Overflow, best_fit};
 
 use super::Case;
@@ -51,12 +51,13 @@ pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
             lists.extend(list);
         }
     }
-    let mut lines = all(&lists, |list| line(case, list))?;
+    let sizes = feature_sizes(case, &lists)?;
+    let mut lines = all(&lists, |list| line(case, &sizes, list))?;
     if case.has_documents() && !lines.iter().flatten().all(|token| token.real) {
         return None;
     }
     if rules.joined {
-        (shape, lines) = (vec![1], vec![lines.concat()]);
+        (shape, lines) = (vec![1; usize::from(!rules.flat)], vec![lines.concat()]);
     }
     let longest = lines.iter().map(Vec::len).max().unwrap_or(0);
     let width = rules.max_length.filter(|_| rules.to_max_length);
@@ -67,10 +68,11 @@ pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
     }
     shape.push(width);
 
+    let mut value_mask = Vec::new();
     let [mut values, mut mask, mut positions, mut labels] = [const { Vec::new() }; 4];
     for line in lines {
         let padding = (0..width - line.len()).map(|index| Token {
-            values: vec![None; case.features.iter().product()],
+            values: vec![None; sizes.iter().product()],
             real: false,
             first: case.has_documents() && index == 0,
         });
@@ -84,6 +86,7 @@ pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
             let counts = token.real || case.has_documents();
             let is_target = token.real && follows_real && !token.first;
             values.extend(token.values.iter().map(|value| value.unwrap_or(PAD)));
+            value_mask.extend(token.values.iter().map(|it| i64::from(it.is_some())));
             mask.push(token.real.into());
             positions.push(if counts { position } else { 0 });
             let label = token.values.first().copied().flatten();
@@ -99,11 +102,12 @@ pub fn collate(case: &Case, rows: &[Tree]) -> Option<Vec<Grid>> {
         values,
     };
     let mut grids = vec![
-        grid(values, &case.features),
+        grid(values, &sizes),
         grid(mask, &[]),
-        grid(positions, &[]),
+        grid(value_mask, &sizes),
     ];
-    grids.extend(case.features.is_empty().then(|| grid(labels, &[])));
+    grids.extend((!rules.flat).then(|| grid(positions, &[])));
+    grids.extend((!rules.flat && sizes.is_empty()).then(|| grid(labels, &[])));
     Some(grids)
 }
 
@@ -138,13 +142,43 @@ fn members(case: &Case, list: &Tree) -> Option<Vec<Tree>> {
     }
 }
 
-fn line(case: &Case, list: &Tree) -> Option<Vec<Token>> {
-    let mut tokens = all(&members(case, list)?, |tree| token(case, tree))?;
+fn feature_sizes(case: &Case, lines: &[Tree]) -> Option<Vec<usize>> {
+    let mut trees = all(lines, |line| members(case, line))?.concat();
+    let mut sizes = Vec::new();
+    for axis in &case.features {
+        let lists = trees.iter().filter_map(|tree| match tree {
+            Tree::List(members) => Some(members.clone()),
+            _ => None,
+        });
+        let lists: Vec<_> = lists.collect();
+        sizes.push(match axis {
+            Axis::Fixed(size) => *size,
+            Axis::Longest => lists.iter().map(Vec::len).max().unwrap_or(0),
+            Axis::Equal => lists.first().map_or(0, Vec::len),
+        });
+        trees = lists.concat();
+    }
+    Some(sizes)
+}
+
+fn line(case: &Case, sizes: &[usize], list: &Tree) -> Option<Vec<Token>> {
+    let mut tokens = all(&members(case, list)?, |tree| {
+        let values = values(case, &case.features, sizes, tree)?;
+        Some(Token {
+            real: !values.is_empty() && values.iter().all(Option::is_some),
+            values,
+            first: false,
+        })
+    })?;
     let extra = (tokens.len()).saturating_sub(case.padding.max_length.unwrap_or(usize::MAX));
     match case.padding.truncation {
         None if extra > 0 => return None,
-        Some(Side::Left) => drop(tokens.drain(..extra)),
-        _ => tokens.truncate(tokens.len() - extra),
+        Some(Side::Left) => {
+            tokens.reverse();
+            cut_end(case, &mut tokens, extra);
+            tokens.reverse();
+        }
+        _ => cut_end(case, &mut tokens, extra),
     }
     if let Some(token) = tokens.first_mut() {
         token.first = case.has_documents();
@@ -152,19 +186,36 @@ fn line(case: &Case, list: &Tree) -> Option<Vec<Token>> {
     Some(tokens)
 }
 
-fn token(case: &Case, tree: &Tree) -> Option<Token> {
-    let value = |tree: &Tree| match tree {
-        Tree::Value(value) => Some(Some(*value)),
-        _ => case.pad_nulls.then_some(None),
-    };
-    let values = match tree {
+fn cut_end(case: &Case, tokens: &mut Vec<Token>, extra: usize) {
+    let (room, mut spared) = (tokens.len() - extra, Vec::new());
+    if let Some(special) = &case.special_tokens {
+        let is_padding =
+            |token: &Token| special.pad_id.is_some() && token.values[0] == special.pad_id;
+        while tokens.len() > room && tokens.last().is_some_and(is_padding) {
+            tokens.pop();
+        }
+        let is_special =
+            |token: &&Token| token.values[0].is_some_and(|id| special.ids.contains(&id));
+        let last = tokens.iter().rev().take(special.count.min(room));
+        spared = last.take_while(is_special).cloned().collect();
+    }
+    tokens.truncate(room - spared.len());
+    tokens.extend(spared.into_iter().rev());
+}
+
+/// The values of one token, or of a part of it, padded to `sizes`.
+fn values(case: &Case, axes: &[Axis], sizes: &[usize], tree: &Tree) -> Option<Vec<Option<i64>>> {
+    let mut values = match tree {
         Tree::Corrupt => return None,
-        Tree::List(features) => all(features, value)?,
-        single => vec![value(single)?; case.features.iter().product()],
+        Tree::Null => case.pad_nulls.then(Vec::new)?,
+        Tree::Value(value) => vec![Some(*value); sizes.iter().product()],
+        Tree::List(members) if axes[0] != Axis::Longest && members.len() != sizes[0] => {
+            return None;
+        }
+        Tree::List(members) => {
+            all(members, |it| values(case, &axes[1..], &sizes[1..], it))?.concat()
+        }
     };
-    Some(Token {
-        real: !values.is_empty() && values.iter().all(Option::is_some),
-        values,
-        first: false,
-    })
+    values.resize(sizes.iter().product(), None);
+    Some(values)
 }

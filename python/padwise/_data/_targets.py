@@ -1,0 +1,54 @@
+"""Counts the tokens that stored labels and masks make targets."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from padwise._schema import _columns, _types
+from padwise._schema._roles import Column, Columns
+from padwise._util import Integers
+from padwise._util._arguments import INT64_MAX
+
+
+def deciding(columns: Columns, main: Column) -> list[Column]:
+    """The plain lists that say which of the tokens of `main` are targets."""
+
+    def decides(column: Column) -> bool:
+        is_own = column.key == (_columns.LABELS,) or column.ids == main.key
+        is_labels = is_own and (column.role == "labels" or _is_float_labels(column))
+        is_gate = is_own and column.companion in _columns.TARGET_GATES
+        return is_labels or is_gate or column.key in map(main.companion_key, _columns.TARGET_GATES)
+
+    plain = (it for it in columns.values() if len(it.key) == it.leaf.depth == 1)
+    return (
+        [it for it in plain if it.leaf.is_numeric and decides(it)] if main.leaf.depth == 1 else []
+    )
+
+
+def _is_float_labels(column: Column) -> bool:
+    return column.is_labels and column.leaf.kind == "float"
+
+
+def lengths_of(batch: pa.RecordBatch, column: Column) -> Integers:
+    return _types.list_lengths(batch[column.name])
+
+
+def count(
+    batch: pa.RecordBatch, columns: list[Column], start: int = 0, stop: int = INT64_MAX
+) -> Integers:
+    """For each row, its targets from `start` up to `stop`. `columns` must have equal lengths."""
+    lengths = lengths_of(batch, columns[0])
+    is_target = np.logical_and.reduce([_is_target(batch[it.name], it) for it in columns])
+    before = np.concatenate([[0], np.cumsum(is_target)])
+    firsts = np.cumsum(lengths) - lengths
+    ends, starts = (firsts + np.minimum(lengths, bound) for bound in (stop, start))
+    return np.asarray(before[ends] - before[starts], np.int64)
+
+
+def _is_target(lists: pa.Array, column: Column) -> NDArray[np.bool_]:
+    lists = _types.storage_array(lists)
+    if not _types.is_list(lists.type):
+        return np.zeros(0, bool)
+    values = lists.flatten().cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    # A null is NaN here, and no target.
+    return np.asarray(values >= 0 if column.is_labels else values > 0)
