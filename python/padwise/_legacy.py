@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from padwise import _files
-from padwise._collate import _masking, _options, _recipe
+from padwise._collate import _cost, _masking, _options
 from padwise._data import _datasets, _packs, _source, _view
 from padwise._data._dataset import Dataset, view_of
 from padwise._files.storage._retry import ReadFailed
@@ -32,7 +32,8 @@ class _Attributes:
 #: By the module that they were in, what has moved under the same name.
 _MOVED: dict[str, list[Any]] = {
     "_batching": [_batching.Batching],
-    "_collator": [_recipe.Cost],
+    "_collator": [_cost.Cost],
+    "_collate._recipe": [_cost.Cost],
     "_datasets": [_datasets._batches],
     "_files._retry": [ReadFailed],
     "_masking": [_masking.Seeds, _masking.Vocabulary],
@@ -85,4 +86,5 @@ UPGRADES[Stream] = _upgrade_stream
 UPGRADES[Dataset] = lambda attributes: attributes.pop("_row_maker")
 UPGRADES[BatchSampler] = lambda attributes: attributes.pop("_planned")
 UPGRADES[Loader] = lambda attributes: attributes.pop("_schedule")
+Loader._cost = None  # type: ignore[attr-defined]  # That schedule holds it as a bound method.
 _restore_names()

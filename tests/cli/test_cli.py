@@ -128,6 +128,13 @@ def test_inspect_shows_roles_and_targets(run):
     pq.write_table(pa.table({"input_ids": ids, "labels": [[5], [6, 7, 8]]}), "translated.parquet")
     assert json.loads(run("inspect translated.parquet --json").out)["target_share"] == 0.5
     assert json.loads(run("inspect rows.parquet --json").out)["target_share"] is None
+    pq.write_table(pa.table({"input_ids": ids, "labels": [[0, 1]] * 2}), "classes.parquet")
+    assert json.loads(run("inspect classes.parquet --json").out)["target_share"] is None
+    pq.write_table(pa.table({"input_features": [[[0.5]]] * 2, "labels": ids}), "speech.parquet")
+    assert (
+        json.loads(run("inspect speech.parquet --json").out)["roles"]["input_features"]
+        == "features"
+    )
 
 
 def test_names_print_as_plain_text(run):

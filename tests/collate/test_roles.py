@@ -268,3 +268,35 @@ def test_a_mask_that_numbers_documents_is_refused(options):
     data = Dataset({"input_ids": [[1, 2, 3, 4, 5]], "attention_mask": [[1, 1, 1, 2, 2]]})
     with pytest.raises(DataError, match=r"'attention_mask', row 0: .*seq_lengths"):
         pad_batch(data if options else data.pack(8), **options)
+
+
+def test_fixed_shape_tensors_have_their_axes_in_every_role():
+    values = np.arange(36.0).reshape(3, 3, 4)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(values)[1:]
+    cut = {"max_length": 2, "truncation": True}
+
+    def collated(name, **options):
+        return pad_batch(pa.table({"input_ids": [IDS[0]] * 2, name: tensors}), **options)[name]
+
+    assert np.array_equal(collated("bbox", **cut), values[1:, :2])
+    for role in ("per_token", "labels"):
+        assert np.array_equal(collated("x", roles={"x": role}, **cut), values[1:, :2])
+    with pytest.warns(UserWarning, match="'x' has no known role"):
+        assert np.array_equal(collated("x", **cut), values[1:])
+
+
+@pytest.mark.parametrize("names", [("input_ids_a", "labels_a"), ("a_input_ids", "a_labels")])
+def test_an_objective_takes_the_labels_of_its_ids(names):
+    labels = [[-100, -100, 3], [-100, 5]]
+    batch = pad_batch(dict(zip(names, (IDS, labels), strict=True)), objective="causal")
+    assert batch["labels"].tolist() == [[-100, -100, 3], [-100, 5, -100]]
+
+
+def test_a_suffixed_mask_may_not_number_documents_either():
+    with pytest.raises(DataError, match="seq_lengths"):
+        pad_batch({"input_ids_a": [[1, 2]], "attention_mask_a": [[1, 2]]}, padding_free=True)
+
+
+def test_integer_features_beside_labels_still_have_a_budget():
+    data = Dataset({"pixel_values": np.ones((6, 2, 3), int), "labels": [[4]] * 6})
+    assert [len(batch["labels"]) for batch in Loader(data, max_tokens=18)] == [3, 3]

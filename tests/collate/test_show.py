@@ -87,9 +87,17 @@ def test_text_stays_text(gpt2):
 
 
 def test_bad_arguments(gpt2):
-    with pytest.raises(DataError, match="no token ids"):
+    with pytest.raises(DataError, match="no padded token ids"):
         show(padwise.pad_batch({"x": [1.0]}), gpt2)
     with pytest.raises(TypeError, match="what a collator returned"):
         show([{"input_ids": [1]}], gpt2)
     with pytest.raises(ValueError, match="rows must be at least 1"):
         show({}, gpt2, rows=0)
+
+
+def test_other_collators_batches_and_ids_that_the_tokenizer_lacks(bert):
+    ids = [[0, 101, 102], [101, 10**11, 102]]
+    for mask in ({}, {"attention_mask": [[0.0, 1.0, 1.0], [1.0, 1.0, 1.0]]}):
+        lines = runs(show({"input_ids": ids, **mask}, bert))
+        assert lines[1:3] == ["padding 1", "text 2 '[CLS] [SEP]'"]
+        assert lines[4] == f"text 3 {ids[1]}"

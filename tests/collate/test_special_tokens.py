@@ -63,3 +63,13 @@ def test_a_cut_row_stays_one_document(bert, layout):
     batch = Collator(bert, **KEEP, **{layout: True})({"input_ids": [[101, 1, 2, 3, 4, 5, 102]] * 2})
     assert batch["input_ids"].flatten().tolist() == [101, 1, 2, 3, 102] * 2
     assert batch["cu_seq_lens_q"].tolist() == [0, 5, 10]
+
+
+def test_labels_that_are_padded_already(bert):
+    data = {"input_ids": [[101, 102]], "labels": [[101, 1, 2, 3, 4, 5, 102, -100, -100]]}
+    assert Collator(bert, **KEEP)(data)["labels"].tolist() == [[101, 1, 2, 3, 102]]
+
+
+def test_a_pack_gains_no_document(bert):
+    data = {"input_ids": [[101, 1, 2, 3, 102, 101, 102]], "seq_lengths": [[5, 2]]}
+    assert Collator(bert, **KEEP)(data)["cu_seq_lens_q"].tolist() == [0, 5]

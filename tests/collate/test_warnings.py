@@ -286,3 +286,24 @@ def test_an_error_advises_nothing_that_damages_another_column(data, options, adv
         pad_batch(data, **options)
     assert advised in str(raised.value)
     assert not_advised not in str(raised.value)
+
+
+def test_word_ids_that_lose_their_role_in_one_batch():
+    data = {"input_ids": IDS, "word_ids": [[None, 0, None], None]}
+    with one_warning("'word_ids'", "pad_value"):
+        pad_batch(data, nulls="pad")
+    batch = pad_batch(data, nulls="pad", pad_value={"word_ids": -1})
+    assert batch["word_ids"].tolist() == [[-1, 0, -1], [-1, -1, -1]]
+
+
+@pytest.mark.parametrize("options", [{"pad_to_multiple_of": 8}, CUT], ids=str)
+def test_labels_of_pixels_that_no_longer_lie_on_their_image(options):
+    with one_warning("'labels'", "features"):
+        pad_batch(
+            {"pixel_values": np.ones((2, 3, 6, 6)), "labels": np.ones((2, 6, 6), int)}, **options
+        )
+
+
+def test_multi_hot_labels_of_bools():
+    with one_warning("stack=['labels']"):
+        pad_batch({"input_ids": IDS, "labels": [[True, False]] * 2}, pad_to_multiple_of=4)

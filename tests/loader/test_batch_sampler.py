@@ -35,12 +35,14 @@ def test_a_budget_counts_rows_times_the_longest():
 @pytest.mark.parametrize(("batch_size", "max_tokens"), [(7, None), (None, 64), (3, 64), (500, 29)])
 def test_batches_are_the_greedy_cut_of_every_row(batch_size, max_tokens, shuffle):
     sampler = BatchSampler(LENGTHS, batch_size=batch_size, max_tokens=max_tokens, shuffle=shuffle)
-    for _ in range(3):
+    for epoch in range(3):
         expected_count, batches = len(sampler), list(sampler)
         order = flat(batches)
         assert sorted(order) == list(range(101))
         assert (order != sorted(order)) == shuffle
-        assert batches == greedy(order, LENGTHS, batch_size, max_tokens)
+        if epoch == 0 or not (shuffle and max_tokens):
+            assert batches == greedy(order, LENGTHS, batch_size, max_tokens)
+        assert all(greedy(it, LENGTHS, batch_size, max_tokens) == [it] for it in batches)
         assert len(batches) == expected_count
 
 
@@ -82,7 +84,6 @@ def test_each_pass_that_is_begun_is_the_next_epoch():
     unbroken = sampler()
     epochs = [list(unbroken) for _ in range(6)]
     assert len({tuple(flat(epoch)) for epoch in epochs}) == 6
-    assert len({len(epoch) for epoch in epochs}) > 1
     assert list(sampler(seed=1)) not in epochs
 
     used = sampler()

@@ -42,7 +42,7 @@ def test_it_yields_what_a_data_loader_does(options, prefetch):
 def test_each_pass_that_is_begun_is_the_next_epoch():
     loader = Loader(dataset(60), max_tokens=20, shuffle=True)
     epochs = [row_numbers(loader) for _ in range(5)]
-    assert len({len(epoch) for epoch in epochs}) > 1
+    assert len({str(epoch) for epoch in epochs}) == 5
     loader.set_epoch(0)
     for epoch in epochs:
         assert len(loader) == len(epoch)

@@ -128,7 +128,7 @@ def test_set_epoch_keeps_a_loaded_place_only_in_the_same_epoch():
     for epoch, batches in ((4, 4), (5, 5)):
         loader.load_state_dict(state)
         loader.set_epoch(epoch)
-        assert len(loader) == len(row_numbers(loader)) == batches
+        assert (len(loader), len(row_numbers(loader))) == (5, batches)
 
 
 @pytest.mark.parametrize("kind", [Dataset, Stream])
@@ -162,20 +162,23 @@ def test_a_dataset_resumes_without_building_earlier_batches():
 
 
 @pytest.mark.parametrize("sizes", [(2, 3, 1), (4, 1, 3), (1, 4, 4), (3, 2, 3)])
-@pytest.mark.parametrize("limit", [{"batch_size": 5}, {"max_tokens": 50, "group_by_length": True}])
-def test_a_dataset_resumes_on_another_world_size(sizes, limit):
+@pytest.mark.parametrize("limit", [{"batch_size": 5}, {"max_tokens": 50}])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_dataset_resumes_on_another_world_size(sizes, limit, grouped):
     data = dataset(103)
     for steps in (1, 2, 50):
         state, seen = None, []
         for ranks, count in zip(sizes, (steps, steps, None), strict=True):
-            options = {"shuffle": True, "world_size": ranks, **limit}
+            options = {"shuffle": True, "group_by_length": grouped, "world_size": ranks, **limit}
             loaders = [Loader(data, rank=rank, **options) for rank in range(ranks)]
             for loader in loaders if state else ():
                 loader.load_state_dict(state)
-            [left] = {len(loader) for loader in loaders}
-            for loader in loaders if left else ():
-                seen += flat(row_numbers(itertools.islice(loader, min(count or left, left))))
+            taken = [row_numbers(itertools.islice(loader, count)) for loader in loaders]
+            assert len({len(batches) for batches in taken}) == 1
+            seen += flat(flat(taken))
             state = loaders[0].state_dict()
+            if state["epoch"]:
+                break
         assert sorted(seen) == list(range(103))
 
 
@@ -264,8 +267,8 @@ def test_a_function_that_now_gives_fewer_rows_is_noticed():
 
 def test_a_newer_or_foreign_state_is_refused():
     loader = Loader(dataset(4), batch_size=2)
-    with pytest.raises(ValueError, match="version 2.*upgrade"):
-        loader.load_state_dict({"version": 2})
+    with pytest.raises(ValueError, match="version 3.*upgrade"):
+        loader.load_state_dict({"version": 3})
     with pytest.raises(ValueError, match="not a state"):
         loader.load_state_dict({"_num_yielded": 3})
 

@@ -59,8 +59,8 @@ def test_a_loader_follows_the_epoch_of_an_earlier_stream():
 class Alternate(Node):
     """A row of each input in turn, until one ends."""
 
-    def identity(self):
-        return {"data": [node.identity() for node in self.inputs], "stages": []}
+    def identity(self, version):
+        return {"data": [node.identity(version) for node in self.inputs], "stages": []}
 
     def windows(self, context, place):
         places = place or [None] * len(self.inputs)

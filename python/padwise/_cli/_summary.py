@@ -6,7 +6,7 @@ import numpy as np
 
 from padwise import _native
 from padwise._cli._survey import Survey
-from padwise._collate._recipe import Cost
+from padwise._collate._cost import Cost
 from padwise._loader._batching import Batching
 from padwise._schema._columns import SEQ_LENGTHS
 from padwise._util import Integers
@@ -100,7 +100,7 @@ def _padding(lengths: Integers, batch_size: int, length: int) -> dict[str, float
 
     def batched(group_by_length: bool) -> int:
         batching = Batching.checked(batch_size, None, True, 0, group_by_length, False)
-        batches = batching.epoch(Cost(lengths), 0)
+        batches = batching.epoch([Cost(lengths)], 0)
         widths = np.maximum.reduceat(lengths[batches.order], batches.offsets[:-1])
         return int(widths @ np.diff(batches.offsets))
 

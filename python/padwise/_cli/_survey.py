@@ -8,6 +8,7 @@ from padwise._data import _targets
 from padwise._data._source import Fragment, Source
 from padwise._data._view import View
 from padwise._schema import _roles
+from padwise._schema._columns import ATTENTION_MASK
 from padwise._schema._roles import Column
 from padwise._util import Integers
 
@@ -15,12 +16,16 @@ from padwise._util import Integers
 class Survey:
     def __init__(self, schema: pa.Schema, column: str | None) -> None:
         self._schema, self._columns = schema, _roles.classify(schema)
+        roles = {it.role: it.name for it in reversed(self._columns.values())}
+        # Speech has no tokens but those of its transcript.
+        column = column or (None if "tokens" in roles else roles.get("labels"))
         self.column = _roles.named_or_main(self._columns, column)
         self._deciding = _targets.deciding(self._columns, self.column)
         self._tentative = [it for it in self._columns.values() if it.needs_lengths_of_ids]
         self._misfits: set[str] = set()
         self._lengths = [np.empty(0, np.int64)]
         self._targets = self._tokens = 0
+        self._has_targets = False
 
     def read(self, file: _files.File) -> None:
         ids = (self._columns[it.ids] for it in self._tentative if it.ids)
@@ -51,11 +56,13 @@ class Survey:
             own = _targets.lengths_of(batch, column)
             if np.array_equal(own, lengths):
                 aligned.append(column)
-            elif column.is_labels:  # of an encoder-decoder, so tokens of their own
+            elif column.is_labels and _targets.holds_token_ids(batch, column):
+                # Those of an encoder-decoder are tokens of their own.
                 self._tokens += int(own.sum())
                 aligned = [column]
                 break
-        if aligned:
+        if any(column.companion != ATTENTION_MASK for column in aligned):
+            self._has_targets = True
             self._targets += int(_targets.count(batch, aligned).sum())
 
     @property
@@ -65,7 +72,7 @@ class Survey:
     @property
     def target_share(self) -> float | None:
         """None if no column says which tokens are targets."""
-        return self._targets / self._tokens if self._deciding and self._tokens else None
+        return self._targets / self._tokens if self._has_targets and self._tokens else None
 
     @property
     def columns(self) -> list[Column]:

@@ -19,7 +19,7 @@ from padwise._schema._types import Leaf, Path
 class Builder:
     def __init__(self, view: View, options: Options) -> None:
         self.options, self.packs, self.packed = options, view.packs, view.packed
-        self.assembly = Assembly({}, {})
+        self.assembly = Assembly({})
         #: See `Recipe`.
         self.columns: list[Column] = []
         self.tentative: set[str] = set()
@@ -52,7 +52,7 @@ class Builder:
         options, assembly = self.options, self.assembly
         groups = [group.spec for group in self._groups]
         paths = [key for group in self._groups for key in group.keys]
-        is_flat = all(len(key) == 1 for key in paths) and not assembly.shapes
+        is_flat = all(len(key) == 1 for key in paths)
         is_final = is_flat and paths == list(assembly.entries)
         native = _native.Recipe(
             {"groups": groups, "pad_nulls": options.pad_nulls, "max_bytes": options.max_bytes},

@@ -7,12 +7,13 @@ from typing import Any, SupportsIndex, TypeAlias, Unpack
 import numpy as np
 
 from padwise import _native
-from padwise._collate import _advice, _options
+from padwise._collate import _advice, _doubts, _options
 from padwise._collate._batch import Batch
 from padwise._collate._builder import Builder
+from padwise._collate._cost import Cost, Costs
 from padwise._collate._masking import MaskedLM, Seeds
 from padwise._collate._options import Keywords
-from padwise._collate._recipe import Cost, Recipe
+from padwise._collate._recipe import Recipe
 from padwise._collate._rules import Rules
 from padwise._data import _inputs
 from padwise._data._dataset import with_views
@@ -42,6 +43,7 @@ class Collator(Versioned):
 
     __module__ = "padwise"
     _not_pickled = ("_warnings",)
+    _masks_by_rank = True
 
     def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:
         self.tokenizer = tokenizer
@@ -72,18 +74,22 @@ class Collator(Versioned):
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
         native, columns, recipe = view.prepared.get(self._token) or self._prepare(view)
         if seed is None:
-            seed = self._seeds.draw() if self._seeds else 0
+            seed = self._seeds.draw(self._masks_by_rank) if self._seeds else 0
         misfits = _NO_MISFITS
         while True:
             try:
                 batch, findings = view.native.collate(native, columns, indices, seed)
                 break
             except RowError as error:
-                if error.column is None or error.column not in recipe.tentative:
+                if not (error.kind and error.column and error.column in recipe.tentative):
                     way_out = _advice.way_out(error, recipe.columns, view)
                     raise error.named(view.describe, way_out) from None
                 misfits |= {error.column}
             native, columns, recipe = self._prepare(view, misfits)
+        if misfits:
+            _doubts.warn_of_misfits(
+                misfits - dict(self._options.pad_values).keys(), recipe, view, self._warnings
+            )
         if findings is not None:
             for number in findings:
                 self._warnings.once(recipe.warnings[number])
@@ -114,11 +120,33 @@ class Collator(Versioned):
             recipe = _recipes[key] = self._build(view, misfits).finish()
         return recipe
 
-    def _cost(self, view: View) -> Cost:
-        main = self._main_column(view)
-        return self._recipe(view).cost(view, main)
+    def _costs(self, view: View, names: Sequence[str] | None) -> Costs:
+        """What the columns `names`, or else the main one, count against a token budget."""
+        recipe = self._recipe(view)
+        if names is None:
+            return [recipe.cost(view, self._main_column(view, recipe))]
+        read = {column.key: column for column in recipe.columns} or view.columns
+        return [recipe.cost(view, _roles.named_or_main(read, name)) for name in names]
 
-    # Converted collators bring their own rules through the next three.
+    # Converted collators bring their own rules through the rest.
+
+    def _version_1_cost(self, view: View) -> Cost:
+        """What rows count in the epoch of a state of version 1, which knew fewer names."""
+        recipe = Rules(self._options, view, by_fit=False).build().finish()
+        return recipe.cost(view, self._main_column(view, recipe))._replace(axes=())
+
+    def _cost_options(self) -> dict[str, Any]:
+        """What decides `_costs`, as the state of a stream spells it."""
+        options = self._options
+        is_limited = options.truncation or options.to_max_length
+        return {
+            "columns": options.columns and list(options.columns),
+            "roles": dict(options.roles) | dict.fromkeys(options.stack, "stacked"),
+            "max_length": [options.max_length, dict(options.max_lengths)] if is_limited else None,
+            "to_max_length": options.to_max_length,
+            "multiple": options.pad_to_multiple_of or 1,
+            "joined": options.padding_free,
+        }
 
     def _build(self, view: View, misfits: frozenset[str]) -> Builder:
         return Rules(self._options, view, misfits).build()
@@ -127,8 +155,11 @@ class Collator(Versioned):
         """What the recipe depends on, beside the schema."""
         return self._options
 
-    def _main_column(self, view: View) -> Column:
-        return _roles.main_column(Rules(self._options, view).columns)
+    def _main_column(self, view: View, recipe: Recipe) -> Column:
+        columns = {column.key: column for column in recipe.columns}
+        if not any(column.role == "tokens" for column in columns.values()):
+            columns = Rules(self._options, view).columns  # all of them, to say what is amiss
+        return _roles.main_column(columns)
 
 
 def pad_batch(

@@ -1,6 +1,6 @@
 """Finds the texts in any collator's batch, and decodes them into runs of like tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -56,13 +56,16 @@ class Text:
 
 
 def _decoded(ids: list[int], tokenizer: Any) -> str:
-    if min(ids) < 0:
+    """Ids that the tokenizer lacks are shown as numbers, since it would pass over them."""
+    size = len(tokenizer) if isinstance(tokenizer, Sized) else tokenizer.get_vocab_size()
+    if min(ids) < 0 or max(ids) >= size:
         return str(ids)
     return repr(tokenizer.decode(ids, skip_special_tokens=False))
 
 
 def texts_of(batch: Mapping[str, Any], parent: str, tokenizer: Any) -> Iterator[Text]:
-    arrays = {name: array for name in batch if (array := _as_array(batch[name])) is not None}
+    values = {name: it for name, it in batch.items() if not isinstance(it, Mapping)}
+    arrays = {name: it for name in values if (it := _as_array(name, values[name])) is not None}
     grids = {name: it for name, it in arrays.items() if it.ndim > 1 and it.dtype.kind in "iu"}
     names = [name for name in grids if _is_named_as_ids(name)]
     # A token column of any other name is known by its mask.
@@ -85,11 +88,18 @@ def _is_named_as_ids(name: str) -> bool:
     return bool(name.endswith(INPUT_IDS) or is_suffixed)
 
 
-def _as_array(value: Any) -> NDArray[Any] | None:
-    """Floats are neither ids nor labels to show."""
+def _as_array(name: str, value: Any) -> NDArray[Any] | None:
+    """Of floats, only an attention mask is of use here."""
+    is_mask = ATTENTION_MASK in name
     if hasattr(value, "detach"):
-        return None if value.is_floating_point() else np.asarray(value.cpu())
-    return value if isinstance(value, np.ndarray) and value.dtype.kind in "iub" else None
+        if value.is_floating_point():
+            return np.asarray((value != 0).cpu()) if is_mask else None
+        return np.asarray(value.cpu())
+    try:
+        array = np.asarray(value)
+    except ValueError:  # lists of several lengths
+        return None
+    return array if array.dtype.kind in "iub" or (is_mask and array.dtype.kind == "f") else None
 
 
 def _text(title: str, name: str, arrays: Mapping[str, NDArray[Any]], tokenizer: Any) -> Text:
@@ -107,7 +117,7 @@ def _text(title: str, name: str, arrays: Mapping[str, NDArray[Any]], tokenizer: 
         is_real = mask != 0
     else:
         documents = _documents(beside(_columns.SEQ_IDX), beside(_columns.POSITION_IDS))
-        is_real = ~_trailing_padding(ids, labels, documents, tokenizer)
+        is_real = ~_unmasked_padding(ids, labels, documents, tokenizer)
     has_decoder = _columns.DECODER_INPUT_IDS in arrays
     if labels is not None and (has_decoder or not _are_aligned(ids, labels, is_real, tokenizer)):
         labels = None
@@ -137,16 +147,21 @@ def _documents(numbers: NDArray[Any] | None, positions: NDArray[Any] | None) -> 
     return np.cumsum(np.diff(positions, prepend=positions[..., :1]) != 1, axis=-1)
 
 
-def _trailing_padding(
+def _unmasked_padding(
     ids: NDArray[Any], labels: NDArray[Any] | None, documents: NDArray[Any] | None, tokenizer: Any
 ) -> NDArray[np.bool_]:
-    """Without a mask, padding is a last document that repeats a pad id and has no target."""
+    """Without a mask, padding is a run of pad ids at an end, or a last document of them."""
     known = (getattr(tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos"))
     pad_ids = [0, *(id for id in known if id is not None)]
     is_like = (ids == ids[..., -1:]) & np.isin(ids, pad_ids)
     if labels is not None:
         is_like &= labels < 0
     if documents is None:
-        return np.logical_and.accumulate(is_like[..., ::-1], axis=-1)[..., ::-1]
+        leading = np.logical_and.accumulate(
+            ids == getattr(tokenizer, "pad_token_id", None), axis=-1
+        )
+        return np.asarray(
+            leading | np.logical_and.accumulate(is_like[..., ::-1], axis=-1)[..., ::-1]
+        )
     is_last = documents == documents[..., -1:]
     return np.asarray(is_last & (is_like | ~is_last).all(axis=-1, keepdims=True))

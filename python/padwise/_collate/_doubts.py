@@ -1,14 +1,17 @@
 """The checks that a recipe makes of each batch, for what may be wrong but is no error."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from padwise._collate._builder import Group
 from padwise._collate._options import Options, setting
+from padwise._collate._recipe import Recipe
 from padwise._collate._spec import Change, Effect, Excuse
-from padwise._schema._columns import ATTENTION_MASK, INPUT_VALUES
+from padwise._data._view import View
+from padwise._schema._columns import ATTENTION_MASK, INPUT_VALUES, WORD_IDS
 from padwise._schema._roles import Column
 from padwise._schema._types import Path
+from padwise._util._messages import Warnings
 
 NO_TARGET = (
     "a batch has no target at all, so the model learns nothing from it, and its loss may be NaN; "
@@ -57,6 +60,18 @@ def _ignored_mask(column: Column) -> str:
     )
 
 
+def warn_of_misfits(names: Collection[str], recipe: Recipe, view: View, warnings: Warnings) -> None:
+    """Word ids that lack the lengths of their tokens are text, in which None is no longer -1."""
+    for column in recipe.columns:
+        is_word_ids = column.name in names and column.key[-1] == WORD_IDS
+        if is_word_ids and view.stored(column.leaf).has_nulls:
+            warnings.once(
+                f"column {column.name!r} does not have one value for each token in every row, so "
+                f"its nulls are padded like text, and not with -1; mend those rows, or pass "
+                f"pad_value={{{column.name!r}: -1}}"
+            )
+
+
 class Placed(NamedTuple):
     """A column as an input of the group that `lead` decides."""
 
@@ -84,25 +99,25 @@ class _Doubts:
         column = own.column
         is_mask = column.role == "mask"
         # Labels with more axes than any text would be padded along the wrong one.
-        is_deep = (
-            column.role == "labels"
-            and column.basis != "option"
-            and all(column.token_depth > text.column.token_depth for text in self._texts)
-        )
-        if not (column.basis == "guess" or is_mask or (is_deep and self._texts)):
+        depths = [text.column.token_depth for text in self._texts]
+        is_deep = column.role == "labels" and column.token_depth > max(depths, default=0)
+        is_deep &= column.basis != "option" and bool(depths or "features" in self._roles)
+        if not (column.basis == "guess" or is_mask or is_deep):
             return
         effects: list[Effect] = [*self._text_effects(own), "slipped"]
         if not self._texts:
             # Audio beside its transcript: only `features` and a cut show whom the options are for.
             if "tokens" in self._roles or "labels" not in self._roles:
                 return
-            if not (is_mask and "features" in self._roles):
+            if not ((is_mask or is_deep) and "features" in self._roles):
                 effects = [effect for effect in effects if effect == "cut"]
         if is_mask:
             owners = [it for it in self._placed if it.column.role in ("tokens", "labels")]
             self._add(own, effects, owners, "aligned", guessed(column.name))
         else:
-            self._add(own, effects, self._texts, None, guessed(column.name))
+            is_flags = column.is_labels and column.leaf.kind == "bool"
+            warning = _multi_hot if is_flags else guessed
+            self._add(own, effects, self._texts, None, warning(column.name))
 
     def check_multi_hot(self, own: Placed) -> None:
         column = own.column

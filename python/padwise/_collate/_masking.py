@@ -3,6 +3,7 @@
 import itertools
 import numbers
 import os
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -15,6 +16,9 @@ from padwise._util._distributed import initialized_distributed
 _SPACE_MARKS = ("Ġ", "Ċ", "▁")
 #: How WordPiece marks a token that does not.
 _CONTINUATION_MARK = "##"
+
+#: Set while a `Loader` calls a user's function: its rank among those that share the data.
+loader_rank: ContextVar[int | None] = ContextVar("loader_rank", default=None)
 
 
 @dataclass(frozen=True)
@@ -106,12 +110,14 @@ class Seeds:
         distributed = initialized_distributed()
         return int(distributed.get_rank()) if distributed else self._rank
 
-    def draw(self) -> int:
+    def _data_rank(self) -> int:
+        ranks = (loader_rank.get(), self._known_rank(), os.environ.get("RANK", 0))
+        return int(next(rank for rank in ranks if rank is not None))
+
+    def draw(self, by_rank: bool) -> int:
         import torch
 
-        rank = self._known_rank()
-        if rank is None:
-            rank = int(os.environ.get("RANK", 0))
+        rank = self._data_rank() if by_rank else 0
         if self._seed is None:
             return _native.mix([int(torch.randint(2**62, ())), rank])
         # Workers start from the same count each epoch, but torch seeds them anew.

@@ -1,30 +1,21 @@
 """A recipe: what the core makes of a schema's columns, and how that becomes a batch."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from padwise import _native
 from padwise._collate import _spec
 from padwise._collate._batch import Batch
+from padwise._collate._cost import Cost, column_cost
 from padwise._data._view import View
 from padwise._schema._roles import Column
 from padwise._schema._types import Leaf, Path
 from padwise._util import Integers
 from padwise._util._messages import Warnings
-
-
-class Cost(NamedTuple):
-    """What rows count against a token budget."""
-
-    widths: Integers
-    #: The width of a batch is rounded up to a multiple of this.
-    multiple: int = 1
-    #: Whether rows are joined end to end, and not padded to the longest.
-    joined: bool = False
 
 
 class PythonColumn(Protocol):
@@ -43,8 +34,6 @@ class Assembly:
 
     #: In the order of the batch.
     entries: dict[Path, Entry]
-    #: Shapes to give the rows of outputs, or with a -1 in them the whole outputs.
-    shapes: dict[Path, Sequence[int]]
 
     def batch(
         self, outputs: dict[Any, Any], view: View, indices: Iterable[Any], warnings: Warnings
@@ -54,8 +43,6 @@ class Assembly:
             value: Any = entry
             if entry is None:
                 value = outputs[key]
-                if (shape := self.shapes.get(key)) is not None:
-                    value = value.reshape(shape if -1 in shape else (len(value), *shape))
             elif not isinstance(entry, bool):
                 value = entry.values(outputs, view, indices, warnings)
             parent: dict[str, Any] = batch
@@ -79,21 +66,25 @@ class Recipe:
     #: Those that follow some ids only in the batches where they have their lengths.
     tentative: frozenset[str]
 
-    def cost(self, view: View, main: Column) -> Cost:
-        """What each row adds to the grid that `main` decides."""
+    def cost(self, view: View, column: Column) -> Cost:
+        """What each row adds to the output that `column` becomes."""
         for group in self.groups:
-            blocks, padding = group["inputs"][0]["blocks"], group["padding"] or {}
-            if self.leaves[blocks[0][0]["column"]].path == main.leaf.path:
-                break
-        else:
-            return Cost(view.token_counts(main))
+            for blocks in (input["blocks"] for input in group["inputs"]):
+                if self.leaves[blocks[0][0]["column"]].path != column.leaf.path:
+                    continue
+                if len(blocks) == len(blocks[0]) == 1:
+                    return column_cost(view, column, group["padding"])
+                return self._cost_of_blocks(view, blocks, group["padding"] or {})
+        return column_cost(view, column)
 
+    def _cost_of_blocks(
+        self, view: View, blocks: list[list[_spec.Segment]], padding: _spec.Padding
+    ) -> Cost:
         def lengths(block: list[_spec.Segment]) -> Integers:
             leaves = (self.leaves[segment["column"]] for segment in block)
-            return functools.reduce(np.add, (view.lengths(it, main.token_depth) for it in leaves))
+            return functools.reduce(np.add, map(view.lengths, leaves))
 
         widths = _native.line_widths(functools.reduce(np.maximum, map(lengths, blocks)), padding)
         # A row becomes one line for each block, all of the same width.
         widths *= len(blocks)
-        multiple = (padding.get("multiple") or 1) * len(blocks)
-        return Cost(widths, multiple, padding.get("joined", False))
+        return Cost(widths, (padding.get("multiple") or 1) * len(blocks))

@@ -118,7 +118,8 @@ class Rules:
                 raise ValueError(f'the objective needs {labels.name!r} to have the role "labels"')
             self.columns[labels.key] = replace(labels, role="labels", basis="name")
         for column in self.columns.values():
-            is_targets = self.options.objective and column.key == (LABELS,)
+            is_own_labels = column.role == "labels" and column.ids == main.key and not labels
+            is_targets = self.options.objective and (column.key == (LABELS,) or is_own_labels)
             if (is_targets or main.accompanied_by(column)) and not column.is_offsets:
                 self._check_per_token(column, main)
         return main
@@ -207,8 +208,7 @@ class Rules:
         group = self.builder.group(self._padding(lead) if lead.is_padded else None)
         inputs = {it.key: self._add_input(group, it, lead) for it in columns}
         members = _Members(group, lead, columns, inputs)
-        if lead.role in ("tokens", "labels") and (special := self.options.special_tokens):
-            group.spec["special_tokens"] = None if lead.features else asdict(special)
+        group.spec["special_tokens"] = self._special_tokens(lead)
         if lead.role == "tokens":
             group.spec["stored_mask"] = members.companion(ATTENTION_MASK)
         is_main = lead is self.main
@@ -223,6 +223,15 @@ class Rules:
             group.add_positions(key, start)
         if is_main and self.is_packed:
             self._add_documents(members)
+
+    def _special_tokens(self, lead: Column) -> dict[str, object] | None:
+        special = self.options.special_tokens
+        # The end of a pack is that of its last document, and not of the one that is cut.
+        if not special or lead.features or self.packs or self.seq_lengths:
+            return None
+        if lead.role == "labels":
+            return asdict(replace(special, pad_id=IGNORED_LABEL))
+        return asdict(special) if lead.role == "tokens" else None
 
     def _padding(self, lead: Column) -> _spec.Padding:
         options = self.options
@@ -290,7 +299,6 @@ class Rules:
             group.check({"cut_targets": output}, _doubts.cut_targets(column.name))
         if dtype == "float32":
             group.check({"rounding": output}, _doubts.rounding(column.name))
-        self._keep_tensor_shape(column, key)
 
         mask = setting(options.mask_names, column, column.mask)
         hides_documents = self.is_packed and column is self.main
@@ -299,7 +307,6 @@ class Rules:
             if not self._has_stored_mask(members, column, mask_key):
                 kind: _spec.Copy = "value_mask" if column.masks_features else "mask"
                 group.add(mask_key, kind, index, options.mask_dtype)
-                self._keep_tensor_shape(column, mask_key)
 
     def _has_stored_mask(self, members: _Members, column: Column, mask: Path) -> bool:
         stored = self.stored_masks.get(column.key)
@@ -307,14 +314,6 @@ class Rules:
             return stored == mask
         leads_one = column is members.lead and members.group.spec.get("stored_mask") is not None
         return stored is not None or leads_one
-
-    def _keep_tensor_shape(self, column: Column, key: Path) -> None:
-        """A fixed-shape tensor is stored flat."""
-        shape, shapes = column.leaf.tensor_shape, self.builder.assembly.shapes
-        if shape and column.role in ("stacked", "features"):
-            shapes[key] = shape
-        elif shape and column.role == "concat":
-            shapes[key] = [-1, *shape[1:]]
 
     def _dtype(self, column: Column) -> str:
         kind = column.leaf.kind
@@ -345,14 +344,15 @@ class Rules:
     def _add_objective(self, members: _Members) -> None:
         options, group = self.options, members.group
         stored = self.columns.get((LABELS,))
+        own = (it for it in members.columns if it.role == "labels" and it.ids == members.lead.key)
+        targets = stored or next(own, members.lead)
         pad = dict(options.pad_values).get(LABELS, IGNORED_LABEL)
         pad = self._pad(stored, options.dtype) if stored else pad
         if not isinstance(options.objective, MaskedLM):
             gates = [gate for gate in map(members.companion, TARGET_GATES) if gate is not None]
-            labels = group.add_causal_labels(members.inputs.get((LABELS,), 0), pad, gates)
+            labels = group.add_causal_labels(members.inputs[targets.key], pad, gates)
             if options.truncation:
-                name = (stored or members.lead).name
-                group.check({"cut_targets": labels}, _doubts.cut_targets(name))
+                group.check({"cut_targets": labels}, _doubts.cut_targets(targets.name))
             group.check(
                 {"no_target": {"output": labels, "shifted": True}}, _doubts.NO_CAUSAL_TARGET
             )

@@ -108,7 +108,7 @@ def show(batch: Mapping[str, Any], tokenizer: Any, *, rows: int = 4) -> ShownBat
     texts = list(texts_of(batch, "", tokenizer))
     if not texts:
         names = ", ".join(map(repr, batch)) or "none"
-        raise DataError(f"the batch has no token ids to show; its keys are: {names}")
+        raise DataError(f"the batch has no padded token ids to show; its keys are: {names}")
     total = max(len(text.ids) for text in texts)
     shown = [
         _Row(f"row {row} of {text.name!r}{list(at) or ''}", text.runs((row, *at), tokenizer))

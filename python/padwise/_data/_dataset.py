@@ -106,10 +106,7 @@ class Dataset(Versioned):
 
     def shard(self, num_shards: int, index: int) -> Self:
         """A view of one of `num_shards` contiguous parts. The first ones get the extra rows."""
-        num_shards = _arguments.integer("num_shards", num_shards, 1)
-        index = _arguments.integer("index", index, -_arguments.INT64_MAX)
-        if not 0 <= index < num_shards:
-            raise IndexError(f"shard {index} is out of range for {num_shards} shards")
+        index, num_shards = _arguments.shard(num_shards, index)
         rows, extra = divmod(len(self), num_shards)
         start = index * rows + min(index, extra)
         return self.select(range(start, start + rows + (index < extra)))

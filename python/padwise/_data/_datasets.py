@@ -1,8 +1,10 @@
 """Reads Hugging Face datasets. The only module that uses private parts of `datasets`."""
 
 import functools
+import math
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,16 @@ from padwise._errors import DataError
 from padwise._schema import _columns
 from padwise._util import Integers
 
-_STEPS_BY_PLACE = ("Take", "Skip", "Step", "Cycling", "Horizontally")
+#: After these steps of an `IterableDataset`, its shards together hold the rows that it does.
+#: Others, such as `take`, `repeat` and interleaving, go by a row's place, which sharding changes.
+_PLAIN_STEPS = re.compile(
+    r"(ShuffledDataSources)?(Arrow)?ExamplesIterable|SelectColumnsIterable"
+    r"|(RebatchedArrow|Mapped|Filtered|Formatted|Typed|VerticallyConcatenatedMultiSources)"
+    r"ExamplesIterable"
+)
+#: So they do after these, but only shards that are read together get mixed.
+_MIXING_STEPS = re.compile(r"(BufferShuffled|InterleavedShards)ExamplesIterable")
+_UNSPLIT_IN_VERSION_1 = re.compile(r".*(Take|Skip|Step|Cycling|Horizontally).*")
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -59,16 +70,33 @@ def _batches(data: Any, names: list[str], metadata: dict[bytes, bytes]) -> list[
     return table_batches(data.table.select(names).replace_schema_metadata(metadata))
 
 
-def shards_keep_rows(stream: Any) -> bool:
-    """Whether the shards of an `IterableDataset` together hold the rows that it does.
+def shards_to_read(stream: Any, shares: int, version: int) -> int:
+    """Into how many shards to cut an `IterableDataset` that is read in `shares` shares."""
+    steps = list(_steps(stream._ex_iterable))
+    names = [type(step).__name__ for step in steps]
+    if shares == 1:
+        return 1
+    if version == 1:
+        return 1 if any(map(_UNSPLIT_IN_VERSION_1.fullmatch, names)) else int(stream.num_shards)
+    unusual = [name for name in names if not _PLAIN_STEPS.fullmatch(name)]
+    if any(map(_maps_by_place, steps)) or not all(map(_MIXING_STEPS.fullmatch, unusual)):
+        return 1
+    # No share then lies across two, so each is mixed as a whole.
+    return math.gcd(stream.num_shards, shares) if unusual else int(stream.num_shards)
 
-    `take`, `skip`, interleaving and joining by column go by a row's place, which sharding changes.
-    """
-    steps = [stream._ex_iterable]
-    while steps:
-        step = steps.pop()
-        if any(word in type(step).__name__ for word in _STEPS_BY_PLACE):
-            return False
-        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
-        steps += getattr(step, "ex_iterables", [])
-    return True
+
+def _steps(step: Any) -> Iterator[Any]:
+    yield step
+    for inner in (
+        [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+    ):
+        yield from _steps(inner)
+
+
+def _maps_by_place(step: Any) -> bool:
+    return any(getattr(step, option, False) for option in ("with_indices", "drop_last_batch"))
+
+
+def shares_made(stream: Any) -> int | None:
+    """The `world_size` of `split_dataset_by_node`, if that was applied."""
+    return getattr(stream._distributed, "world_size", None)

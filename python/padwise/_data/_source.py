@@ -134,6 +134,8 @@ class Source:
         last_type, readable = None, False
         for chunk in self.chunks:
             array = member(chunk[leaf.path[0]], leaf.path)
+            if leaf.depth > 1 and isinstance(leaf.type, pa.FixedShapeTensorType):
+                array = _types.unflattened(_widening.cast(array, leaf.type, leaf.name), leaf.sizes)
             if last_type is None or array.type != last_type:
                 last_type, found = array.type, Leaf.of(leaf.path, array.type)
                 readable = found.depth == leaf.depth and (found.is_numeric or found.kind == "null")

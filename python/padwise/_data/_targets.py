@@ -19,10 +19,10 @@ def deciding(columns: Columns, main: Column) -> list[Column]:
         is_gate = is_own and column.companion in _columns.TARGET_GATES
         return is_labels or is_gate or column.key in map(main.companion_key, _columns.TARGET_GATES)
 
-    plain = (it for it in columns.values() if len(it.key) == it.leaf.depth == 1)
-    return (
-        [it for it in plain if it.leaf.is_numeric and decides(it)] if main.leaf.depth == 1 else []
-    )
+    plain = [it for it in columns.values() if len(it.key) == it.leaf.depth == 1 == main.leaf.depth]
+    found = [it for it in plain if it.leaf.is_numeric and decides(it)]
+    masks = [it for it in plain if (it.ids, it.companion) == (main.key, _columns.ATTENTION_MASK)]
+    return found and [*found, *(it for it in masks if it.leaf.is_numeric)]
 
 
 def _is_float_labels(column: Column) -> bool:
@@ -45,10 +45,19 @@ def count(
     return np.asarray(before[ends] - before[starts], np.int64)
 
 
+def holds_token_ids(batch: pa.RecordBatch, labels: Column) -> bool:
+    """Multi-hot classes and scores are none."""
+    values = _values(batch[labels.name])
+    return labels.leaf.kind == "int" and bool((values > 1).any())
+
+
 def _is_target(lists: pa.Array, column: Column) -> NDArray[np.bool_]:
+    return _values(lists) >= 0 if column.is_labels else _values(lists) > 0
+
+
+def _values(lists: pa.Array) -> NDArray[np.float64]:
+    """A null is NaN, and so no target."""
     lists = _types.storage_array(lists)
     if not _types.is_list(lists.type):
-        return np.zeros(0, bool)
-    values = lists.flatten().cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    # A null is NaN here, and no target.
-    return np.asarray(values >= 0 if column.is_labels else values > 0)
+        return np.zeros(0)
+    return np.asarray(lists.flatten().cast(pa.float64(), safe=False), np.float64)

@@ -132,6 +132,9 @@ class View:
         if not leaf.depth:
             raise DataError(f"column {leaf.name!r} holds {leaf.type}, not lists")
         if self.packs and leaf.name in self.packs.names:
+            if depth:  # of features, which are alike in all documents but for empty ones
+                documents = View.of(self.source).lengths(self.packed[leaf.name].column.leaf, depth)
+                return np.full(len(self), documents.max(initial=0), np.int64)
             return self._ordered(self.packs.sizes).copy()
         if self.packs:
             return self._documents(self.packs)
@@ -215,8 +218,10 @@ class View:
         arrays += [pieces] if self.packs.options.boundaries else []
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
-    def _pack_bytes(self, packs: Packs) -> Integers:
-        """About how large each pack is once it is copied out."""
+    def row_bytes(self) -> Integers:
+        """About how large each row is once it is copied out."""
+        if (packs := self.packs) is None:
+            return _export.row_bytes(self.source, self.order)
         token = sum(
             max(leaf.values.bit_width // 8, 1) * math.prod(it or _BOX for it in leaf.sizes[1:])
             for leaf in map(self.fields.__getitem__, self.packed)
@@ -231,11 +236,10 @@ class View:
 
     def pieces(self, max_bytes: int) -> Generator[range, None, None]:
         """The positions of each of `batches`."""
+        sizes = self.row_bytes()
         if self.packs:
             planning = self._documents(self.packs) * (max_bytes // _MAX_BATCH_DOCUMENTS)
-            sizes = np.maximum(self._pack_bytes(self.packs), planning)
-        else:
-            sizes = _export.row_bytes(self.source, self.order)
+            sizes = np.maximum(sizes, planning)
         start = 0
         while True:
             ahead = np.cumsum(sizes[start : start + _MAX_BATCH_DOCUMENTS])

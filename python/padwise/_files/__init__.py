@@ -5,6 +5,7 @@ from padwise._files._find import find
 from padwise._files._read import (
     RETRIES,
     can_map,
+    counted_parts,
     is_mapped,
     parts,
     read,
@@ -19,6 +20,7 @@ __all__ = [
     "File",
     "Part",
     "can_map",
+    "counted_parts",
     "find",
     "is_mapped",
     "parts",

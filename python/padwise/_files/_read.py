@@ -41,6 +41,21 @@ def parts(
     return list(retry.again(file.name, lambda: _parts(file, columns, retry)))
 
 
+def counted_parts(
+    file: File,
+    columns: Sequence[str] | None,
+    *,
+    retries: int = 0,
+    cancelled: threading.Event | None = None,
+) -> list[Part]:
+    """As `parts`, with the number of rows wherever that can be had without decoding them."""
+    listed = parts(file, columns, retries=retries, cancelled=cancelled)
+    if not (file.is_local and listed and listed[0].rows is None and listed[0].format):
+        return listed
+    with opened(file, Retry()) as content:
+        return FORMATS[listed[0].format].counted(content, listed)
+
+
 def _parts(file: File, columns: Sequence[str] | None, retry: Retry) -> list[Part]:
     if not file.seekable:
         return [Part.whole(file)]
@@ -86,8 +101,9 @@ def warn_of_lost_boundaries(files: Sequence[File], columns: Sequence[str] | None
         return
     for file in {os.path.dirname(file.name): file for file in reversed(files)}.values():
         if file.is_local or file.seekable:
-            with suppress(DataError, OSError):  # which reading the rows will report
-                if _columns.SEQ_LENGTHS in (names := schema_of(file).names):
+            # Reading the rows will report any error.
+            with suppress(DataError, OSError), opened(file, Retry()) as content:
+                if _columns.SEQ_LENGTHS in (names := format_of(content).names(content)):
                     return _columns.warn_of_lost_boundaries(names, columns)
 
 

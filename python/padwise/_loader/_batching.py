@@ -5,37 +5,52 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from padwise import _native
-from padwise._collate._recipe import Cost
+from padwise._collate._cost import Costs
 from padwise._errors import RowError
 from padwise._util import Integers, _arguments
+
+#: A sorted epoch takes half the memory.
+Order = Integers | NDArray[np.uint32]
 
 
 @dataclass(frozen=True)
 class Batches:
     """Batch `i` is the rows `order[offsets[i]:offsets[i + 1]]`."""
 
-    order: Integers
+    order: Order
     offsets: Integers
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def __getitem__(self, index: int) -> Integers:
-        return self.order[self.offsets[index] : self.offsets[index + 1]]
+        return np.asarray(self.order[self.offsets[index] : self.offsets[index + 1]], np.int64)
+
+    @property
+    def rows(self) -> Integers:
+        """How many each batch has."""
+        return np.diff(self.offsets)
 
     def first(self, count: int) -> "Batches":
         return Batches(self.order, self.offsets[: count + 1])
 
+    def take(self, chosen: Integers) -> "Batches":
+        offsets = np.zeros(len(chosen) + 1, np.int64)
+        np.cumsum(self.rows[chosen], out=offsets[1:])
+        return Batches(_native.gather_runs(self.order, self.offsets, chosen), offsets)
+
     def shuffled(self, seed: int) -> "Batches":
         """The same batches in random order."""
-        chosen = _native.permutation(len(self), seed)
-        sizes = np.diff(self.offsets)[chosen]
-        offsets = np.concatenate([[0], np.cumsum(sizes)])
-        positions = np.repeat(self.offsets[chosen] - offsets[:-1], sizes)
-        positions += np.arange(len(positions))
-        return Batches(self.order[positions], offsets)
+        return self.take(_native.permutation(len(self), seed))
+
+    def followed_by(self, other: "Batches") -> "Batches":
+        order: Any = np.concatenate(
+            [self.order[: self.offsets[-1]], other.order.astype(self.order.dtype)]
+        )
+        return Batches(order, np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]]))
 
 
 @dataclass(frozen=True)
@@ -69,7 +84,7 @@ class Batching:
         )
 
     def identity(self) -> dict[str, Any]:
-        """Its keys in a state of version 1. A new option may appear only where it is in use."""
+        """Its keys in a state. A new option may appear only where it is in use."""
         return {
             "batch_size": self.batch_size,
             "max_tokens": self.max_tokens,
@@ -83,39 +98,43 @@ class Batching:
     def needs_lengths(self) -> bool:
         return self.max_tokens is not None or self.group_by_length
 
-    def epoch(self, cost: Cost, epoch: int) -> Batches:
-        """The batches of one epoch."""
-        rows = len(cost.widths)
-        if self.shuffle or self.group_by_length:
-            order = _native.permutation(rows, _native.mix([self.seed, epoch, 0]))
-        else:
-            order = np.arange(rows, dtype=np.int64)
+    def rows_kept(self, rows: int) -> int:
+        """Those that are left to batch, where `drop_last` can be applied beforehand."""
         if self.drop_last and self.batch_size and self.max_tokens is None:
-            # Before any sorting, or the longest rows would be the ones dropped in every epoch.
-            order = order[: rows - rows % self.batch_size]
+            return rows - rows % self.batch_size
+        return rows
+
+    def epoch(self, costs: Costs, epoch: int) -> Batches:
+        """The batches of one epoch, as many as they come to."""
+        rows, seed = len(costs[0].widths), _native.mix([self.seed, epoch, 0])
+        # Dropped before any sorting, or it would be the longest rows in every epoch.
+        kept = self.rows_kept(rows)
         if self.group_by_length:
-            batches = self.group(cost, order, _native.mix([self.seed, epoch, 1]))
+            batches = self.cut(costs, _native.shuffled_by_size(sort_keys(costs), kept, seed))
+            batches = batches.shuffled(_native.mix([self.seed, epoch, 1]))
         else:
-            batches = self.cut(cost, order)
+            order = (
+                _native.permutation(rows, seed) if self.shuffle else np.arange(rows, dtype=np.int64)
+            )
+            batches = self.cut(costs, order[:kept])
         return self.without_short_end(batches) if self.drop_last else batches
 
     def cut(
-        self, cost: Cost, order: Integers, describe: Callable[[int], str] = "row {}".format
+        self, costs: Costs, order: Order, describe: Callable[[int], str] = "row {}".format
     ) -> Batches:
         """Batches of neighbours in `order`, each as large as the limits allow."""
-        padding = {"multiple": cost.multiple, "joined": cost.joined}
+        if self.max_tokens is None:
+            starts = np.arange(0, len(order), self.batch_size, dtype=np.int64)
+            return Batches(order, np.append(starts, len(order)))
         try:
-            offsets = _native.cut_batches(
-                cost.widths, order, self.batch_size, self.max_tokens, padding
-            )
+            offsets = _native.cut_batches(costs, order, self.batch_size, self.max_tokens)
         except RowError as error:
             raise error.named(describe) from None
         return Batches(order, offsets)
 
-    def group(self, cost: Cost, order: Integers, seed: int) -> Batches:
-        """Batches of like lengths, in random order."""
-        by_length = order[np.argsort(cost.widths[order], kind="stable")]
-        return self.cut(cost, by_length).shuffled(seed)
+    def group(self, costs: Costs, order: Order) -> Batches:
+        """Batches of like lengths, from the shortest to the longest."""
+        return self.cut(costs, order[np.argsort(sort_keys(costs)[order], kind="stable")])
 
     def without_short_end(self, batches: Batches) -> Batches:
         if len(batches) and self.batch_size and len(batches[len(batches) - 1]) < self.batch_size:
@@ -123,14 +142,24 @@ class Batching:
         return batches
 
 
-class Epochs:
-    """The batches of any epoch over one set of rows. The latest are kept."""
+def row_sizes(costs: Costs) -> Integers:
+    sizes = costs[0].sizes
+    for cost in costs[1:]:
+        sizes = sizes + cost.sizes
+    return sizes
 
-    def __init__(self, batching: Batching, cost: Cost) -> None:
-        self._batching, self._cost = batching, cost
-        self._latest: tuple[int, Batches] | None = None
 
-    def batches(self, epoch: int) -> Batches:
-        if self._latest is None or self._latest[0] != epoch:
-            self._latest = epoch, self._batching.epoch(self._cost, epoch)
-        return self._latest[1]
+def sort_keys(costs: Costs) -> Integers:
+    """They rise with a row's size, and are equal only for rows of one shape.
+
+    So the sorted rows are cut at the same places, however their ties fall.
+    """
+    keys = row_sizes(costs)
+    axes = [axis for cost in costs for axis in (cost.widths, *cost.axes)]
+    for axis in axes if len(axes) > 1 else ():
+        keys = _ranks(_ranks(keys) * (int(axis.max(initial=0)) + 1) + axis)
+    return keys
+
+
+def _ranks(values: Integers) -> Integers:
+    return np.asarray(np.unique(values, return_inverse=True)[1], np.int64)

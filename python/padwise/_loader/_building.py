@@ -12,12 +12,11 @@ from padwise._util._threads import Prefetcher, ThreadGroup
 _BUNDLE_SECONDS = 0.0004
 _BUNDLE_BATCHES = 16
 
-# A batch, and the place that follows it.
-Built = tuple[Any, dict[str, Any]]
+Built = tuple[Any, Job]
 
 
 def in_caller(groups: JobGroups, build: Callable[[Job], Any]) -> Iterator[Built]:
-    return ((build(job), job.place) for jobs in groups for job in jobs)
+    return ((build(job), job) for jobs in groups for job in jobs)
 
 
 def ahead(
@@ -43,7 +42,7 @@ def _bundles(
             deadline = time.perf_counter() + _BUNDLE_SECONDS
             try:
                 for job in jobs:
-                    bundle.append((build(job), job.place))
+                    bundle.append((build(job), job))
                     if len(bundle) == most or time.perf_counter() > deadline:
                         break
             except Exception:

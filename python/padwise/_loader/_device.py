@@ -2,26 +2,40 @@
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import nullcontext
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 
 
-def delivery_to(device: torch.device) -> "Delivery":
-    """Call this on the consumer's thread, since each thread has its own current GPU."""
-    return CudaDelivery(device) if device.type == "cuda" else Delivery(device)
+def delivery_to(device: torch.device | None, is_foreign: bool) -> "Delivery":
+    """Call this on the consumer's thread, since each thread has its own current GPU.
+
+    A foreign `collate_fn` may use a GPU itself, and may fill its tensors again for the next batch.
+    """
+    if device is not None and device.type == "cuda":
+        return CudaDelivery(device)
+    return Delivery(device, is_foreign)
 
 
 class Delivery:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    """Copies in the consumer, since torch allows some devices, such as MPS, only one thread."""
 
-    def send(self, batch: Any) -> Any:
-        return _map_tensors(batch, lambda tensor: tensor.to(self._device))
+    def __init__(self, device: torch.device | None, is_foreign: bool) -> None:
+        self._device = device
+        self._must_clone = is_foreign and device is not None and device.type != "cpu"
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def send(self, build: Callable[[], Any]) -> Any:
+        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+            batch = build()
+        if self._must_clone:
+            return _map_tensors(batch, lambda tensor: tensor.clone() if tensor.is_cpu else tensor)
+        return batch
 
     def receive(self, sent: Any) -> Any:
-        return sent
+        return sent if self._device is None else _map_tensors(sent, lambda it: it.to(self._device))
 
 
 class CudaDelivery(Delivery):
@@ -29,28 +43,35 @@ class CudaDelivery(Delivery):
 
     def __init__(self, device: torch.device) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
-        super().__init__(torch.device("cuda", index))
+        self._device = torch.device("cuda", index)
         self._stream = torch.cuda.Stream(self._device)
 
-    def send(self, batch: Any) -> Any:
-        copies: list[torch.Tensor] = []
+    def send(self, build: Callable[[], Any]) -> Any:
+        tensors: list[torch.Tensor] = []
+        streams = {self._stream}
 
         def start_copy(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_cpu:
-                return tensor.to(self._device)
-            # torch does not reuse pinned memory until the copy from it is done.
+                streams.add(torch.cuda.current_stream())  # where the `collate_fn` computes it
+                tensors.append(tensor.to(self._device))
+                return tensors[-1]
+            # Its maker may refill a tensor that is pinned already. Memory that we pin ourselves,
+            # torch does not reuse until the copy from it is done.
+            pinned = (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
             with torch.cuda.stream(self._stream):
-                copies.append(tensor.pin_memory().to(self._device, non_blocking=True))
-            return copies[-1]
+                tensors.append(pinned.to(self._device, non_blocking=True))
+            return tensors[-1]
 
         with torch.cuda.device(self._device):
-            return _map_tensors(batch, start_copy), copies, self._stream.record_event()
+            batch = _map_tensors(build(), start_copy)
+            return batch, tensors, [stream.record_event() for stream in streams]
 
     def receive(self, sent: Any) -> Any:
-        batch, copies, copied = sent
+        batch, tensors, events = sent
         consumer = torch.cuda.current_stream(self._device)
-        consumer.wait_event(copied)
-        for tensor in copies:
+        for event in events:
+            consumer.wait_event(event)
+        for tensor in tensors:
             tensor.record_stream(consumer)  # or a later copy could overwrite it while in use
         return batch
 

@@ -1,20 +1,25 @@
 """The public `Loader`."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from padwise import _native
 from padwise._collate._collator import Collator
-from padwise._collate._masking import MaskedLM
-from padwise._collate._recipe import Cost
+from padwise._collate._cost import Cost, Costs, column_cost
+from padwise._collate._masking import MaskedLM, loader_rank
 from padwise._data._dataset import Dataset, view_of
 from padwise._data._rows import row_pool
 from padwise._data._view import View
-from padwise._loader import _building, _ranks
+from padwise._loader import _building, _frameworks, _ranks
 from padwise._loader._batching import Batching
-from padwise._loader._checkpoints import Progress
+from padwise._loader._checkpoints import Progress, check_form
 from padwise._loader._schedules import DatasetSchedule, Job, StreamSchedule
 from padwise._schema import _roles
 from padwise._stream._shares import Share
@@ -28,6 +33,11 @@ from padwise._util._threads import ThreadGroup
 if TYPE_CHECKING:
     import torch
 
+    from padwise._loader._device import Delivery
+
+#: How long to go on reading a stream, only to count the rows that are left over.
+_SECONDS_TO_COUNT = 1.0
+
 
 class Loader(Versioned):
     """Stands in for a `DataLoader`, with a thread in place of worker processes.
@@ -40,17 +50,25 @@ class Loader(Versioned):
         shuffle: Put the rows in a new order each epoch.
         seed: With the epoch, fixes the order. It must be the same on every rank.
         group_by_length: Put like lengths together, and the batches in random order.
+        length_columns: The columns whose padded sizes are summed for `max_tokens` and for
+            grouping. By default, the main token column.
         drop_last: Leave out a last batch of fewer than `batch_size` rows, and a last step that
             has no batch for some rank.
         prefetch: How many batches to keep ready. With 0 they are built in the caller.
         device: Where to deliver the tensors.
-        rank: Which share of the rows to yield. By default, `torch.distributed`'s.
-        world_size: How many shares there are. By default, `torch.distributed`'s.
+        process_group: The ranks that share the data. By default, all.
+        rank: Which share of the rows to yield. By default, the rank in that group.
+        world_size: How many shares there are. By default, the size of that group.
         even_batches: Give every rank the same number of batches.
     """
 
     __module__ = "padwise"
     _not_pickled = ("_schedule",)
+    # Also for the pickles that lack them.
+    _length_columns: tuple[str, ...] | None = None
+    _group: Any = None
+    #: Without it, `accelerate` gives the `DataLoader` that it makes a value that needs workers.
+    prefetch_factor = None
 
     def __init__(
         self,
@@ -62,9 +80,11 @@ class Loader(Versioned):
         shuffle: bool = False,
         seed: int = 0,
         group_by_length: bool = False,
+        length_columns: Iterable[str] | None = None,
         drop_last: bool = False,
         prefetch: int = 2,
         device: "torch.device | str | int | None" = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
         rank: int | None = None,
         world_size: int | None = None,
         even_batches: bool = True,
@@ -81,6 +101,9 @@ class Loader(Versioned):
         self._batching = Batching.checked(
             batch_size, max_tokens, shuffle, seed, group_by_length, drop_last
         )
+        if length_columns is not None:
+            self._length_columns = _checked_length_columns(length_columns, self._batching)
+        self._group = _ranks.checked_group(process_group)
         self._prefetch = _arguments.integer("prefetch", prefetch)
         self._device = None if device is None else _checked_device(device, self.collate_fn)
         self._rank = _arguments.optional_integer("rank", rank)
@@ -93,15 +116,44 @@ class Loader(Versioned):
         self._stream_epochs_seen = -1
         self._schedule  # noqa: B018  # made now, so that bad data fails here
 
+    # Pickles hold these two under their public names.
+
+    @property
+    def dataset(self) -> Dataset | Stream:
+        data = vars(self)["dataset"]
+        return _frameworks.BatchBuilder(data) if _frameworks.is_rebuilding() else data  # type: ignore[return-value]
+
+    @dataset.setter
+    def dataset(self, data: Dataset | Stream) -> None:
+        vars(self)["dataset"] = data
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        return _frameworks.unchanged if _frameworks.is_rebuilding() else vars(self)["collate_fn"]
+
+    @collate_fn.setter
+    def collate_fn(self, function: Callable[[Any], Any]) -> None:
+        vars(self)["collate_fn"] = function
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Only for `accelerate.skip_first_batches`."""
+        return _frameworks.UnbuiltBatches(self) if _frameworks.is_rebuilding() else None
+
+    @property
+    def sampler(self) -> Any:
+        """Only for Lightning, which may have fetched a batch by the time that it sets the epoch."""
+        return _frameworks.EpochSetter(self._progress.announce)
+
     @cached_property
     def _schedule(self) -> DatasetSchedule | StreamSchedule:
         data, batching = self.dataset, self._batching
+        measure = functools.partial(_measure, self.collate_fn, batching, self._length_columns)
         if isinstance(data, Dataset):
-            view = view_of(data)
-            return DatasetSchedule(view, batching, self._cost(view), self._even)
+            return DatasetSchedule(view_of(data), batching, measure, self._even)
         is_shuffled = any(isinstance(node, Shuffle) for node in data._root.walk())
         stream = data.shuffle(batching.seed) if batching.shuffle and not is_shuffled else data
-        return StreamSchedule(stream._root, data._tallies, batching, self._cost)
+        return StreamSchedule(stream._root, data._tallies, batching, measure)
 
     @property
     def batch_size(self) -> int | None:
@@ -115,44 +167,90 @@ class Loader(Versioned):
     def state_dict(self) -> dict[str, Any]:
         """The place of the next batch not yet handed out, as plain Python values."""
         self._follow_stream_epoch()
-        return {**self._progress.state(self._setup()), "drawn_seed": self._drawn_seed}
+        return {**self._progress.state(self._setup), "drawn_seed": self._drawn_seed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from where `state` was taken."""
         self._follow_stream_epoch()
-        self._progress.load(state, self._setup())
+        check_form(state)
+        self._progress.load(_for_rank(state, self._share.index), self._setup)
         if self._drawn_seed is not None and state.get("drawn_seed") is not None:
             self._drawn_seed = _arguments.random_seed(state["drawn_seed"])
 
     def __len__(self) -> int:
-        return self._schedule.length(self._progress.current, self._share)
+        """The batches of a whole epoch on this rank, which are as many in each."""
+        return self._schedule.length(self._share)
 
     def __iter__(self) -> Iterator[Any]:
+        return self._pass(is_built=True)
+
+    def _unbuilt(self) -> Iterator[_frameworks.Unbuilt]:
+        return self._pass(is_built=False)
+
+    def _pass(self, is_built: bool) -> Iterator[Any]:
         self._follow_stream_epoch()
         share = self._share
         must_agree = self._must_agree(share)
         with self._progress.begin() as (opening, reach), ThreadGroup() as threads:
             jobs = self._schedule.jobs(threads, opening, share)
-            collate = self._collating(opening.epoch, share)
-            delivery = None
-            if self._device is not None:
-                from padwise._loader._device import delivery_to
+            collate, delivery = self._collating(opening.epoch, share), self._delivery()
+            is_counting = threading.Event()
 
-                delivery = delivery_to(self._device)
-            build = collate if delivery is None else lambda job: delivery.send(collate(job))
-            if self._prefetch:
+            def send(job: Job) -> Any:
+                if is_counting.is_set():
+                    return None
+                return collate(job) if delivery is None else delivery.send(lambda: collate(job))
+
+            def receive(sent: Any) -> Any:
+                return sent if delivery is None else delivery.receive(sent)
+
+            def count_rest(first: _building.Built) -> _ranks.LeftOver:
+                is_counting.set()
+                return self._left_over(first, batches, threads)
+
+            if not is_built:
+                batches = _building.in_caller(jobs, lambda job: lambda: receive(send(job)))
+            elif self._prefetch:
                 bundled = _is_native(self.collate_fn) and delivery is None
-                batches = _building.ahead(threads, jobs, build, self._prefetch, bundled)
+                batches = _building.ahead(threads, jobs, send, self._prefetch, bundled)
             else:
-                batches = _building.in_caller(jobs, build)
-            for batch, place in _ranks.in_step(batches) if must_agree else batches:
-                reach(place)
-                yield batch if delivery is None else delivery.receive(batch)
+                batches = _building.in_caller(jobs, send)
+            steps = _ranks.in_step(batches, self._group, count_rest) if must_agree else batches
+            for batch, job in _frameworks.marking_the_end(steps):
+                reach(job.place)
+                yield receive(batch) if is_built else batch
+
+    def _delivery(self) -> "Delivery | None":
+        is_foreign = not _is_native(self.collate_fn)
+        if self._device is None and not (is_foreign and "torch.cuda" in sys.modules):
+            return None
+        from padwise._loader._device import delivery_to
+
+        return delivery_to(self._device, is_foreign)
+
+    def _left_over(
+        self, first: _building.Built, rest: Iterator[_building.Built], threads: ThreadGroup
+    ) -> _ranks.LeftOver:
+        assert isinstance(self._schedule, StreamSchedule)
+        rows, unread, is_more = len(first[1].positions), self._schedule.unread, True
+        deadline = time.monotonic() + _SECONDS_TO_COUNT
+        # The source may be endless, or wait for ever. Its errors no longer matter.
+        timer = threading.Timer(_SECONDS_TO_COUNT, threads.stop, [deadline])
+        timer.start()
+        with suppress(Exception):
+            for _, job in rest:
+                rows += len(job.positions)
+                if time.monotonic() > deadline:
+                    break
+            else:
+                is_more = time.monotonic() > deadline
+        timer.cancel()
+        return _ranks.LeftOver(rows, is_more, unread)
 
     def _collating(self, epoch: int, share: Share) -> Callable[[Job], Any]:
         collate: Any = self.collate_fn
         if not _is_native(collate):
-            return lambda job: collate(self._light_rows(job))
+            return functools.partial(self._call_collate_fn, share.index)
         if collate._options.return_tensors == "pt":
             import torch  # noqa: F401  # here, since a thread in a long import cannot be stopped
         if (masking := _masking(collate)) is None:
@@ -161,28 +259,34 @@ class Loader(Versioned):
         seed = _native.mix([own or 0, self._batching.seed, epoch, share.index])
         return lambda job: collate._run(job.view, job.positions, _native.mix([seed, job.key]))
 
-    def _light_rows(self, job: Job) -> list[Any]:
-        if isinstance(self.dataset, Dataset):
-            return self.dataset.__getitems__(job.positions)
-        return row_pool(job.view).handles(job.positions)
-
-    def _cost(self, view: View) -> Cost:
-        if not self._batching.needs_lengths:
-            return Cost(np.zeros(len(view), np.int64))
-        if isinstance(self.collate_fn, Collator):
-            return self.collate_fn._cost(view)
-        return Cost(view.lengths(_roles.main_column(view.columns).leaf))
+    def _call_collate_fn(self, rank: int, job: Job) -> Any:
+        data = self.dataset
+        fetch = data.__getitems__ if isinstance(data, Dataset) else row_pool(job.view).handles
+        rows = fetch(job.positions)
+        token = loader_rank.set(rank)
+        try:
+            return self.collate_fn(rows)
+        finally:
+            loader_rank.reset(token)
 
     @property
     def _share(self) -> Share:
         """Looked up at each use, since a Loader may be made before the process group is."""
-        return _ranks.own_share(self._rank, self._world_size)
+        return _ranks.own_share(self._rank, self._world_size, self._group)
 
     def _must_agree(self, share: Share) -> bool:
-        must = isinstance(self.dataset, Stream) and self._even and share.count > 1
-        if must:
+        if not isinstance(self.dataset, Stream) or share.count == 1:
+            return False
+        # Only ranks that were given by hand can be those within one share, such as one machine's.
+        split = self.dataset._shares_made()
+        if split is not None and split > 1 and self._world_size in (None, split):
+            raise ValueError(
+                f"the stream is one of {split} shares already, and splitting it again would lose "
+                "rows; give the Loader the whole stream, without shard() or split_dataset_by_node"
+            )
+        if self._even:
             _ranks.require_process_group()
-        return must
+        return self._even
 
     def _follow_stream_epoch(self) -> None:
         """Takes a call of the stream's `set_epoch` as a call of this one's."""
@@ -192,14 +296,50 @@ class Loader(Versioned):
                 self._stream_epochs_seen = epoch.times_set
                 self._progress.set_epoch(epoch.value)
 
-    def _setup(self) -> dict[str, Any]:
-        masking = _masking(self.collate_fn)
-        return {
-            **self._schedule.identity(self._share),
+    def _setup(self, version: int) -> dict[str, Any]:
+        collate, masking = self.collate_fn, _masking(self.collate_fn)
+        setup = {
+            **self._schedule.identity(self._share, version),
             **self._batching.identity(),
             "even_batches": self._even,
             "mask_seed": masking and masking.seed,
         }
+        if self._length_columns:
+            setup["length_columns"] = list(self._length_columns)
+        if version > 1 and isinstance(self.dataset, Stream) and self._batching.needs_lengths:
+            setup["widths"] = collate._cost_options() if isinstance(collate, Collator) else None
+        return setup
+
+
+def _for_rank(state: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
+    """Another rank's place in a stream is none of this one's, but they took the same steps."""
+    setup, place = state["setup"], state["place"]
+    if setup.get("rank", rank) == rank:
+        return state
+    replayed = place and {"from": None, "before": 0, "steps": place["steps"]}
+    return {**state, "setup": {**setup, "rank": rank}, "place": replayed}
+
+
+def _measure(
+    collate_fn: object, batching: Batching, names: tuple[str, ...] | None, view: View, version: int
+) -> Costs:
+    if not batching.needs_lengths:
+        return [Cost(np.zeros(len(view), np.int64))]
+    if isinstance(collate_fn, Collator):
+        return collate_fn._costs(view, names) if version > 1 else [collate_fn._version_1_cost(view)]
+    if version == 1:
+        main = _roles.main_column(_roles.classify(view.schema, by_fit=False))
+        return [Cost(view.lengths(main.leaf))]
+    columns = (_roles.named_or_main(view.columns, name) for name in names or [None])
+    return [column_cost(view, column) for column in columns]
+
+
+def _checked_length_columns(names: Iterable[str], batching: Batching) -> tuple[str, ...]:
+    if not (checked := _arguments.column_names("length_columns", names)):
+        raise ValueError("length_columns is empty; name at least one, or leave it out")
+    if not batching.needs_lengths:
+        raise ValueError("length_columns does nothing without max_tokens or group_by_length")
+    return checked
 
 
 def _is_native(collate_fn: object) -> bool:

@@ -1,16 +1,19 @@
 """A `batch_sampler` for torch's `DataLoader`, with token budgets and length grouping."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from padwise._collate._recipe import Cost
+from padwise._collate._cost import Cost
 from padwise._data._checksums import checksum
 from padwise._errors import DataError
-from padwise._loader._batching import Batching, Epochs
+from padwise._loader import _frameworks
+from padwise._loader._batching import Batching
 from padwise._loader._checkpoints import Progress
+from padwise._loader._epochs import Epochs
 from padwise._util import Integers
 from padwise._util._cached import cached_property
 from padwise._util._pickles import Versioned
@@ -45,13 +48,14 @@ class BatchSampler(Versioned):
         group_by_length: bool = False,
         drop_last: bool = False,
     ) -> None:
+        _refuse_sampler(lengths)
         self._batching = Batching.checked(
             batch_size, max_tokens, shuffle, seed, group_by_length, drop_last
         )
         self._cost = Cost(_checked_lengths(lengths))
         self._setup = {"lengths": checksum(self._cost.widths), **self._batching.identity()}
         self._progress = Progress()
-        self._epochs.batches(0)  # a row over the budget should not wait for the first pass
+        len(self)  # a row over the budget should not wait for the first pass
 
     @property
     def batch_size(self) -> int | None:
@@ -76,15 +80,15 @@ class BatchSampler(Versioned):
 
     def state_dict(self) -> dict[str, Any]:
         """The place of the next batch not yet yielded."""
-        return self._progress.state(self._setup)
+        return self._progress.state(lambda _: self._setup)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from where `state` was taken."""
-        self._progress.load(state, self._setup)
+        self._progress.load(state, lambda _: self._setup)
 
     def __len__(self) -> int:
-        opening = self._progress.current
-        return len(self._epochs.batches(opening.epoch)) - (opening.place or 0)
+        """The batches of a whole epoch, which are as many in each."""
+        return self._epochs.count
 
     def __iter__(self) -> Iterator[list[int]]:
         # StatefulDataLoader takes a state between this call and the first batch.
@@ -93,14 +97,27 @@ class BatchSampler(Versioned):
 
     def _batches(self) -> Iterator[list[int]]:
         with self._progress.begin() as (opening, reach):
-            batches = self._epochs.batches(opening.epoch)
+            batches = self._epochs.batches(opening.epoch, opening.version)
             for index in range(opening.place or 0, len(batches)):
                 reach(index + 1)
                 yield batches[index].tolist()
+        if opening.place == len(batches) and _frameworks.is_lightning_starting():
+            # Workers begin this pass before Lightning says that it has gone on to the next epoch.
+            yield from self._batches()
 
     @cached_property
     def _epochs(self) -> Epochs:
-        return Epochs(self._batching, self._cost)
+        return Epochs(self._batching, [self._cost])
+
+
+def _refuse_sampler(lengths: object) -> None:
+    """Lightning makes a batch sampler anew, with its own sampler for the first argument."""
+    if isinstance(lengths, getattr(sys.modules.get("torch.utils.data"), "Sampler", ())):
+        raise TypeError(
+            f"BatchSampler takes the lengths of rows, not a {type(lengths).__name__}, so Lightning "
+            "cannot rebuild it for several ranks or for predicting; give it a padwise.Loader, "
+            "which has the same options, in place of the DataLoader"
+        )
 
 
 def _checked_lengths(lengths: ArrayLike) -> Integers:
@@ -108,7 +125,7 @@ def _checked_lengths(lengths: ArrayLike) -> Integers:
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise TypeError("lengths must be one integer for each row, such as Dataset.lengths()")
     checked = given.astype(np.int64)
-    if (checked < 0).any():
+    if checked.min(initial=0) < 0:
         row = int(np.argmax(checked < 0))
         raise DataError(f"row {row} cannot have the length {given[row]}")
     return checked

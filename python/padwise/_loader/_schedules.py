@@ -1,24 +1,29 @@
 """The batches that one rank is to build in one pass, over a Dataset or over a Stream."""
 
-import warnings
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from padwise import _native
-from padwise._collate._recipe import Cost
+from padwise._collate._cost import Costs
 from padwise._data._checksums import checksum, view_checksum
 from padwise._data._view import View
 from padwise._loader import _dealing
-from padwise._loader._batching import Batches, Batching, Epochs
+from padwise._loader._batching import Batches, Batching, row_sizes
 from padwise._loader._checkpoints import Pass
-from padwise._stream._node import Context, Cursor, Node
+from padwise._loader._epochs import Epochs
+from padwise._stream._node import STATE_VERSION, Context, Cursor, Node
 from padwise._stream._shares import Share
+from padwise._stream._source import source_of
 from padwise._util import Integers
-from padwise._util._cached import cached_property
+from padwise._util._arguments import INT64_MAX
+from padwise._util._messages import Warnings, warn
 from padwise._util._threads import ThreadGroup
 
 # Over a stream, lengths are grouped among the rows that would fill this many batches ungrouped.
 _BATCHES_GROUPED = 128
+# How many rows to measure first, in search of those batches.
+_ROWS_MEASURED = 4096
 
 
 class Job(NamedTuple):
@@ -34,40 +39,71 @@ class Job(NamedTuple):
 JobGroups = Iterator[Iterator[Job]]
 
 
+#: What the rows of a view count, under a state of a version.
+Measure = Callable[[View, int], Costs]
+
+
+def _warn_of_large_rows(batching: Batching, costs: Costs, warnings: Warnings) -> None:
+    limit = batching.max_tokens
+    if limit is not None and any(cost.axes for cost in costs) and (row_sizes(costs) > limit).any():
+        warnings.once(
+            f"some rows alone come to more than max_tokens={limit} with all of their axes, so each "
+            "gets a batch to itself, which is over the budget; raise max_tokens"
+        )
+
+
 class DatasetSchedule:
-    def __init__(self, view: View, batching: Batching, cost: Cost, even: bool) -> None:
-        self._view, self._batching, self._cost, self._even = view, batching, cost, even
-        self._epochs = Epochs(batching, cost)
-        if batching.max_tokens is not None:
-            self._epochs.batches(0)  # a row over the budget should not wait for the first pass
+    def __init__(self, view: View, batching: Batching, measure: Measure, even: bool) -> None:
+        self._view, self._batching, self._even = view, batching, even
+        self._costs = functools.cache(functools.partial(measure, view))
+        self._epochs = functools.cache(lambda version: Epochs(batching, self._costs(version)))
+        self._identity = functools.cache(self._describe)
+        self.length(Share())  # a row over the budget should not wait for the first pass
+        _warn_of_large_rows(batching, self._costs(STATE_VERSION), Warnings())
 
-    def identity(self, share: Share) -> dict[str, Any]:
-        return self._identity
+    def identity(self, share: Share, version: int) -> dict[str, Any]:
+        return self._identity(version)
 
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        widths, multiple, joined = self._cost
-        cost = [checksum(widths), multiple, joined] if self._batching.needs_lengths else None
-        return {"data": view_checksum(self._view, 1), "widths": cost}
+    def _describe(self, version: int) -> dict[str, Any]:
+        widths = [
+            item
+            for cost in (self._costs(version) if self._batching.needs_lengths else ())
+            for item in (
+                checksum(cost.widths),
+                cost.multiple,
+                cost.joined,
+                *map(checksum, cost.axes),
+            )
+        ]
+        return {"data": view_checksum(self._view, version), "widths": widths or None}
 
-    def length(self, opening: Pass, share: Share) -> int:
-        batches, done = self._dealt(opening, share.count)
-        return len(self._turns(batches, share)[done:])
+    def length(self, share: Share) -> int:
+        count = self._epochs(STATE_VERSION).count
+        if not self._even:
+            return len(range(share.index, count, share.count))
+        return count // share.count if self._batching.drop_last else -(-count // share.count)
 
     def jobs(self, threads: ThreadGroup, opening: Pass, share: Share) -> JobGroups:
-        batches, done = self._dealt(opening, share.count)
+        place = opening.place or {"start": 0, "world_size": share.count, "steps": 0}
+        epochs = self._epochs(opening.version)
+        # An epoch keeps the order that it began in, however many ranks go on with it.
+        planned_for = place.get("planned_for", share.count)
+        whole = epochs.batches(opening.epoch, opening.version, planned_for)
+        batches, done = self._dealt(whole, place, share.count)
         if self._even and len(batches) % share.count:
-            warnings.warn(
+            warn(
                 f"there are too few rows to give {share.count} ranks the same number of batches, "
-                "so some rows repeat; set drop_last=True or even_batches=False to prevent it",
-                stacklevel=3,
+                "so some rows repeat; set drop_last=True or even_batches=False to prevent it"
             )
-        return iter([self._jobs(batches, share, done)])
+        more = {"planned_for": planned_for} if epochs.balances_steps else {}
+        return iter([self._jobs(batches, share, done, more)])
 
-    def _jobs(self, batches: Batches, share: Share, done: int) -> Iterator[Job]:
+    def _jobs(
+        self, batches: Batches, share: Share, done: int, more: dict[str, int]
+    ) -> Iterator[Job]:
         start = int(batches.offsets[0])
         for step, turn in enumerate(self._turns(batches, share)[done:], done + 1):
-            place = {"start": start, "world_size": share.count, "steps": step}
+            place = {"start": start, "world_size": share.count, "steps": step, **more}
             yield Job(self._view, batches[turn % len(batches)], start + turn, place)
 
     def _turns(self, batches: Batches, share: Share) -> range:
@@ -75,10 +111,8 @@ class DatasetSchedule:
         short = -len(batches) % share.count if self._even else 0
         return range(share.index, len(batches) + short, share.count)
 
-    def _dealt(self, opening: Pass, ranks: int) -> tuple[Batches, int]:
+    def _dealt(self, whole: Batches, place: dict[str, int], ranks: int) -> tuple[Batches, int]:
         """The batches for the ranks to take in turn, and how many each has already taken."""
-        whole = self._epochs.batches(opening.epoch)
-        place = opening.place or {"start": 0, "world_size": ranks, "steps": 0}
         batches = self._from(whole, place["start"], place["world_size"])
         if place["world_size"] == ranks:
             return batches, place["steps"]
@@ -92,28 +126,36 @@ class DatasetSchedule:
 
 class StreamSchedule:
     def __init__(
-        self, root: Node, tallies: dict[Node, Any], batching: Batching, cost: Callable[[View], Cost]
+        self, root: Node, tallies: dict[Node, Any], batching: Batching, measure: Measure
     ) -> None:
-        self._root, self._tallies, self._batching, self._cost = root, tallies, batching, cost
+        self._root, self._tallies, self._batching, self._measure = root, tallies, batching, measure
+        self._identity = functools.cache(root.identity)
+        self._warnings = Warnings()
 
-    def identity(self, share: Share) -> dict[str, Any]:
-        return {**self._identity, "rank": share.index, "world_size": share.count}
+    def identity(self, share: Share, version: int) -> dict[str, Any]:
+        return {**self._identity(version), "rank": share.index, "world_size": share.count}
 
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        return self._root.identity()
-
-    def length(self, opening: Pass, share: Share) -> int:
+    def length(self, share: Share) -> int:
         raise TypeError("a Loader over a Stream has no len()")
 
+    @property
+    def unread(self) -> float:
+        """About the part of its share that the latest pass has not read."""
+        return 1 - float(self._tallies.get(source_of(self._root), 0))
+
     def jobs(self, threads: ThreadGroup, opening: Pass, share: Share) -> JobGroups:
+        batching, version = self._batching, opening.version
+        by_rows = version > 1 and batching.max_tokens is None
+        context = Context(threads, opening.epoch, share, self._tallies, version, by_rows)
         place = opening.place or {"from": None, "before": 0, "steps": 0}
-        context = Context(threads, opening.epoch, share, self._tallies)
         cursor = Cursor(self._root, context, place["from"])
+        # With one seed, the ranks take their short and their long batches at the same steps.
+        own = 0 if version > 1 and batching.batch_size else share.index
         before, done = place["before"], place["steps"]
         while not cursor.at_end:
-            seed = _native.mix([self._batching.seed, opening.epoch, share.index, before])
-            view, batches, rows = self._next_batches(cursor, seed)
+            view, batches, rows = self._next_batches(cursor, version)
+            if batching.group_by_length:
+                batches = batches.shuffled(_native.mix([batching.seed, opening.epoch, own, before]))
             yield self._jobs(view, batches, cursor.place, before, max(0, done - before))
             cursor.advance(rows)
             before += len(batches)
@@ -124,26 +166,33 @@ class StreamSchedule:
             place = {"from": origin, "before": before, "steps": before + index + 1}
             yield Job(view, batches[index], before + index, place)
 
-    def _next_batches(self, cursor: Cursor, seed: int) -> tuple[View, Batches, int]:
+    def _next_batches(self, cursor: Cursor, version: int) -> tuple[View, Batches, int]:
         """Some rows, the batches to make of them, and how many rows that uses up."""
         batching = self._batching
         wanted = _BATCHES_GROUPED if batching.group_by_length else 1
-        rows = wanted * (1 if batching.max_tokens else batching.batch_size or 1)
+        asked = wanted * (1 if batching.max_tokens else batching.batch_size or 1)
+        # A window can hold far more rows than one round of grouping needs.
+        most = max(asked, _ROWS_MEASURED) if batching.group_by_length else INT64_MAX
         while True:
-            view = cursor.peek(rows, whole_windows=True)
-            cost = self._cost(view)
-            batches = batching.cut(cost, view.positions(range(len(view))), view.describe_position)
-            is_last = len(view) < rows
+            held = cursor.hold(asked)
+            is_last = held < asked
+            view = cursor.peek(held if is_last else min(held, most))
+            costs = self._measure(view, version)
+            batches = batching.cut(costs, view.positions(range(len(view))), view.describe_position)
             if not is_last and len(batches[len(batches) - 1]) != batching.batch_size:
                 batches = batches.first(len(batches) - 1)  # rows yet to come may belong in it
             if is_last or len(batches) >= wanted:
                 break
-            rows = len(view) * 5 // 4 + 1
+            if len(view) == held:
+                asked = held * 5 // 4 + 1
+            else:
+                most *= 2
+        _warn_of_large_rows(batching, costs, self._warnings)
         if batching.group_by_length and not is_last:
             batches = batches.first(wanted)
         used = int(batches.offsets[-1])
         if is_last and batching.drop_last:
             batches = batching.without_short_end(batches)
         if batching.group_by_length:
-            batches = batching.group(cost, batches.order[: batches.offsets[-1]], seed)
+            batches = batching.group(costs, batches.order[: batches.offsets[-1]])
         return view, batches, used

@@ -154,7 +154,7 @@ def classify(
         if column.leaf.is_numeric and not set(column.spellings).isdisjoint(stack):
             if role:
                 raise ValueError(f"column {column.name!r} is named in both roles and stack")
-            columns[key] = Column(column.leaf, key, "stacked", "option")
+            columns[key] = Column(column.leaf.unflattened(), key, "stacked", "option")
         elif role:
             given[key] = role
             columns[key] = _given(column, role)
@@ -202,7 +202,7 @@ def _by_name(leaf: Leaf, key: Path, found: Collection[Path]) -> Column:
     if leaf.depth == 0:
         return Column(leaf, key, "stacked")
     if name == LABELS and leaf.kind == "float":
-        return Column(leaf, key, "stacked", "guess")
+        return Column(leaf.unflattened(), key, "stacked", "guess")
     padded = Column(leaf, key, "values", features=_fixed_features(leaf, name))
     if name.endswith(INPUT_IDS):
         return replace(padded, role="tokens", mask=_mask_of_ids(name))
@@ -214,7 +214,7 @@ def _by_name(leaf: Leaf, key: Path, found: Collection[Path]) -> Column:
     if name.endswith(("_mask", "_masks", TOKEN_TYPE_IDS)):
         return replace(padded, role="mask")
     if None not in leaf.sizes:
-        return Column(leaf, key, "stacked", "guess")
+        return Column(leaf.unflattened(), key, "stacked", "guess")
     role: Role = "tokens" if leaf.kind == "int" else "values"
     return replace(padded, role=role, basis="guess", mask=f"{name}_mask")
 
@@ -245,7 +245,7 @@ def axes_below(leaf: Leaf, depth: int, variable: Axis = "longest") -> tuple[Axis
 
 
 def _given(column: Column, role: GivenRole) -> Column:
-    leaf = _as_lists(column.leaf) if column.leaf.kind == "null" else column.leaf
+    leaf = _as_lists(column.leaf) if column.leaf.kind == "null" else column.leaf.unflattened()
     name = column.key[-1]
     given = Column(leaf, column.key, role, "option")
     if role == "per_token" and not leaf.is_numeric:
@@ -395,6 +395,9 @@ def check(columns: Columns) -> None:
 def main_column(columns: Columns) -> Column:
     """`input_ids`, else the first token column, of those that `roles` names if it names any."""
     tokens = [it for it in columns.values() if it.role == "tokens" and it.key != (SEQ_LENGTHS,)]
+    # Without any, integer features serve, as they would under another name.
+    features = (it for it in columns.values() if (it.role, it.basis) == ("features", "fit"))
+    tokens = tokens or [it for it in features if it.mask and it.leaf.kind == "int"]
     if not tokens:
         check(columns)
         _columns.check_tokenized([it.leaf for it in columns.values()], expects_tokens=True)

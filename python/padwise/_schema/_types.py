@@ -1,8 +1,9 @@
 """Arrow types and what they hold."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -37,13 +38,12 @@ class Leaf:
             sizes = list(getattr(type, "shape", sizes))  # Array2D and the like store plain lists.
         return cls(path, type, tuple(sizes), values)
 
-    @property
-    def tensor_shape(self) -> list[int] | None:
-        """The shape of a fixed-shape tensor, unless it is stored in another order of axes."""
+    def unflattened(self) -> "Leaf":
+        """With the axes of a fixed-shape tensor, which is stored flat, unless they are permuted."""
         if not isinstance(self.type, pa.FixedShapeTensorType):
-            return None
-        axes = self.type.permutation or []
-        return list(self.type.shape) if axes == sorted(axes) else None
+            return self
+        axes, shape = self.type.permutation or [], tuple(self.type.shape)
+        return replace(self, sizes=shape) if shape and axes == sorted(axes) else self
 
     @property
     def name(self) -> str:
@@ -90,6 +90,17 @@ def storage(type: pa.DataType) -> pa.DataType:
 
 def storage_array(array: pa.Array) -> pa.Array:
     return storage_array(array.storage) if isinstance(array, pa.ExtensionArray) else array
+
+
+def unflattened(tensors: pa.Array, shape: Sequence[Any]) -> pa.Array:
+    """Fixed-shape tensors as lists of lists, over the same values."""
+    flat = storage_array(tensors)
+    array, rows = flat.values, flat.offset + len(flat)
+    for axis in range(len(shape) - 1, 0, -1):
+        type, count = pa.list_(array.type, shape[axis]), rows * math.prod(shape[:axis])
+        array = pa.Array.from_buffers(type, count, [None], children=[array])
+    type, validity = pa.list_(array.type, shape[0]), flat.buffers()[:1]
+    return pa.Array.from_buffers(type, len(flat), validity, offset=flat.offset, children=[array])
 
 
 def is_list(type: pa.DataType) -> bool:

@@ -16,6 +16,11 @@ from padwise._data._view import View
 from padwise._stream._shares import Share
 from padwise._util._threads import ThreadGroup
 
+#: The version of loader states, which are mostly the places of these nodes.
+STATE_VERSION = 2
+#: A window can be a large shuffle buffer, of which a stage wants only the start.
+_ROWS_AHEAD_AT_ONCE = 16_384
+
 
 @dataclass(frozen=True)
 class Window:
@@ -29,6 +34,7 @@ class Window:
 class ShuffleOptions:
     seed: int
     buffer_size: int
+    max_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,12 @@ class Context:
     share: Share
     tallies: dict["Node", Any]
     """Where a node leaves its counts. Streams share nodes, so a node keeps nothing itself."""
+    version: int = STATE_VERSION
+    """That of the loader state whose order the pass must have."""
+    by_rows: bool = False
+    """Whether the shares should hold equally many rows, and not bytes."""
+    is_packed: bool = False
+    """Whether a stage above the node joins its rows, so that their number says little."""
     shuffle: ShuffleOptions | None = None
     """That of the nearest shuffle above the node. A source reads in random order for it."""
 
@@ -53,7 +65,7 @@ class Node(ABC):
         """From the window at `place` on, or from the first for None."""
 
     @abstractmethod
-    def identity(self) -> dict[str, Any]:
+    def identity(self, version: int) -> dict[str, Any]:
         """What must be the same for a place to mean the same. Loader states store it."""
 
     def walk(self) -> Iterator["Node"]:
@@ -67,12 +79,12 @@ class Stage(Node):
     """A node with one input."""
 
     @abstractmethod
-    def describe(self) -> str:
+    def describe(self, version: int) -> str:
         """The stage and its options, as loader states spell them."""
 
-    def identity(self) -> dict[str, Any]:
-        below = self.inputs[0].identity()
-        return {**below, "stages": [*below["stages"], self.describe()]}
+    def identity(self, version: int) -> dict[str, Any]:
+        below = self.inputs[0].identity(version)
+        return {**below, "stages": [*below["stages"], self.describe(version)]}
 
 
 class Cursor:
@@ -104,22 +116,34 @@ class Cursor:
         """Plain data for a new `Cursor` to start from. There is none at the end."""
         return [self._held[0].place, self._offset]
 
-    def ahead(self) -> Iterator[View]:
+    def _spans(self) -> Iterator[tuple[View, range]]:
         """The rows from here on, a window at a time, reading no more than is asked for."""
         for index in count():
             if index == len(self._held) and not self._hold_next():
                 return
             view = self._held[index].view
-            is_begun = index == 0 and self._offset > 0
-            yield view.select(range(self._offset, len(view))) if is_begun else view
+            yield view, range(0 if index else self._offset, len(view))
 
-    def peek(self, rows: int, *, whole_windows: bool = False) -> View:
+    def ahead(self) -> Iterator[View]:
+        """The same rows, in views of bounded size."""
+        for view, span in self._spans():
+            for start in range(0, len(span), _ROWS_AHEAD_AT_ONCE):
+                yield _part(view, span[start : start + _ROWS_AHEAD_AT_ONCE])
+
+    def hold(self, rows: int) -> int:
+        """Reads whole windows until `rows` rows are ahead, and returns how many are then."""
+        held = 0
+        for _, span in self._spans():
+            if (held := held + len(span)) >= rows:
+                break
+        return held
+
+    def peek(self, rows: int) -> View:
         """The next `rows` rows, or as many as there are."""
         views = []
-        for view in self.ahead():
-            views.append(view if whole_windows or len(view) <= rows else view.select(range(rows)))
-            rows -= len(view)
-            if rows <= 0:
+        for view, span in self._spans():
+            views.append(_part(view, span[:rows]))
+            if (rows := rows - len(span)) <= 0:
                 break
         return views[0] if len(views) == 1 else View.joined(views)
 
@@ -127,3 +151,7 @@ class Cursor:
         self._offset += rows
         while self._held and self._offset >= len(self._held[0].view):
             self._offset -= len(self._held.popleft().view)
+
+
+def _part(view: View, span: range) -> View:
+    return view if len(span) == len(view) else view.select(span)

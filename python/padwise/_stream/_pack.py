@@ -33,7 +33,7 @@ class Tally:
 class Pack(Stage):
     options: PackOptions
 
-    def describe(self) -> str:
+    def describe(self, version: int) -> str:
         it = self.options
         spelled = it.length, it.strategy, it.overflow, it.separator, it.boundaries, it.drop_last
         return f"pack{(*spelled, it.seed)}"
@@ -47,7 +47,7 @@ class Pack(Stage):
     def windows(self, context: Context, place: Any) -> Iterator[Window]:
         tally = context.tallies[self] = Tally()
         place = place or {"from": None, "skip": 0, "window": 0, "columns": None}
-        cursor = Cursor(self.inputs[0], context, place["from"])
+        cursor = Cursor(self.inputs[0], replace(context, is_packed=True), place["from"])
         # `skip` counts the tokens of the document at the cursor that are in earlier packs.
         skip, number, columns = place["skip"], place["window"], place["columns"]
         warnings = Warnings()

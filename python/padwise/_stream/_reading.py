@@ -32,6 +32,8 @@ class Chunk:
     name: str
     first_row: int
     start: ReaderPlace
+    #: About how far into its reader's rows it is, from 0 to 1.
+    progress: float
 
     def slice(self, offset: int, rows: int | None = None) -> "Chunk":
         batch, start = self.batch.slice(offset, rows), self.start.after(offset)
@@ -40,8 +42,9 @@ class Chunk:
 
 def chunks(
     threads: ThreadGroup, readers: Sequence[Sequence[ShardSlice]], rows: int, place: Any
-) -> Generator[tuple[Chunk, Any], None, None]:
-    """Up to `rows` rows from each reader in turn, with the place that starts at that chunk.
+) -> Generator[tuple[Chunk, Any, float], None, None]:
+    """Up to `rows` rows from each reader in turn, with the place that starts at that chunk, and
+    about how much of the share is read.
 
     A place holds whose turn it is, and under "routes" where each reader is. None is at its end.
     """
@@ -53,14 +56,15 @@ def chunks(
         for at in [*range(first, len(readers)), *range(first)]
         if places[at] is not None
     )
+    progress = [float(each is None) for each in places]
     while turns:
         at, reader = turns.popleft()
         chunk = next(reader, None)
         if chunk is None:
-            places[at] = None
+            places[at], progress[at] = None, 1.0
             continue
-        places[at] = list(chunk.start)
-        yield chunk, {"turn": at, "routes": list(places)}
+        places[at], progress[at] = list(chunk.start), chunk.progress
+        yield chunk, {"turn": at, "routes": list(places)}, sum(progress) / len(progress)
         places[at] = list(chunk.start.after(len(chunk.batch)))
         turns.append((at, reader))
 
@@ -100,7 +104,8 @@ def _read(threads: ThreadGroup, shard: ShardSlice, start: ReaderPlace) -> Iterat
         for first_row, batch in part.read():
             threads.check()
             if skip < at.row + len(batch):
-                yield Chunk(batch, part.part.name, first_row, at).slice(max(0, skip - at.row))
+                chunk = Chunk(batch, part.part.name, first_row, at, part.progress(at.row))
+                yield chunk.slice(max(0, skip - at.row))
             at = at.after(len(batch))
         skip = 0
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import GeneratorType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +17,14 @@ from padwise._data import _datasets, _inputs
 from padwise._data._checksums import checksum, view_checksum
 from padwise._data._dataset import with_views
 from padwise._data._view import View
+from padwise._errors import DataError
 from padwise._schema import _columns
 from padwise._util._messages import Warnings
+from padwise._util._threads import Prefetcher, ThreadGroup
 
 _PARTS_A_DATASET = 1024
 _SAMPLE_BYTES = 4096
+_FILES_COUNTED_AT_ONCE = 16
 
 # The generators and readers that function sources have returned.
 _begun: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -36,6 +39,7 @@ class ShardPart:
     size: int
     """In rows or in bytes: it is only compared with the other parts of its shard."""
     read: Callable[[], Iterable[pa.RecordBatch]]
+    rows: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,14 +48,33 @@ class Shard:
 
     size: int
     parts: Callable[[], Sequence[ShardPart]]
+    is_counted: bool = False
+    """Whether its size, and that of each part, is a number of rows by which to cut exactly."""
+
+
+class Request(NamedTuple):
+    threads: ThreadGroup
+    shares: int
+    epoch: int
+    """0 unless the stream is shuffled."""
+    by_rows: bool
+    version: int
 
 
 class Sharded(Protocol):
-    def shards(self, shares: int, epoch: int, cancelled: threading.Event) -> list[Shard]:
-        """The same for each of the `shares`. `epoch` is 0 unless the stream is shuffled."""
+    def shards(self, request: Request) -> list[Shard]:
+        """The same for each of the shares."""
 
-    def identity(self) -> str:
+    def identity(self, version: int) -> str:
         """Tells this source from others, as far as that is cheap, wherever it is stored."""
+
+    def few_parts(self, enough: int) -> Sequence[_files.Part] | None:
+        """The parts of its files, if it has files and fewer parts than `enough`."""
+        return None
+
+    def shares_made(self) -> int | None:
+        """Of how many shares it is one, if it has been split by rank already."""
+        return None
 
 
 def open_shards(
@@ -83,30 +106,74 @@ def open_shards(
 
 
 @dataclass(frozen=True)
-class ShardedFiles:
+class ShardedFiles(Sharded):
     files: list[_files.File]
     columns: Sequence[str] | None
     retries: int
 
-    def shards(self, shares: int, epoch: int, cancelled: threading.Event) -> list[Shard]:
-        return [Shard(f.size, functools.partial(self._parts, f, cancelled)) for f in self.files]
+    def shards(self, request: Request) -> list[Shard]:
+        cancelled = request.threads.cancelled
+        counts = self._row_counts(request.threads) if request.by_rows else None
+        is_counted = counts is not None
+        return [
+            Shard(size, functools.partial(self._parts, file, is_counted, cancelled), is_counted)
+            for file, size in zip(self.files, counts or [f.size for f in self.files], strict=True)
+        ]
 
-    def _parts(self, file: _files.File, cancelled: threading.Event) -> list[ShardPart]:
-        parts = _files.parts(file, self.columns, retries=self.retries, cancelled=cancelled)
+    def _row_counts(self, threads: ThreadGroup) -> list[int] | None:
+        """None unless every file says. They are asked once, and not in every pass."""
+
+        def count(file: _files.File) -> int | None:
+            if file.rows is not None:
+                return file.rows
+            rows = [part.rows for part in self._listed(file, True, threads.cancelled)]
+            return None if None in rows else sum(filter(None, rows))
+
+        if "_counts" not in vars(self):
+            counts = [count(self.files[0])]
+            if None not in counts:
+                others, most = (file for file in self.files[1:]), _FILES_COUNTED_AT_ONCE
+                counts += Prefetcher(threads, others, count, limit=4 * most, threads=most)
+            vars(self)["_counts"] = None if None in counts else counts
+        return vars(self)["_counts"]  # type: ignore[no-any-return]
+
+    def _listed(
+        self, file: _files.File, count_rows: bool, cancelled: threading.Event
+    ) -> list[_files.Part]:
+        list_parts = _files.counted_parts if count_rows else _files.parts
+        return list_parts(file, self.columns, retries=self.retries, cancelled=cancelled)
+
+    def _parts(
+        self, file: _files.File, is_counted: bool, cancelled: threading.Event
+    ) -> list[ShardPart]:
         return [
             ShardPart(
                 file.name if part.first_row is not None else f"part {at} of {file.name}",
                 part.first_row or 0,
                 part.size if part.rows is None else part.rows,
                 functools.partial(self._read, part, cancelled),
+                part.rows,
             )
-            for at, part in enumerate(parts)
+            for at, part in enumerate(self._listed(file, is_counted, cancelled))
         ]
+
+    def few_parts(self, enough: int) -> Sequence[_files.Part] | None:
+        if "_few_parts" not in vars(self):
+            parts: list[_files.Part] = []
+            try:
+                for file in self.files if len(self.files) < enough else ():
+                    parts += _files.counted_parts(file, self.columns)
+                    if len(parts) >= enough:
+                        break
+            except (DataError, OSError):  # which reading the rows will report
+                return None
+            vars(self)["_few_parts"] = parts if 0 < len(parts) < enough else None
+        return vars(self)["_few_parts"]  # type: ignore[no-any-return]
 
     def _read(self, part: _files.Part, cancelled: threading.Event) -> Iterator[pa.RecordBatch]:
         return _files.read_part(part, self.columns, retries=self.retries, cancelled=cancelled)
 
-    def identity(self) -> str:
+    def identity(self, version: int) -> str:
         listing = ascii([(os.path.basename(f.name.partition("?")[0]), f.size) for f in self.files])
         # Shards of packed rows can agree in every name and size.
         samples = b"".join(_sample(f) for f in (self.files[0], self.files[-1]) if f.is_local)
@@ -122,19 +189,21 @@ def _sample(file: _files.File) -> bytes:
 
 
 @dataclass(frozen=True)
-class ShardedView:
+class ShardedView(Sharded):
     view: View
     batch_size: int
 
-    def shards(self, shares: int, epoch: int, cancelled: threading.Event) -> list[Shard]:
-        return [Shard(len(self.view), self._parts)]
+    def shards(self, request: Request) -> list[Shard]:
+        return [Shard(len(self.view), self._parts, request.by_rows)]
 
     def _parts(self) -> list[ShardPart]:
         rows = range(len(self.view))
         step = self.batch_size * (1 + len(rows) // (self.batch_size * _PARTS_A_DATASET))
         spans = (rows[start : start + step] for start in rows[::step])
         return [
-            ShardPart("the dataset", span.start, len(span), functools.partial(self._read, span))
+            ShardPart(
+                "the dataset", span.start, len(span), functools.partial(self._read, span), len(span)
+            )
             for span in spans
         ]
 
@@ -142,16 +211,16 @@ class ShardedView:
         for start in span[:: self.batch_size]:
             yield self.view.take(np.arange(start, min(start + self.batch_size, span.stop)))
 
-    def identity(self) -> str:
-        return view_checksum(self.view, 1)
+    def identity(self, version: int) -> str:
+        return view_checksum(self.view, version)
 
 
 @dataclass(frozen=True)
-class ShardedFunction:
+class ShardedFunction(Sharded):
     function: Callable[[], Iterable[Any]]
     columns: Sequence[str] | None
 
-    def shards(self, shares: int, epoch: int, cancelled: threading.Event) -> list[Shard]:
+    def shards(self, request: Request) -> list[Shard]:
         return [_whole("the source", self._read)]
 
     def _read(self) -> Iterator[pa.RecordBatch]:
@@ -173,23 +242,22 @@ class ShardedFunction:
                 _columns.check_not_row(batches[0].schema)
             yield from batches
 
-    def identity(self) -> str:
+    def identity(self, version: int) -> str:
         return "a function"
 
 
 @dataclass(frozen=True)
-class ShardedIterable:
+class ShardedIterable(Sharded):
     data: Any
     columns: Sequence[str] | None
     batch_size: int
 
-    def shards(self, shares: int, epoch: int, cancelled: threading.Event) -> list[Shard]:
-        is_split = shares > 1 and _datasets.shards_keep_rows(self.data)
-        count = self.data.num_shards if is_split else 1
+    def shards(self, request: Request) -> list[Shard]:
+        count = _datasets.shards_to_read(self.data, request.shares, request.version)
         return [
             _whole(
                 f"shard {index} of the dataset" if count > 1 else "the dataset",
-                functools.partial(self._read, count, index, epoch),
+                functools.partial(self._read, count, index, request.epoch),
             )
             for index in range(count)
         ]
@@ -206,8 +274,11 @@ class ShardedIterable:
                 batches = _inputs.arrow_batches(table, self.columns)
             yield from batches
 
-    def identity(self) -> str:
+    def identity(self, version: int) -> str:
         return f"an IterableDataset of {self.data.num_shards} shards, {self.data.column_names!a}"
+
+    def shares_made(self) -> int | None:
+        return _datasets.shares_made(self.data)
 
 
 def _whole(name: str, read: Callable[[], Iterable[pa.RecordBatch]]) -> Shard:

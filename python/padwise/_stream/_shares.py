@@ -2,7 +2,8 @@
 
 The shards lie end to end on a line, each as long as its size, and every share is an equal interval
 of the line. So a rank opens only the files that its interval touches, however many there are. A
-part that lies across two shares is read for both, and each keeps its fraction.
+part that lies across two shares is read for both, and each keeps its fraction. Where the sizes are
+counts of rows, the shares are cut exactly.
 
 A share is divided again among its readers: one, or several at once for a shuffled stream.
 """
@@ -51,25 +52,51 @@ class Interval:
 
 @dataclass(frozen=True)
 class PartSlice:
-    """The fraction from `start` to `stop` of every batch of a part."""
+    """The fraction from `start` to `stop` of a part: of its rows if exact, else of every batch."""
 
     part: ShardPart
     start: Fraction
     stop: Fraction
+    is_exact: bool
+    #: Where it lies among what its reader reads, from 0 to 1.
+    span: tuple[float, float]
 
     def read(self) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Batches, each with the number of its first row."""
-        row = self.part.first_row
+        row, rows = 0, self.part.rows or 0
+        first, end = math.floor(self.start * rows), math.floor(self.stop * rows)
         for index, batch in enumerate(self.part.read()):
             start, stop = 0, len(batch)
-            if self.stop - self.start < 1:
+            if self.is_exact:
+                start, stop = max(first - row, 0), min(end - row, len(batch))
+            elif self.stop - self.start < 1:
                 # Rounding at a new place each time shares out even batches of one row evenly.
                 rounding = (Fraction(1, 2) + index * _GOLDEN) % 1
                 start = math.floor(self.start * len(batch) + rounding)
                 stop = math.floor(self.stop * len(batch) + rounding)
             if start < stop:
-                yield row + start, batch.slice(start, stop - start)
+                yield self.part.first_row + row + start, _sliced(batch, start, stop)
             row += len(batch)
+            if self.is_exact and end <= row and end < rows:
+                return
+
+    def progress(self, rows_read: int) -> float:
+        rows = float(self.stop - self.start) * (self.part.rows or 0)
+        first, last = self.span
+        return first + (last - first) * (min(rows_read / rows, 1) if rows else 0)
+
+
+def _sliced(batch: pa.RecordBatch, start: int, stop: int) -> pa.RecordBatch:
+    """A slice keeps all of its batch alive, unseen by the look-ahead. So it is copied."""
+    sliced = batch.slice(start, stop - start)
+    if len(sliced) == len(batch):
+        return batch
+    try:
+        sliced.validate(full=True)
+        columns = [pa.concat_arrays([column]) for column in sliced.columns]
+    except pa.ArrowException:  # Whoever reads the rows will name a corrupt one.
+        return sliced
+    return pa.RecordBatch.from_arrays(columns, schema=sliced.schema)
 
 
 @dataclass(frozen=True)
@@ -90,14 +117,19 @@ class ShardSlice:
         for part, extent in zip(parts, self.extent.divide([p.size for p in parts]), strict=True):
             start, stop = max(extent.start, self.share.start), min(extent.stop, self.share.stop)
             if start < stop and self.reader.start <= (start + stop) / 2 < self.reader.stop:
-                slices.append(PartSlice(part, self._cut(extent, start), self._cut(extent, stop)))
+                cuts = self._cut(extent, start), self._cut(extent, stop)
+                span = self._within_reader(start), self._within_reader(stop)
+                slices.append(PartSlice(part, *cuts, self.shard.is_counted, span))
         return [each for each in slices if each.start < each.stop]
+
+    def _within_reader(self, point: Fraction) -> float:
+        return min(max(float((point - self.reader.start) / self.reader.length), 0.0), 1.0)
 
     def _cut(self, extent: Interval, point: Fraction) -> Fraction:
         fraction = (point - extent.start) / extent.length
         edge = Fraction(round(fraction))
         is_near = abs(fraction - edge) * extent.length < _SLACK * self.share.length
-        return edge if is_near else fraction
+        return edge if is_near and not self.shard.is_counted else fraction
 
 
 def deal(

@@ -4,8 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from padwise import _native
 from padwise._stream._node import Context, Cursor, ShuffleOptions, Stage, Window
+from padwise._stream._pack import Pack
+from padwise._stream._source import READERS_FOR_SHUFFLING, StreamSource, source_of
+from padwise._util._messages import warn
+
+#: The buffer, unless its size is given: so many rows, or fewer if they are this large.
+DEFAULT_ROWS = 10_000
+DEFAULT_BYTES = 256 << 20
+
+# A part mixes with nothing but the few that are read beside it. It may fill this many buffers, or
+# have this many rows, before that is worth a warning.
+_BUFFERS_A_PART = 4
+_ROWS_A_PART = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,16 +29,76 @@ class Shuffle(Stage):
 
     options: ShuffleOptions
 
-    def describe(self) -> str:
-        return f"shuffle({self.options.seed}, {self.options.buffer_size})"
+    def describe(self, version: int) -> str:
+        max_bytes = self._max_bytes(version)
+        limit = "" if max_bytes is None else f", {max_bytes} bytes"
+        return f"shuffle({self.options.seed}, {self.options.buffer_size}{limit})"
+
+    def _max_bytes(self, version: int) -> int | None:
+        return self.options.max_bytes if version > 1 else None
 
     def windows(self, context: Context, place: Any) -> Iterator[Window]:
         place = place or {"from": None, "window": 0}
         cursor = Cursor(self.inputs[0], replace(context, shuffle=self.options), place["from"])
-        number = place["window"]
+        number, rows, is_checked = place["window"], 0, False
         while not cursor.at_end:
-            view = cursor.peek(self.options.buffer_size)
+            view = cursor.peek(self._rows_to_buffer(cursor, context.version))
+            rows += len(view)
+            if not is_checked and rows > self._most_rows(READERS_FOR_SHUFFLING):
+                # Only now is it known that the source is long, if it did not say so.
+                is_checked = True
+                self._warn_if_unmixed(rows)
             seed = _native.mix([self.options.seed, context.epoch, context.share.index, number])
             yield Window(view.shuffled(seed), {"from": cursor.place, "window": number})
             cursor.advance(len(view))
             number += 1
+
+    def _rows_to_buffer(self, cursor: Cursor, version: int) -> int:
+        most, room = self.options.buffer_size, self._max_bytes(version)
+        if room is None:
+            return most
+        rows = 0
+        for view in cursor.ahead():
+            ends = np.cumsum(view.row_bytes())
+            fitting = int(np.searchsorted(ends, room, "right"))
+            rows, room = rows + fitting, room - int(ends[-1])
+            if rows >= most or fitting < len(view):
+                break
+        return min(max(rows, 1), most)
+
+    def _most_rows(self, parts: int) -> int:
+        return parts * max(_BUFFERS_A_PART * self.options.buffer_size, _ROWS_A_PART)
+
+    def check_source(self) -> None:
+        """Warns now, if the files say that they are too long for their parts."""
+        if (rows := self._stated_rows()) is not None:
+            self._warn(rows)
+
+    def _warn_if_unmixed(self, rows: int) -> None:
+        if self._stated_rows() is None:
+            self._warn(rows)
+
+    def _stated_rows(self) -> int | None:
+        source = self._source()
+        is_packed = any(isinstance(node, Pack) for node in self.walk())
+        if source is None or source.transform or is_packed:
+            return None
+        rows = [part.rows for part in source.data.few_parts(READERS_FOR_SHUFFLING) or ()]
+        return None if None in rows else sum(filter(None, rows))
+
+    def _warn(self, rows: int) -> None:
+        source = self._source()
+        parts = source and source.data.few_parts(READERS_FOR_SHUFFLING)
+        if parts and rows > self._most_rows(len(parts)):
+            warn(
+                f"shuffle cannot mix this stream: it can be read from only {len(parts)} "
+                f"place{'s' * (len(parts) > 1)} at once, and its buffer holds "
+                f"{self.options.buffer_size:,} rows, so rows that are stored in order stay in "
+                "order; shuffle padwise.Dataset(source, cache_dir=...) instead, raise "
+                "buffer_size, or write the data in more files or row groups"
+            )
+
+    def _source(self) -> StreamSource | None:
+        """None if an earlier shuffle answers for it."""
+        is_first = not any(isinstance(node, Shuffle) for node in self.inputs[0].walk())
+        return source_of(self) if is_first else None

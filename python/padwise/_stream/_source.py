@@ -14,10 +14,10 @@ from padwise._schema._widening import CommonSchema
 from padwise._stream import _reading, _shares
 from padwise._stream._node import Context, Node, Window
 from padwise._stream._reading import Chunk
-from padwise._stream._shards import Sharded, owned
+from padwise._stream._shards import Request, Sharded, owned
 from padwise._util._threads import Prefetcher
 
-_READERS_FOR_SHUFFLING = 8
+READERS_FOR_SHUFFLING = 8
 # What a chunk counts against the look-ahead beyond its rows, so that empty ones are bounded too.
 _CHUNK_OVERHEAD = 2048
 
@@ -31,9 +31,9 @@ class StreamSource(Node):
     num_threads: int
     lookahead: int
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, version: int) -> dict[str, Any]:
         return {
-            "data": self.data.identity(),
+            "data": self.data.identity(version),
             "columns": self.columns and list(self.columns),
             "transform": self.transform is not None,
             "stream_batch_size": self.batch_size,
@@ -43,21 +43,24 @@ class StreamSource(Node):
     def windows(self, context: Context, place: Any) -> Iterator[Window]:
         readers, rows, epoch, seed = 1, self.batch_size, 0, None
         if shuffle := context.shuffle:
-            readers, epoch = _READERS_FOR_SHUFFLING, context.epoch
+            readers, epoch = READERS_FOR_SHUFFLING, context.epoch
             seed = _native.mix([shuffle.seed, epoch])
             rows = min(rows, max(1, shuffle.buffer_size // readers))  # each buffer sees each reader
-        shards = self.data.shards(context.share.count, epoch, context.threads.cancelled)
+        shares = context.share.count
+        by_rows = context.by_rows and shares > 1 and not (context.is_packed or self.transform)
+        shards = self.data.shards(Request(context.threads, shares, epoch, by_rows, context.version))
         dealt = _shares.deal(shards, context.share, readers, seed)
-        transformed = Prefetcher[tuple[Fragment, Any]](
+        transformed = Prefetcher[tuple[Fragment, Any, float]](
             context.threads,
             _reading.chunks(context.threads, dealt, rows, place),
-            lambda item: (self._transformed(item[0]), item[1]),
+            lambda item: (self._transformed(item[0]), item[1], item[2]),
             limit=self.lookahead,
             weigh=lambda item: _CHUNK_OVERHEAD + sum(map(_bytes_of, item[0].batches)),
             threads=self.num_threads,
         )
         common = CommonSchema()
-        for fragment, own_place in transformed:
+        for fragment, own_place, read in transformed:
+            context.tallies[self] = read
             if fragment.rows:
                 view = View.of(Source([fragment]))
                 common.add(str(fragment.name), view.schema)  # raises where files disagree
@@ -76,6 +79,10 @@ class StreamSource(Node):
         if sum(map(len, batches)) == len(chunk.batch):
             return Fragment(batches, chunk.name, chunk.first_row)
         return Fragment(batches, f"what the transform made of {origin}")
+
+
+def source_of(node: Node) -> StreamSource:
+    return next(each for each in node.walk() if isinstance(each, StreamSource))
 
 
 def _bytes_of(batch: pa.RecordBatch) -> int:

@@ -1,6 +1,8 @@
 """The public `Stream`."""
 
 import copy
+import math
+import multiprocessing.context
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -16,13 +18,18 @@ from padwise._data._view import CACHED_BATCH_BYTES, View
 from padwise._schema import _widening
 from padwise._stream._epoch import SharedEpoch
 from padwise._stream._node import Context, Node, ShuffleOptions
+from padwise._stream._one_share import OneShare
 from padwise._stream._pack import Pack
 from padwise._stream._shards import open_shards
 from padwise._stream._shares import Share
-from padwise._stream._shuffle import Shuffle
-from padwise._stream._source import StreamSource
+from padwise._stream._shuffle import DEFAULT_BYTES, DEFAULT_ROWS, Shuffle
+from padwise._stream._source import StreamSource, source_of
 from padwise._stream._tokenize import Tokenize
 from padwise._util import _arguments
+from padwise._util._cached import cached_property
+from padwise._util._callers import ACCELERATE_LOADERS, calls_from
+from padwise._util._distributed import initialized_distributed
+from padwise._util._messages import Warnings
 from padwise._util._pickles import Versioned
 from padwise._util._sizes import parse_size
 from padwise._util._threads import ThreadGroup
@@ -46,6 +53,7 @@ class Stream(Versioned):
     """
 
     __module__ = "padwise"
+    _not_pickled = ("_warnings",)
 
     def __init__(
         self,
@@ -83,11 +91,26 @@ class Stream(Versioned):
         _register_with_torch()
         return type(self)
 
-    def shuffle(self, seed: int, buffer_size: int = 10_000) -> Self:
-        """Reads several files at once, in random order, and mixes each `buffer_size` rows."""
-        size = _arguments.integer("buffer_size", buffer_size, 1)
-        options = ShuffleOptions(_arguments.random_seed(seed), size)
-        return self._derive(Shuffle((self._root,), options))
+    def shuffle(self, seed: int, buffer_size: int | None = None) -> Self:
+        """Reads several files at once, in random order, and mixes each `buffer_size` rows.
+
+        By default that is 10,000 rows, or as many as fit in 256 MiB.
+        """
+        size = _arguments.optional_integer("buffer_size", buffer_size, 1)
+        limits = (DEFAULT_ROWS, DEFAULT_BYTES) if size is None else (size, None)
+        stage = Shuffle((self._root,), ShuffleOptions(_arguments.random_seed(seed), *limits))
+        stage.check_source()
+        return self._derive(stage)
+
+    def shard(self, num_shards: int, index: int) -> Self:
+        """One rank's share of the rows, for a `DataLoader`. A `Loader` takes its own."""
+        return self._derive(OneShare((self._root,), Share(*_arguments.shard(num_shards, index))))
+
+    def _shares_made(self) -> int | None:
+        """Of how many shares this stream is one, if it has been split."""
+        counts = [node.share.count for node in self._root.walk() if isinstance(node, OneShare)]
+        counts += filter(None, [source_of(self._root).data.shares_made()])
+        return math.prod(counts) if counts else None
 
     def tokenize(
         self,
@@ -161,9 +184,31 @@ class Stream(Versioned):
         loading = sys.modules.get("torch.utils.data")
         worker = loading.get_worker_info() if loading else None
         share = Share(worker.id, worker.num_workers) if worker else Share()
+        if share.index == 0:
+            self._warn_if_unsplit()
         with closing(self._windows(share)) as views:
             for view in views:
                 yield from row_pool(view).handles(range(len(view)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            self._warn_if_unsplit()  # A spawned worker has no process group to ask.
+        return super().__getstate__()
+
+    def _warn_if_unsplit(self) -> None:
+        distributed = initialized_distributed()
+        if not distributed or distributed.get_world_size() == 1 or self._shares_made():
+            return
+        if not any(calls_from(ACCELERATE_LOADERS)):
+            self._warnings.once(
+                "every rank iterates all of this stream, so each row is seen once for each rank; "
+                "use padwise.Loader, or give the DataLoader stream.shard(world_size, rank). "
+                "stream.shard(1, 0) says that all of it is meant"
+            )
+
+    @cached_property
+    def _warnings(self) -> Warnings:
+        return Warnings()
 
     def batches(self) -> Generator[pa.RecordBatch, None, None]:
         """All the rows. The types of a batch hold those of every batch before it."""

@@ -37,7 +37,7 @@ class Tokenize(Stage):
         TaskRun(task).warn_if_slow()
         return cls((source,), task, num_threads)
 
-    def describe(self) -> str:
+    def describe(self, version: int) -> str:
         return f"tokenize({TaskRun(self.task).identity()})"
 
     def windows(self, context: Context, place: Any) -> Iterator[Window]:

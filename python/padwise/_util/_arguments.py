@@ -24,6 +24,14 @@ def optional_integer(name: str, value: Any, minimum: int = 0) -> int | None:
     return None if value is None else integer(name, value, minimum)
 
 
+def shard(num_shards: Any, index: Any) -> tuple[int, int]:
+    """The index, and the number of shards that it is one of."""
+    num_shards, index = integer("num_shards", num_shards, 1), integer("index", index, -INT64_MAX)
+    if not 0 <= index < num_shards:
+        raise IndexError(f"shard {index} is out of range for {num_shards} shards")
+    return index, num_shards
+
+
 def random_seed(value: Any) -> int:
     """Any seed that torch accepts, as an unsigned 64-bit number."""
     return integer("seed", value, -(2**63), 2**64 - 1) % 2**64

@@ -18,6 +18,8 @@ T = TypeVar("T")
 # A thread inside a user's function or a blocking read cannot be interrupted, only waited for.
 _SECONDS_TO_STOP = 0.25
 _SECONDS_TO_STOP_AT_EXIT = 2.0
+# Ctrl-C does not end a wait if it arrives just before, or on another thread.
+_SECONDS_TO_SEE_A_SIGNAL = 0.5
 
 
 class Stopped(RuntimeError):
@@ -131,7 +133,7 @@ class Prefetcher(Generic[T]):
         with self._changed:
             while not (self._slots and self._slots[0].done):
                 self._group.check()
-                self._changed.wait()
+                self._changed.wait(_SECONDS_TO_SEE_A_SIGNAL)
             slot = self._slots.popleft()
             self._waiting -= slot.weight
             self._changed.notify_all()

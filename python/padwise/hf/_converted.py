@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from padwise._collate._batch import Batch
 from padwise._collate._builder import Builder, Group
 from padwise._collate._collator import Collator
+from padwise._collate._cost import Cost
 from padwise._collate._options import Keywords, Options
+from padwise._collate._recipe import Recipe
 from padwise._collate._spec import Padding
 from padwise._data._view import View
 from padwise._errors import DataError
@@ -86,6 +88,8 @@ class Converted(Collator):
     #: Whether the stock collator can return NumPy arrays.
     supports_numpy: ClassVar[bool] = True
 
+    #: Stock collators draw the same masks on every rank, which tensor parallelism relies on.
+    _masks_by_rank = False
     #: The column that decides the grid, and how it is padded.
     _ids = INPUT_IDS
     _padding: Padding | None = None
@@ -112,9 +116,15 @@ class Converted(Collator):
     def _recipe_key(self, view: View) -> Hashable:
         return self._token, _unset_columns(view)
 
-    def _main_column(self, view: View) -> Column:
+    def _main_column(self, view: View, recipe: Recipe) -> Column:
         _columns.require(view.fields, [self._ids])
         return view.columns[(self._ids,)]
+
+    def _version_1_cost(self, view: View) -> Cost:
+        return self._costs(view, None)[0]._replace(axes=())
+
+    def _cost_options(self) -> dict[str, Any]:
+        return {"converted": type(self).__name__, **(self._padding or {})}
 
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
         batch = super()._run(view, indices, seed)

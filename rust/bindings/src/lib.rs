@@ -20,7 +20,10 @@ mod _native {
     use crate::{
         arrow::Column,
         cells::read_cells,
-        planning::{best_fit, concat, cut_batches, group_by_length, line_widths, mix, permutation},
+        planning::{
+            best_fit, concat, cut_batches, gather_runs, group_by_length, line_widths, mix,
+            permutation, shuffled_by_size,
+        },
         rows::{Handle, HandlePool, unpack},
         text::Engine,
         view::{Recipe, View},

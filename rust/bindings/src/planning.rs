@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use numpy::{IntoPyArray, PyReadonlyArray1};
+use numpy::{Element, IntoPyArray, PyArray1, PyReadonlyArray1};
 use padwise_core::recipe::Padding;
 use padwise_core::{self as core, Budget, CallCost, Packing};
 use pyo3::prelude::*;
@@ -42,22 +42,93 @@ pub fn line_widths<'py>(
     Ok(widths.into_pyarray(py))
 }
 
+/// The rows of an epoch, of either type that `Batches` holds them in.
+#[derive(FromPyObject)]
+pub enum Order<'py> {
+    Wide(PyReadonlyArray1<'py, i64>),
+    Narrow(PyReadonlyArray1<'py, u32>),
+}
+
+#[derive(FromPyObject)]
+pub struct Cost<'py> {
+    widths: PyReadonlyArray1<'py, i64>,
+    multiple: usize,
+    joined: bool,
+    axes: Vec<PyReadonlyArray1<'py, i64>>,
+}
+
+impl Cost<'_> {
+    fn borrowed(&self) -> PyResult<core::Cost<'_>> {
+        let axes = self.axes.iter().map(|axis| axis.as_slice());
+        Ok(core::Cost {
+            widths: self.widths.as_slice()?,
+            padding: Padding {
+                multiple: Some(self.multiple),
+                joined: self.joined,
+                ..Padding::default()
+            },
+            axes: axes.collect::<Result<_, _>>()?,
+        })
+    }
+}
+
 #[pyfunction]
 pub fn cut_batches<'py>(
-    lengths: PyReadonlyArray1<'py, i64>,
-    order: PyReadonlyArray1<i64>,
+    py: Python<'py>,
+    costs: Vec<Cost>,
+    order: Order,
     rows: Option<usize>,
     tokens: Option<usize>,
-    padding: Any,
 ) -> PyResult<Integers<'py>> {
-    let budget = Budget {
-        rows,
-        tokens,
-        padding: depythonize(&padding)?,
+    let costs = costs
+        .iter()
+        .map(Cost::borrowed)
+        .collect::<PyResult<Vec<_>>>()?;
+    let budget = Budget { rows, tokens };
+    let bounds = match &order {
+        Order::Wide(order) => {
+            let order = order.as_slice()?;
+            py.detach(|| core::cut_batches(&costs, order, budget))
+        }
+        Order::Narrow(order) => {
+            let order = order.as_slice()?;
+            py.detach(|| core::cut_batches(&costs, order, budget))
+        }
     };
-    let (py, lengths, order) = (lengths.py(), lengths.as_slice()?, order.as_slice()?);
-    let bounds = py.detach(|| core::cut_batches(lengths, order, budget));
     Ok(bounds.map_err(raise)?.into_pyarray(py))
+}
+
+#[pyfunction]
+pub fn shuffled_by_size<'py>(
+    sizes: PyReadonlyArray1<'py, i64>,
+    count: usize,
+    seed: u64,
+) -> PyResult<Bound<'py, PyArray1<u32>>> {
+    let (py, sizes) = (sizes.py(), sizes.as_slice()?);
+    let order = py.detach(|| core::shuffled_by_size(sizes, count, seed));
+    Ok(order.map_err(raise)?.into_pyarray(py))
+}
+
+#[pyfunction]
+pub fn gather_runs<'py>(
+    order: Order<'py>,
+    bounds: PyReadonlyArray1<i64>,
+    chosen: PyReadonlyArray1<i64>,
+) -> PyResult<Any<'py>> {
+    fn gather<'py, I: Element + Copy>(
+        order: PyReadonlyArray1<'py, I>,
+        bounds: &[i64],
+        chosen: &[i64],
+    ) -> PyResult<Any<'py>> {
+        let (py, order) = (order.py(), order.as_slice()?);
+        let gathered = py.detach(|| core::gather_runs(order, bounds, chosen));
+        Ok(gathered.map_err(raise)?.into_pyarray(py).into_any())
+    }
+    let (bounds, chosen) = (bounds.as_slice()?, chosen.as_slice()?);
+    match order {
+        Order::Wide(order) => gather(order, bounds, chosen),
+        Order::Narrow(order) => gather(order, bounds, chosen),
+    }
 }
 
 #[pyfunction]

@@ -54,6 +54,8 @@ pub enum Fault {
     Overflow { len: usize, limit: usize },
     #[error("more than 2**32 documents cannot be packed at once; shard the dataset first")]
     TooManyDocuments,
+    #[error("more than 2**32 rows cannot be grouped by length at once; shard the dataset first")]
+    TooManyRows,
     #[error("{len} tokens alone exceed max_tokens={limit}; raise it, or truncate the rows")]
     OverBudget { len: usize, limit: usize },
     #[error("PADWISE_NUM_THREADS must be a positive whole number, not {0:?}")]

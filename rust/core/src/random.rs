@@ -6,6 +6,10 @@
 use rand_xoshiro::rand_core::{Rng, SeedableRng};
 use rand_xoshiro::{SplitMix64, Xoshiro256PlusPlus};
 
+use crate::prefetch::prefetch;
+
+const SWAPS_AHEAD: usize = 64;
+
 /// One seed that depends on all of `parts` and their order.
 pub fn mix(parts: &[u64]) -> u64 {
     let step = |state: u64| SplitMix64::seed_from_u64(state).next_u64();
@@ -38,8 +42,19 @@ impl Random {
     }
 
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
-        for last in (1..items.len()).rev() {
-            items.swap(last, self.below(last + 1));
+        // Drawing ahead lets the waits for far items overlap. The draws stay the same.
+        let mut partners = [0; SWAPS_AHEAD];
+        let mut end = items.len();
+        while end > 1 {
+            let lasts = (end.saturating_sub(SWAPS_AHEAD).max(1)..end).rev();
+            for (partner, last) in partners.iter_mut().zip(lasts.clone()) {
+                *partner = self.below(last + 1);
+                prefetch(items.get(*partner));
+            }
+            for (&partner, last) in partners.iter().zip(lasts) {
+                items.swap(last, partner);
+                end = last;
+            }
         }
     }
 

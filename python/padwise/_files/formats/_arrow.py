@@ -3,6 +3,7 @@
 import io
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import pyarrow as pa
@@ -30,6 +31,13 @@ class ArrowFile(Format):
             Part(file, size * len(span), None, None if span.start else 0, self.name, span)
             for span in runs([size] * count, part_size(file))
         ]
+
+    def counted(self, content: Content, parts: list[Part]) -> list[Part]:
+        reader = _open_file(content, None)
+        if not (parts and _can_map(content) and _is_mapped(reader.get_batch(0))):
+            return parts
+        rows = [len(reader.get_batch(at)) for at in range(reader.num_record_batches)]
+        return [replace(part, rows=sum(rows[at] for at in part.span or ())) for part in parts]
 
     def read(self, content: Content, columns: Columns, span: range | None) -> Rows:
         reader = _open_file(content, columns)

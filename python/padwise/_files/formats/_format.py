@@ -29,6 +29,10 @@ class Format(Protocol):
     def parts(self, content: Content, columns: Columns) -> list[Part]:
         """Cuts a file that is not compressed. Loader states count these parts."""
 
+    def counted(self, content: Content, parts: list[Part]) -> list[Part]:
+        """The same parts with their numbers of rows, if those take some work but no decoding."""
+        return parts
+
     def read(self, content: Content, columns: Columns, span: range | None) -> Rows:
         """The rows of a part's span, or all of them."""
 
@@ -38,6 +42,10 @@ class Format(Protocol):
 
     def schema(self, content: Content) -> pa.Schema:
         return self.read(content, None, None)[0]
+
+    def names(self, content: Content) -> list[str]:
+        """The columns, or at least those of the first row."""
+        return list(self.schema(content).names)
 
     def is_mapped(self, file: File, batch: pa.RecordBatch) -> bool:
         """Whether a batch still lies in the file, and takes no memory of its own."""

@@ -77,6 +77,11 @@ class _Json(Format):
         with naming_lines(content, 0):
             return _json_rows.guess_schema(list(next(self._blocks(content), ())))
 
+    def names(self, content: Content) -> list[str]:
+        with naming_lines(content, 0):
+            rows = chain.from_iterable(self._blocks(content))
+            return [name for _, row in islice(rows, 1) for name in row]
+
     def _check_start(self, content: Content, columns: Columns) -> None:
         rows = chain.from_iterable(islice(self._blocks(content), _BLOCKS_TO_FIND_A_COLUMN))
         with naming_lines(content, 0):
