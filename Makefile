@@ -21,7 +21,7 @@ test: lint build
 test-oldest:
 	$(MAKE) VENV=.venv-oldest .venv-oldest/.oldest build
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
-		--ignore tests/hf --ignore tests/text --ignore tests/test_ray.py \
+		--ignore tests/frameworks --ignore tests/hf --ignore tests/text --ignore tests/test_ray.py \
 		-k "not (hugging-face or skipping-padding.md or tokenizing.md)"
 
 lint: $(VENV)/.test

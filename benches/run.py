@@ -16,6 +16,7 @@ BENCHMARKS = (
     "packing",
     "saving",
     "loading",
+    "ranks",
     "files",
     "tokenizing",
 )

@@ -109,7 +109,7 @@ class Model(torch.nn.Module):
         return {"loss": self.embedding(input_ids).square().mean()}
 
 
-def under_trainer(make, folder, ranks=1, steps=None):
+def under_trainer(make, folder, ranks=1, steps=None, points=None):
     """A loader without a length needs `steps`."""
 
     class Trainer(transformers.Trainer):
@@ -133,14 +133,18 @@ def under_trainer(make, folder, ranks=1, steps=None):
         return model.seen
 
     unbroken = train()
-    points = [2, steps - 1] if steps else resume_points(len(unbroken) // EPOCHS)
+    points = points or resume_points(len(unbroken) // EPOCHS)
     resumed = {f"step-{step}": train(str(folder / f"checkpoint-{step}")) for step in points}
     return {"unbroken": unbroken, "resumed": resumed}
 
 
-def new_accelerator(**options):
+def forget_accelerator():
     AcceleratorState._reset_state()
     GradientState._reset_state()
+
+
+def new_accelerator(**options):
+    forget_accelerator()
     return Accelerator(cpu=True, **options)
 
 
@@ -187,7 +191,9 @@ def message_of(run):
 
 def fit_once(loader):
     options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **options)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **options
+    )
     trainer.fit(Module(), loader)
 
 
@@ -197,8 +203,10 @@ def main(folder):
     for kind, make in LOADERS.items():
         if kind != "sampler":
             results[f"lightning {kind}"] = under_lightning(make, folder / f"lightning-{kind}", 2)
-        steps = 5 if kind == "stream" else None
-        results[f"trainer {kind}"] = under_trainer(make, folder / f"trainer-{kind}", 2, steps)
+        first_pass = {"steps": 18, "points": [2, 6]} if kind == "stream" else {}
+        results[f"trainer {kind}"] = under_trainer(
+            make, folder / f"trainer-{kind}", 2, **first_pass
+        )
         results[f"accelerate {kind}"] = under_accelerate(make)
     results["lightning sampler"] = message_of(lambda: fit_once(sampled(StatefulDataLoader)))
     whole = DataLoader(Stream(DATA), batch_size=3, collate_fn=Collator())

@@ -22,7 +22,7 @@ from skipping_support import (
 )
 
 import padwise
-from two_ranks import run_on_two_ranks
+from real_ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:padwise")
 
@@ -215,7 +215,7 @@ def test_what_holds_no_model_is_refused(model):
 
 
 def test_two_ranks_whose_batches_differ(tmp_path):
-    results = run_on_two_ranks(Path(__file__).with_name("skip_on_ranks.py"), tmp_path)
+    results = run_on_ranks(Path(__file__).with_name("skip_on_ranks.py"), tmp_path)
     assert max(results.pop("a module that communicates")) < 1e-4
     assert len(results) == 9
     for name, ranks in results.items():

@@ -1,7 +1,5 @@
 """Loader over a Dataset: what it yields, on which rank and on which device."""
 
-import collections
-import dataclasses
 import itertools
 import pickle
 import threading
@@ -14,8 +12,6 @@ from torch.utils.data import DataLoader
 
 from loading_samples import dataset, documents, eventually, flat, plain, row_numbers, table
 from padwise import BatchSampler, Collator, DataError, Dataset, Loader, MaskedLM, Stream
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 3])
@@ -166,33 +162,6 @@ def test_masks_follow_the_seed_and_differ_by_batch_epoch_and_rank(bert):
     drawn, other = masks(None), masks(None)
     torch.manual_seed(0)
     assert masks(None) == drawn != other
-
-
-@pytest.mark.parametrize("prefetch", [0, 2])
-def test_every_tensor_is_delivered_to_the_device(prefetch):
-    Pair = collections.namedtuple("Pair", "batch name")
-    Box = dataclasses.make_dataclass("Box", ["tensor"], frozen=True)
-
-    def collate(rows):
-        return [Pair(Collator()(rows), "a"), collections.UserDict(box=Box(torch.ones(1)))]
-
-    loader = Loader(dataset(3), collate, batch_size=3, device="meta", prefetch=prefetch)
-    [[pair, boxes]] = loader
-    assert (type(pair.batch), pair.name) == (type(Collator()(dataset(1))), "a")
-    assert pair.batch["input_ids"].is_meta
-    assert boxes["box"].tensor.is_meta
-
-
-@needs_cuda
-@pytest.mark.parametrize("prefetch", [0, 2])
-def test_cuda_batches_are_not_overwritten_while_the_gpu_is_behind(prefetch):
-    data, busy = dataset(2000), torch.ones(2048, 2048, device="cuda")
-    copies = []
-    for batch in Loader(data, batch_size=16, device="cuda", prefetch=prefetch):
-        torch.mm(busy, busy)
-        copies.append({key: value.clone() for key, value in batch.items()})
-    assert all(value.is_cuda for batch in copies for value in batch.values())
-    assert plain(copies) == plain(Loader(data, batch_size=16))
 
 
 @pytest.mark.parametrize(

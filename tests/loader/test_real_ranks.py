@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from loading_samples import flat, write_files
-from two_ranks import run_on_two_ranks
+from real_ranks import run_on_ranks
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,7 @@ def ranks(tmp_path_factory):
     for name, counts in {"uneven": [7, 2], "24": [24], "many": [9, 14, 6, 11]}.items():
         (folder / name).mkdir()
         write_files(folder / name, counts)
-    return run_on_two_ranks(Path(__file__).with_name("train_on_ranks.py"), folder)
+    return run_on_ranks(Path(__file__).with_name("train_on_ranks.py"), folder)
 
 
 def epochs_in_step(first, second):

@@ -66,7 +66,21 @@ class UnbuiltBatches:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Unbuilt]:
-        return self._loader._unbuilt()
+        skipping = sys._getframe(1).f_locals.get("self")
+        return self._batches(getattr(skipping, "skip_batches", 0))
+
+    def _batches(self, skipped: int) -> Iterator[Unbuilt]:
+        count = 0
+        for build in self._loader._unbuilt():
+            count += 1
+            yield build
+        # Without a `len`, `Trainer` takes every step so far for one of the first epoch.
+        if count < skipped:
+            raise ValueError(
+                f"cannot skip {skipped} batches of a pass that has {count}, so rows would repeat; "
+                "Trainer resumes a Loader over a Stream only in its first pass. Use a Loader over "
+                "a Dataset, or set ignore_data_skip=True and call the Loader's load_state_dict"
+            )
 
 
 class BatchBuilder:

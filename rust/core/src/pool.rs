@@ -108,7 +108,23 @@ pub(crate) fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();
     (items.try_reserve_exact(len))
         .map_err(|_| Fault::OutOfMemory(len.saturating_mul(size_of::<T>())))?;
+    #[cfg(target_os = "linux")]
+    advise_huge_pages(items.spare_capacity_mut());
     Ok(items)
+}
+
+/// An order of many rows is read at random, which with small pages misses the TLB at every row.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+fn advise_huge_pages<T>(memory: &mut [T]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let start = memory.as_mut_ptr().cast::<u8>();
+    let skipped = start.align_offset(HUGE_PAGE);
+    let len = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        // SAFETY: the range lies within `memory`, and this advice changes no content.
+        unsafe { libc::madvise(start.add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
+    }
 }
 
 #[cfg(test)]

@@ -53,7 +53,11 @@ pub fn gather_runs<I: Copy>(order: &[I], bounds: &[i64], chosen: &[i64]) -> Resu
         order.get(bounds[0] as usize..bounds[1] as usize)
     };
     let mut gathered = with_capacity(order.len())?;
-    for &index in chosen {
+    for (position, &index) in chosen.iter().enumerate() {
+        // A run is found in two steps, and each is a miss.
+        let ahead = |runs: usize| chosen.get(position + runs).copied();
+        prefetch(ahead(ROWS_AHEAD).and_then(|index| bounds.get(index as usize)));
+        prefetch(ahead(ROWS_AHEAD / 2).and_then(|index| run(index)?.first()));
         let len = bounds.len().saturating_sub(1);
         gathered.extend_from_slice(run(index).ok_or(Fault::Index { index, len })?);
     }

@@ -34,8 +34,11 @@ impl Padding {
     /// The width of a batch that needs `width`, saturating.
     #[inline]
     pub(crate) fn rounded(&self, width: usize) -> usize {
-        let multiple = self.multiple.unwrap_or(1);
-        (width.checked_next_multiple_of(multiple)).unwrap_or(usize::MAX)
+        match self.multiple {
+            // A division would be most of the time that a token budget takes for a row.
+            None | Some(1) => width,
+            Some(multiple) => (width.checked_next_multiple_of(multiple)).unwrap_or(usize::MAX),
+        }
     }
 
     /// The width of a batch whose lines have these lengths, saturating.

@@ -1,4 +1,4 @@
-"""Two ranks under torchrun, on gloo over the loopback interface."""
+"""Ranks under torchrun, on gloo over the loopback interface."""
 
 import json
 import os
@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 
-def run_on_two_ranks(script, folder):
-    """The script writes `<rank>.json` into `folder`. By its keys, the values of both ranks."""
+def run_on_ranks(script, folder, ranks=2):
+    """The script writes `<rank>.json` into `folder`. By its keys, the values of all ranks."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     with subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", *launch, str(script), str(folder)],
@@ -26,5 +26,5 @@ def run_on_two_ranks(script, folder):
             assert process.wait(240) == 0
         finally:
             process.terminate()  # which torchrun passes on to the ranks
-    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
-    return {name: (first[name], second[name]) for name in first}
+    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+    return {name: tuple(result[name] for result in results) for name in results[0]}

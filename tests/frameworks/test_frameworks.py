@@ -1,0 +1,117 @@
+"""Under the real frameworks, a resumed run sees the rows of the unbroken one."""
+
+from pathlib import Path
+
+import framework_runs as runs
+import pytest
+from framework_runs import EPOCHS, LOADERS, ROWS
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from loading_samples import flat
+from real_ranks import run_on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_accelerator():
+    yield
+    runs.forget_accelerator()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return run_on_ranks(Path(runs.__file__), tmp_path_factory.mktemp("ranks"))
+
+
+def assert_resumes(run, lost_in_mid_epoch=0):
+    steps = len(run["unbroken"]) // EPOCHS
+    for name, seen in run["resumed"].items():
+        done = int(name.partition("-")[2])
+        lost = lost_in_mid_epoch if done % steps else 0
+        assert seen == run["unbroken"][done + lost :] != [], name
+
+
+def assert_every_row_in_each_epoch(*of_ranks):
+    epochs = [
+        flat(flat(own[epoch * len(own) // EPOCHS :][: len(own) // EPOCHS]) for own in of_ranks)
+        for epoch in range(EPOCHS)
+    ]
+    assert [sorted(rows) for rows in epochs] == [list(range(ROWS))] * EPOCHS
+    assert len(set(map(tuple, epochs))) == EPOCHS
+
+
+def without_epochs(run):
+    return [rows for _, rows in run["unbroken"]]
+
+
+STATEFUL = {
+    **LOADERS,
+    "sampler": lambda: runs.sampled(StatefulDataLoader),
+    "workers": lambda: runs.sampled(StatefulDataLoader, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_lightning(kind, tmp_path):
+    run = runs.under_lightning(STATEFUL[kind], tmp_path)
+    assert_every_row_in_each_epoch(without_epochs(run))
+    assert run["validated"] == list(range(EPOCHS))
+    # Without a length, Lightning holds one batch ahead when it saves.
+    assert_resumes(run, lost_in_mid_epoch=kind == "stream")
+
+
+@pytest.mark.parametrize("kind", ["dataset", "sampler"])
+def test_trainer(kind, tmp_path):
+    run = runs.under_trainer(LOADERS[kind], tmp_path)
+    assert_every_row_in_each_epoch(run["unbroken"])
+    assert_resumes(run)
+
+
+def test_trainer_resumes_a_stream_in_its_first_pass_and_refuses_later(tmp_path):
+    run = runs.under_trainer(LOADERS["stream"], tmp_path, steps=36, points=[2, 12])
+    assert_every_row_in_each_epoch(run["unbroken"])
+    assert_resumes(run)
+    with pytest.raises(ValueError, match="only in its first pass.*Loader over a Dataset"):
+        runs.under_trainer(LOADERS["stream"], tmp_path / "later", steps=15, points=[13])
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_accelerate(kind):
+    run = runs.under_accelerate(LOADERS[kind])
+    assert_every_row_in_each_epoch(run["unbroken"])
+    assert_resumes(run)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_lightning_on_two_ranks(ranks, kind):
+    assert_every_row_in_each_epoch(*map(without_epochs, ranks[f"lightning {kind}"]))
+    for run in ranks[f"lightning {kind}"]:
+        assert run["validated"] == list(range(EPOCHS))
+        assert_resumes(run, lost_in_mid_epoch=kind == "stream")
+
+
+def test_lightning_on_two_ranks_names_the_loader_that_works(ranks):
+    assert all("padwise.Loader" in message for message in ranks["lightning sampler"])
+    for message in ranks["lightning whole stream"]:
+        assert "padwise.Loader" in message
+        assert "stream.shard" in message
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("framework", ["trainer", "accelerate"])
+def test_hugging_face_on_two_ranks(ranks, framework, kind):
+    both = ranks[f"{framework} {kind}"]
+    for run in both:
+        assert_resumes(run)
+    if kind == "sampler":  # `accelerate` repeats rows to fill the last step
+        assert set(flat(flat(run["unbroken"]) for run in both)) == set(range(ROWS))
+    else:
+        assert_every_row_in_each_epoch(*(run["unbroken"] for run in both))
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_accumulation_ends_with_the_epoch_and_metrics_have_each_row_once(ranks, kind):
+    for run in ranks[f"accumulated {kind}"]:
+        assert run["steps"] == [False, True] * 2
+        assert sorted(run["rows"]) == sorted([*range(7)] * 2)
