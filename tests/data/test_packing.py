@@ -230,3 +230,17 @@ def test_published_histograms(public_data, name, most):
     assert len(packed) <= most
     assert packed.lengths().sum() == lengths.sum()
     assert packed.lengths().max() <= histogram["max_length"]
+
+
+def test_packing_random_parts_gives_new_pack_mates():
+    lengths = np.random.default_rng(0).permutation(np.arange(1, 1001))
+    data = Dataset({"input_ids": [[length] * length for length in lengths]})
+
+    def mates(parts):
+        return {frozenset(pack["seq_lengths"]) for pack in Dataset(parts)}
+
+    def regrouped(seed):
+        return mates([data.shuffle(seed).shard(8, part).pack(1024) for part in range(8)])
+
+    assert mates([data.pack(1024, seed=0)]) == mates([data.pack(1024, seed=1)])
+    assert len(regrouped(0) & regrouped(1)) < len(regrouped(0)) / 5

@@ -506,3 +506,15 @@ from transformers import default_data_collator
 assert convert(default_data_collator)([{"label": 1}])["labels"].tolist() == [1]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_ranks_with_one_seed_draw_the_same_masks_as_stock_ones_do(bert, monkeypatch):
+    rows = [{"input_ids": list(range(1000, 1100))}]
+
+    def labels(rank):
+        monkeypatch.setenv("RANK", str(rank))
+        torch.manual_seed(0)
+        stocks = (transformers.DataCollatorForLanguageModeling(bert, seed=it) for it in (3, None))
+        return [convert(stock)(rows)["labels"].tolist() for stock in stocks]
+
+    assert labels(0) == labels(1)

@@ -84,6 +84,14 @@ def pickled_objects(folder, tokenizer):
         "collator-causal": Collator(tokenizer, objective="causal", padding_free=True),
         "collator-packing": Collator(objective="causal", pack_rows=True),
         "collator-masking": masking,
+        "collator-roles": Collator(
+            tokenizer,
+            roles={"labels": "per_token"},
+            max_length=4,
+            truncation=True,
+            keep_special_tokens=True,
+            float_dtype="float64",
+        ),
         "collator-padding": convert(transformers.DataCollatorWithPadding(tokenizer, "longest", 8)),
         "collator-seq2seq": convert(
             transformers.DataCollatorForSeq2Seq(tokenizer, padding="max_length", max_length=12)
@@ -106,6 +114,10 @@ def pickled_objects(folder, tokenizer):
         "stream-packed": read_packs,
         "stream-dataset": Stream(data, batch_size=7).pack(16, strategy="concat").shuffle(1, 4),
         "stream-function": Stream(read_table, transform=drop_short_rows, num_threads=2),
+        "stream-shard": lines.shuffle(5).shard(2, 1),
+        "loader-columns": resumed(
+            Loader(labelled, max_tokens=60, length_columns=["input_ids", "labels"])
+        ),
         "sampler": resumed(BatchSampler(data.lengths(), max_tokens=30, group_by_length=True)),
         "loader": resumed(Loader(data, masking, max_tokens=30, shuffle=True)),
         "loader-stream": resumed(Loader(lines.pack(16), batch_size=2, shuffle=True)),
@@ -141,8 +153,8 @@ class Pickler(pickle.Pickler):
         self.folder, self.tokenizer = str(folder), tokenizer
 
     def persistent_id(self, value):
-        if isinstance(value, str) and value.startswith(self.folder):
-            return value.removeprefix(self.folder)
+        if isinstance(value, str) and self.folder in value:
+            return tuple(value.split(self.folder))
         return "tokenizer" if value is self.tokenizer else None
 
 
@@ -152,6 +164,8 @@ class Unpickler(pickle.Unpickler):
         self.folder, self.tokenizer = str(folder), tokenizer
 
     def persistent_load(self, key):
+        if isinstance(key, tuple):
+            return self.folder.join(key)
         return self.tokenizer if key == "tokenizer" else self.folder + key
 
 
@@ -181,6 +195,10 @@ def resumable_runs(folder, tokenizer):
         "dataset-masked": Loader(data, masking, batch_size=6, shuffle=True),
         "dataset-drawn-masks": Loader(data, unseeded, batch_size=6),
         "dataset-packed": Loader(data.pack(16, separator=1), batch_size=2, shuffle=True),
+        "dataset-columns": Loader(
+            classes, max_tokens=60, shuffle=True, length_columns=["input_ids", "labels"]
+        ),
+        "stream-shard": Loader(lines.shuffle(4).shard(2, 1), batch_size=3),
         "corrected-nested": Loader(nested, max_tokens=30, shuffle=True),
         "corrected-classes": Loader(classes.pack(16, separator=102), batch_size=2, shuffle=True),
         "stream": Loader(lines, batch_size=5),
