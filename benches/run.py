@@ -14,6 +14,8 @@ BENCHMARKS = (
     "training",
     "skipping",
     "packing",
+    "mixing",
+    "inference",
     "saving",
     "loading",
     "ranks",

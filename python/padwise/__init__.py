@@ -8,11 +8,15 @@ from padwise._collate._batch import Batch
 from padwise._collate._collator import Collator, pad_batch
 from padwise._collate._masking import MaskedLM
 from padwise._collate._show import ShownBatch, show
+from padwise._collate._unpad import unpad
 from padwise._data._dataset import Dataset
+from padwise._data._mix_report import MixReport, SourceReport
 from padwise._data._packs import PackReport
 from padwise._errors import DataError
+from padwise._loader._infer import infer
 from padwise._loader._loader import Loader
 from padwise._loader._sampler import BatchSampler
+from padwise._stream._mixing import mix
 from padwise._stream._stream import Stream
 
 __all__ = [
@@ -23,11 +27,16 @@ __all__ = [
     "Dataset",
     "Loader",
     "MaskedLM",
+    "MixReport",
     "PackReport",
     "ShownBatch",
+    "SourceReport",
     "Stream",
+    "infer",
+    "mix",
     "pad_batch",
     "show",
+    "unpad",
 ]
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from padwise import _files
 from padwise._collate import _cost, _masking, _options
-from padwise._data import _datasets, _packs, _source, _view
+from padwise._data import _datasets, _packs, _source
 from padwise._data._dataset import Dataset, view_of
+from padwise._data.views import SourceView
 from padwise._files.storage._retry import ReadFailed
 from padwise._loader import _batching, _checkpoints
 from padwise._loader._loader import Loader
@@ -42,11 +43,11 @@ _MOVED: dict[str, list[Any]] = {
     "_progress": [_checkpoints.Pass, _checkpoints.Progress],
     "_schema": [_types.Leaf],
     "_source": [_source.Source, _source._deserialize, _source._reopen, _source._select],
-    "_view": [_view.View],
 }
 _RENAMED: dict[str, object] = {
     "_batching.Plan": _Attributes,
     "_columns.Column": _Attributes,
+    "_data._view.View": SourceView,
     "_inputs._read_file": _files.read,
     "_native.RowMaker": _Attributes,
     "_schema._columns.Column": _Attributes,
@@ -55,6 +56,7 @@ _RENAMED: dict[str, object] = {
     "_stream._sources.Function": _shards.ShardedFunction,
     "_stream._sources.HuggingFaceStream": _shards.ShardedIterable,
     "_stream._sources.Rows": _Attributes,
+    "_view.View": SourceView,
 }
 
 

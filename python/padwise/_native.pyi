@@ -36,15 +36,18 @@ class Recipe:
 
 @final
 class View:
-    """`packs` is (offsets, rows, starts, length, separated). Its arrays and `order` are int64."""
+    """`packs` is (offsets, rows, starts, sizes, separators). All arrays are int64."""
 
     def __new__(
         cls,
         chunk_lens: Sequence[int],
         order: pa.Array | None,
-        packs: tuple[pa.Array, pa.Array, pa.Array | None, int, bool] | None,
+        packs: tuple[pa.Array, pa.Array, pa.Array | None, pa.Array, Sequence[int | None]] | None,
     ) -> Self: ...
     def __len__(self) -> int: ...
+    def lend(self, column: Column) -> Column:
+        """The column in this view's order, for `collate` of another view of the same length."""
+
     def positions(self, indices: Iterable[Any]) -> _Integers: ...
     def collate(
         self, recipe: Recipe, columns: tuple[Column, ...], indices: Iterable[Any], seed: int
@@ -116,6 +119,12 @@ def cut_batches(
 
 def shuffled_by_size(sizes: _Integers, count: int, seed: int) -> NDArray[np.uint32]: ...
 def gather_runs(order: _Order, bounds: _Integers, chosen: _Integers) -> _Order: ...
+def interleave(
+    sizes: Sequence[NDArray[np.uint32]], weights: Sequence[float], taken: Sequence[int], limit: int
+) -> tuple[NDArray[np.uint16], list[int]]: ...
+def take_in_turn(
+    turns: NDArray[np.uint16], rows: Sequence[NDArray[np.uint32]], firsts: Sequence[int]
+) -> _Integers: ...
 def group_by_length(lengths: _Integers, fixed: float, per_pair: float) -> _Integers: ...
 def concat(lengths: _Integers, length: int, drop_last: bool, skip: int) -> _Packing: ...
 def best_fit(lengths: _Integers, length: int, overflow: str, seed: int) -> _Packing: ...

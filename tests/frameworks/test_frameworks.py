@@ -3,11 +3,14 @@
 from pathlib import Path
 
 import framework_runs as runs
+import lightning
 import pytest
+import transformers
 from framework_runs import EPOCHS, LOADERS, ROWS
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from loading_samples import flat
+from loading_samples import flat, row_numbers
+from padwise import Loader
 from real_ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -59,6 +62,52 @@ def test_lightning(kind, tmp_path):
     assert run["validated"] == list(range(EPOCHS))
     # Without a length, Lightning holds one batch ahead when it saves.
     assert_resumes(run, lost_in_mid_epoch=kind == "stream")
+
+
+def fit(loader, checkpoint=None, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"enable_checkpointing": False, "limit_val_batches": 0, **quiet, **options}
+    module, trainer = runs.Module(), lightning.Trainer(accelerator="cpu", **options)
+    trainer.fit(module, loader, ckpt_path=checkpoint)
+    return module.seen
+
+
+def test_lightning_sets_the_epoch_of_a_stream_that_it_cuts_short():
+    loader = LOADERS["stream"]()
+    loader.sampler.set_epoch(3)
+    next(iter(loader))
+    assert loader.state_dict()["epoch"] == 3
+    seen = fit(LOADERS["stream"](), max_epochs=3, limit_train_batches=1)
+    assert len({tuple(rows) for _, rows in seen}) == 3
+
+
+def test_lightning_resumed_on_more_ranks_warns(tmp_path):
+    fit(Loader(runs.DATA, batch_size=6), max_epochs=1, callbacks=[runs.SaveAlways(tmp_path)])
+    two = Loader(runs.DATA, batch_size=6, rank=0, world_size=2)
+    with pytest.warns(UserWarning, match="before all of its rows"):
+        fit(two, tmp_path / "step-2.ckpt", max_epochs=1)
+
+
+@pytest.mark.parametrize(("batch_size", "warns"), [(5, True), (6, False)])
+def test_trainer_evaluating_unequal_batches_warns(tmp_path, batch_size, warns):
+    class Trainer(transformers.Trainer):
+        def get_eval_dataloader(self, data=None):
+            return Loader(runs.DATA, batch_size=batch_size)
+
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    trainer = Trainer(runs.Model(), arguments, eval_dataset=runs.DATA)
+    assert ("its own DataLoader" in runs.message_of(trainer.evaluate)) == warns
+
+
+def test_accelerate_saves_the_place_of_a_registered_loader(tmp_path):
+    accelerator, loader = runs.new_accelerator(), LOADERS["stream"]()
+    accelerator.register_for_checkpointing(loader)
+    batches = iter(loader)
+    next(batches)
+    accelerator.save_state(tmp_path)
+    rest = row_numbers(batches)
+    accelerator.load_state(tmp_path)
+    assert row_numbers(loader) == rest
 
 
 @pytest.mark.parametrize("kind", ["dataset", "sampler"])

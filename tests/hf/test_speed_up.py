@@ -17,7 +17,7 @@ from hf_support import VOCABULARY, assert_same_batch, like, tiny, token_lists
 from transformers import DataCollatorWithPadding, Trainer, TrainingArguments
 
 import padwise
-from padwise._data._view import View
+from padwise._data.views import SourceView
 from padwise.hf import speed_up
 
 ROWS = 16
@@ -67,8 +67,8 @@ def python_rows(monkeypatch):
     for name in ("__getitem__", "__getitems__", "__iter__"):
         count(datasets.Dataset, name)
     count(padwise.Dataset, "__iter__")
-    count(View, "row")
-    count(View, "value")
+    count(SourceView, "row")
+    count(SourceView, "value")
     return counts
 
 

@@ -12,6 +12,7 @@ import json
 import os
 import pickle
 import shutil
+import struct
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +20,7 @@ from pathlib import Path
 import pyarrow as pa
 
 import padwise
-from padwise import BatchSampler, Collator, Dataset, Loader, MaskedLM, Stream
+from padwise import BatchSampler, Collator, Dataset, Loader, MaskedLM, Stream, mix
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = [[100 * (row + 10) + at for at in range(row * 7 % 9 + 1)] for row in range(40)]
@@ -34,6 +35,11 @@ def write_sources(folder):
     for part, (start, stop) in enumerate([(0, 14), (14, 17), (17, 40)]):
         lines = (json.dumps({"input_ids": row}) + "\n" for row in ROWS[start:stop])
         (folder / "lines" / f"{part}.jsonl").write_text("".join(lines), newline="")
+    tokens, lengths = list(itertools.chain(*ROWS)), list(map(len, ROWS))
+    pointers = [2 * sum(lengths[:row]) for row in range(40)]
+    index = struct.pack("<QBQQ40i42q", 1, 8, 40, 2, *lengths, *pointers, 0, 40)
+    (folder / "megatron.idx").write_bytes(b"MMIDIDX\0\0" + index)
+    (folder / "megatron.bin").write_bytes(struct.pack(f"<{len(tokens)}H", *tokens))
     for path in folder.rglob("*"):
         os.utime(path, (1_700_000_000, 1_700_000_000))
 
@@ -79,6 +85,8 @@ def pickled_objects(folder, tokenizer):
     read_packs = lines.shuffle(5, 16).pack(24)
     list(read_packs)
     shard = folder / "saved-v1-arrow" / "data-00000-of-00002.arrow"
+    indexed = Dataset(folder / "megatron")
+    mixed = mix([indexed.pack(16, separator=1), data.pack(24)], [1, 2], source_column="source")
     return {
         "collator": Collator(pad_value={"input_ids": 9}, max_length=4, truncation=True),
         "collator-causal": Collator(tokenizer, objective="causal", padding_free=True),
@@ -109,6 +117,11 @@ def pickled_objects(folder, tokenizer):
         "dataset-columns": Dataset(Dataset(folder / "saved-v1-parquet"), columns=["input_ids"]),
         "dataset-lines": Dataset(folder / "lines").pack(32),
         "dataset-hugging-face": Dataset(datasets.Dataset.from_file(str(shard))),
+        "dataset-megatron": indexed.rename_columns({"input_ids": "ids"}).add_column("a", range(40)),
+        "dataset-flat": Dataset.from_tokens(folder / "megatron.bin", dtype="uint16", length=32),
+        "dataset-mixed": mixed,
+        "report-mixed": mixed.report,
+        "stream-mixed": mix([lines, Stream(folder / "megatron")], [1, 2], size=300),
         "report": data.pack(16).report,
         "stream": later_epoch,
         "stream-packed": read_packs,
@@ -199,6 +212,8 @@ def resumable_runs(folder, tokenizer):
             classes, max_tokens=60, shuffle=True, length_columns=["input_ids", "labels"]
         ),
         "stream-shard": Loader(lines.shuffle(4).shard(2, 1), batch_size=3),
+        "dataset-mixed": Loader(mix([data, data], [1, 2]), batch_size=6),
+        "stream-mixed": Loader(mix([lines, Stream(folder / "megatron")], [1, 2]), batch_size=6),
         "corrected-nested": Loader(nested, max_tokens=30, shuffle=True),
         "corrected-classes": Loader(classes.pack(16, separator=102), batch_size=2, shuffle=True),
         "stream": Loader(lines, batch_size=5),

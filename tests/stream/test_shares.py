@@ -72,6 +72,7 @@ def test_a_shard_of_a_shard_and_a_bad_index():
         half.shard(2, 2)
 
 
+@pytest.mark.skipif(not hasattr(datasets.IterableDataset, "repeat"), reason="datasets is too old")
 def test_a_repeated_iterable_dataset_gives_all_of_its_rows():
     shares = rows_by_rank(Stream(iterable().repeat(None), batch_size=8), 2, steps=30)
     assert sorted(flat(shares)) == sorted([*range(80)] * 3)
@@ -80,7 +81,7 @@ def test_a_repeated_iterable_dataset_gives_all_of_its_rows():
 @pytest.mark.parametrize(
     "step",
     [
-        lambda data: data.repeat(2),
+        lambda data: datasets.concatenate_datasets([data, data]),
         lambda data: data.shuffle(0, buffer_size=16).take(30),
         lambda data: data.filter(lambda _, at: at % 3 == 0, with_indices=True),
         lambda data: data.map(lambda it: it, batched=True, batch_size=7, drop_last_batch=True),
@@ -91,6 +92,14 @@ def test_ranks_together_read_what_an_iterable_dataset_gives(step):
     source = step(iterable())
     expected = sorted(row["input_ids"][0] // 100 - 1 for row in source)
     assert sorted(flat(rows_by_rank(Stream(source, batch_size=6), 2))) == expected
+
+
+@pytest.mark.parametrize("split", [lambda it: of_rank(it, 0, 2), lambda it: it.shard(2, 0)])
+def test_splitting_an_iterable_dataset_that_is_shuffled_without_a_seed_warns(split):
+    with pytest.warns(UserWarning, match="without a seed"):
+        split(Stream(iterable().shuffle().map(dict)))
+    with warnings.catch_warnings(action="error"):
+        split(Stream(iterable().shuffle(2**63)))
 
 
 def test_an_iterable_dataset_is_not_split_twice():

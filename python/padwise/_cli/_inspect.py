@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from padwise import _files
 from padwise._cli import _display
+from padwise._cli._sources import find_sources
 from padwise._cli._summary import summarize
 from padwise._cli._survey import Survey
 from padwise._errors import DataError
@@ -16,7 +17,7 @@ from padwise._errors import DataError
 def run(options: Namespace) -> None:
     if options.plot:
         _display.require_matplotlib()
-    files = _files.find(options.sources, split=options.split, retries=_files.RETRIES)
+    files = find_sources(options)
     schemas = (_files.schema_of(file, retries=_files.RETRIES) for file in files)
     schema = next(filter(len, schemas), None)
     if schema is None:

@@ -75,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print one JSON object")
     add("--plot", metavar="FILE", help="also draw it, as PNG, SVG or PDF")
 
+    _add_token_files(inspect)
+
     pack = command("pack", "pack the rows to one length, and save them")
     pack.set_defaults(run=_pack.run)
     add = pack.add_argument
@@ -94,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--drop-last", action="store_true", help="drop the remainder that concat leaves")
     add("--seed", type=int, default=0, metavar="N", help="decides which rows meet (default: 0)")
+    _add_token_files(pack)
     _add_saving(pack)
 
     tokenize = command("tokenize", "turn the text of the rows into token ids, and save them")
@@ -105,6 +108,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-length", type=_positive, metavar="N", help="truncate rows to this many tokens")
     _add_saving(tokenize)
     return parser
+
+
+def _add_token_files(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("flat files of token ids").add_argument
+    add("--dtype", metavar="TYPE", help="their type, such as uint16, if they have no header")
+    add("--row-end", type=int, metavar="ID", help="a row ends with each of these")
+    add("--row-length", type=_positive, metavar="N", help="a row ends after this many tokens")
 
 
 def _add_saving(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,5 @@
 """`padwise pack`."""
 
-import mmap
-import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import fields
@@ -11,11 +9,13 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from padwise import _files, _save
+from padwise._cli._sources import find_sources
 from padwise._cli._text import print_saved
 from padwise._data._dataset import Dataset
 from padwise._data._packs import PackOptions
 from padwise._data._source import Fragment, Source
-from padwise._data._view import View
+from padwise._data._spool import spool_in
+from padwise._data.views import SourceView
 from padwise._errors import DataError
 from padwise._schema._widening import with_same_columns
 from padwise._util._sizes import parse_size
@@ -26,7 +26,7 @@ def run(options: Namespace) -> None:
     packing = {field.name: getattr(options, field.name) for field in fields(PackOptions)}
     PackOptions(**packing)
     shard_size = parse_size(options.max_shard_size, "--max-shard-size")
-    files = _files.find(options.sources, split=options.split, retries=_files.RETRIES)
+    files = find_sources(options)
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))
@@ -57,9 +57,9 @@ def _mapped(
 ) -> Dataset:
     """All the rows, in no memory of their own: what must be decoded goes to a nameless file."""
     held: list[list[pa.RecordBatch | slice]] = []
-    total = sum(file.size for file in files)
+    total = sum(file.whole_size for file in files)
     with (
-        tempfile.TemporaryFile(dir=scratch) as spool,
+        spool_in(scratch) as spool,
         tqdm(
             desc="Reading",
             total=total,
@@ -74,30 +74,14 @@ def _mapped(
             held.append([])
             for part in _files.parts(file, columns, retries=_files.RETRIES):
                 for batch in _files.read_part(part, columns, retries=_files.RETRIES):
-                    if _files.is_mapped(part, batch):
-                        held[-1].append(batch)
-                        continue
-                    start = spool.tell()
-                    with pa.ipc.new_stream(spool, batch.schema) as writer:
-                        writer.write_batch(batch)
-                    held[-1].append(slice(start, spool.tell()))
+                    held[-1].append(batch if _files.is_mapped(part, batch) else spool.write(batch))
                 bar.update(part.size)
-        spool.write(b"\0")  # an empty file cannot be mapped
-        spool.flush()
-        spooled = pa.py_buffer(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))
-
-    def resolve(entry: pa.RecordBatch | slice) -> pa.RecordBatch:
-        return (
-            pa.ipc.open_stream(spooled[entry]).read_next_batch()
-            if isinstance(entry, slice)
-            else entry
-        )
-
-    fragments = [
-        Fragment(with_same_columns([resolve(entry) for entry in entries]), name=file.name)
-        for file, entries in zip(files, held, strict=True)
-        if entries
-    ]
+        read = ([spool.read(it) if isinstance(it, slice) else it for it in own] for own in held)
+        fragments = [
+            Fragment(with_same_columns(batches), name=file.name)
+            for file, batches in zip(files, read, strict=True)
+            if batches
+        ]
     if not fragments:
         raise DataError(f"{files[0].name} has no rows to pack")
-    return Dataset._of(View.of(Source(fragments)))
+    return Dataset._of(SourceView.of(Source(fragments)))

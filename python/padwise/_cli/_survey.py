@@ -6,7 +6,7 @@ import pyarrow as pa
 from padwise import _files
 from padwise._data import _targets
 from padwise._data._source import Fragment, Source
-from padwise._data._view import View
+from padwise._data.views import SourceView, View
 from padwise._schema import _roles
 from padwise._schema._columns import ATTENTION_MASK
 from padwise._schema._roles import Column
@@ -33,7 +33,7 @@ class Survey:
         names, row = list(dict.fromkeys(column.leaf.path[0] for column in columns)), 0
         for part in _files.parts(file, names, retries=_files.RETRIES):
             for batch in _files.read_part(part, names, retries=_files.RETRIES):
-                view = View.of(Source([Fragment([batch], name=file.name, first_row=row)]))
+                view = SourceView.of(Source([Fragment([batch], name=file.name, first_row=row)]))
                 lengths = view.lengths(_roles.named_or_main(view.columns, self.column.name).leaf)
                 self._lengths.append(lengths)
                 self._find_misfits(view)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import RowError
 from padwise._schema._roles import Column
 

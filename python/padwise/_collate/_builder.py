@@ -9,7 +9,7 @@ from padwise._collate._batch import Batch
 from padwise._collate._masking import MaskedLM
 from padwise._collate._options import Options
 from padwise._collate._recipe import Assembly, Entry, Recipe
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema import _columns
 from padwise._schema._roles import Axis, Column, axes_below

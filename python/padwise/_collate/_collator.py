@@ -17,7 +17,7 @@ from padwise._collate._recipe import Recipe
 from padwise._collate._rules import Rules
 from padwise._data import _inputs
 from padwise._data._dataset import with_views
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import RowError
 from padwise._schema import _columns, _roles
 from padwise._schema._roles import Column
@@ -112,7 +112,7 @@ class Collator(Versioned):
 
     def _recipe(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> Recipe:
         """Streams and Python rows make a new view for each batch, but rarely a new schema."""
-        packing = view.packs and tuple(view.packed.values())
+        packing = view.packs is None, tuple(view.packed.values())
         key = self._recipe_key(view), view.schema.serialize().to_pybytes(), packing, misfits
         if (recipe := _recipes.get(key)) is None:
             if len(_recipes) >= _MAX_RECIPES:

@@ -7,7 +7,7 @@ import numpy as np
 
 from padwise import _native
 from padwise._collate import _spec
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema._roles import Column
 from padwise._util import Integers

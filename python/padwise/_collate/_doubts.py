@@ -7,7 +7,7 @@ from padwise._collate._builder import Group
 from padwise._collate._options import Options, setting
 from padwise._collate._recipe import Recipe
 from padwise._collate._spec import Change, Effect, Excuse
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._schema._columns import ATTENTION_MASK, INPUT_VALUES, WORD_IDS
 from padwise._schema._roles import Column
 from padwise._schema._types import Path

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from padwise._collate import _doubts
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema import _columns
 from padwise._schema._roles import Column

@@ -11,7 +11,7 @@ from padwise import _native
 from padwise._collate import _spec
 from padwise._collate._batch import Batch
 from padwise._collate._cost import Cost, column_cost
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._schema._roles import Column
 from padwise._schema._types import Leaf, Path
 from padwise._util import Integers

@@ -12,7 +12,7 @@ from padwise._collate._builder import Builder, Group
 from padwise._collate._masking import MaskedLM
 from padwise._collate._objects import Objects, PerTokenObjects
 from padwise._collate._options import ENCODERS_LEAK, Options, setting
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema import _columns, _roles
 from padwise._schema._columns import (

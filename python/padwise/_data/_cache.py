@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from padwise import _files, _save
 from padwise._data._source import Fragment, serialize
-from padwise._data._view import View
+from padwise._data.views import SourceView, View, Zipped
 from padwise._errors import DataError
 from padwise._schema import _widening
 
@@ -71,6 +71,14 @@ def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) ->
 def stamp(view: View) -> str:
     """A digest of the rows. Those from files are known by the files, and the others are read."""
     digest = hashlib.sha256(json.dumps(view.schema.names).encode())
+    if isinstance(view, Zipped):
+        digest.update("".join(map(stamp, view.parts)).encode())
+        return digest.hexdigest()
+    assert isinstance(view, SourceView)
+    if packs := view.packs:
+        digest.update(repr((packs.options, packs.separators)).encode())
+        for array in (packs.offsets, packs.rows, packs.sizes):
+            digest.update(array.tobytes())
     for fragment in view.source.fragments:
         if fragment.stamp is not None:
             digest.update(fragment.stamp.encode())

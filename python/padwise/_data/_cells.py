@@ -78,7 +78,7 @@ def _to_array(path: Path, cells: Any, objects: Objects | None) -> pa.Array | pa.
         return to_table(cells, objects, path).to_struct_array()
     if isinstance(cells, np.ma.MaskedArray):
         cells = cells.tolist()
-    if hasattr(cells, "ndim") and (array := _from_grid(_to_numpy(cells))) is not None:
+    if hasattr(cells, "ndim") and (array := _from_grid(to_numpy(cells))) is not None:
         return array
 
     cells = cells if type(cells) is list else list(cells)
@@ -134,7 +134,7 @@ def _from_levels(levels: list[tuple[NDArray[Any] | None, NDArray[np.int64]]]) ->
     return pa.nulls(0) if array is None else array
 
 
-def _to_numpy(value: Any) -> NDArray[Any]:
+def to_numpy(value: Any) -> NDArray[Any]:
     if hasattr(value, "detach"):
         # NumPy has no bfloat16.
         narrow_float = value.is_floating_point() and value.element_size() < 4
@@ -150,7 +150,7 @@ def _simplify(cell: Any) -> object:
         return NotImplemented
     if isinstance(cell, np.ma.MaskedArray):
         return cell.tolist()
-    array = _to_numpy(cell)
+    array = to_numpy(cell)
     if array.dtype.kind == "O" or (array.dtype == np.uint64 and np.any(array >= 2**63)):
         return array.tolist()
     dtype = {"i": np.int64, "u": np.int64, "f": np.float64, "b": np.bool_}.get(array.dtype.kind)

@@ -1,6 +1,7 @@
 """Checksums by which a loader's state knows its data. They are part of that format."""
 
 import zlib
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from padwise._data._packed_columns import is_packable, packed_columns
-from padwise._data._view import View
+from padwise._data.views import SourceView, View, Zipped
 from padwise._schema import _roles
 from padwise._util import Integers
 
@@ -31,11 +32,20 @@ def view_checksum(view: View, version: int) -> str:
 
 def _version_1_reader(view: View) -> Callable[[int], dict[str, Any]]:
     """Reads rows as they were for states of version 1, when packs had other columns and labels."""
+    if isinstance(view, Zipped):
+        readers = [_version_1_reader(part) for part in view.parts]
+
+        def read_parts(position: int) -> dict[str, Any]:
+            values = ChainMap(*(read(position) for read in readers))
+            return {name: values[name] for name in view.fields if name in values}
+
+        return read_parts
+    assert isinstance(view, SourceView)
     if view.packs is not None:
         columns = _roles.classify(view.source.schema, by_fit=False)
         names = [it.name for it in columns.values() if it.name in view.packed and is_packable(it)]
         packed = packed_columns(columns, names, view.packs.options.separator)
-        old = View(view.source, view.order, view.packs)
+        old = SourceView(view.source, view.order, view.packs)
         vars(old)["packed"] = {name: replace(it, ids=None) for name, it in packed.items()}
         return old.row
 

@@ -1,17 +1,19 @@
 """The map-style dataset."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, Self, SupportsIndex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, SupportsIndex, overload
 
 import pyarrow as pa
+from numpy.typing import ArrayLike, DTypeLike
 
-from padwise import _native, _save, _text
-from padwise._data import _cache, _inputs, _packing, _tokenizing
+from padwise import _files, _native, _save, _text
+from padwise._data import _cache, _inputs, _packing, _selecting, _tokenizing
+from padwise._data._mix_report import MixReport
 from padwise._data._packs import Overflow, PackOptions, PackReport, Strategy
 from padwise._data._rows import row_pool
-from padwise._data._view import CACHED_BATCH_BYTES, View
-from padwise._schema import _roles
+from padwise._data.views import CACHED_BATCH_BYTES, View, projected, with_part
+from padwise._schema import _columns, _roles
 from padwise._util import Integers, _arguments
 from padwise._util._cached import cached_property
 from padwise._util._pickles import Versioned
@@ -31,7 +33,9 @@ class Dataset(Versioned):
 
     __module__ = "padwise"
     _not_pickled = ("_row_pool",)
-    _cache_dir: str | None = None  # also for the pickles that have none
+    # Also for the pickles that lack them.
+    _cache_dir: str | None = None
+    _report: PackReport | MixReport | None = None
 
     def __init__(
         self,
@@ -45,6 +49,28 @@ class Dataset(Versioned):
         inherited = source._cache_dir if isinstance(source, Dataset) else None
         self._cache_dir = _cache.folder(cache_dir) or inherited
         self._view = _inputs.open_source(with_views(source), names, split, self._cache_dir)
+        self._report = source._report if isinstance(source, Dataset) else None
+
+    @classmethod
+    def from_tokens(
+        cls,
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        *,
+        dtype: DTypeLike | None = None,
+        separator: int | None = None,
+        length: int | None = None,
+    ) -> Self:
+        """Maps flat files of token ids as `input_ids`: raw ones, llm.c's or NumPy's.
+
+        Args:
+            path: A local file, folder or glob, or a list of these. No row spans two files.
+            dtype: The type of the ids, such as "uint16". Only a file without a header needs it.
+            separator: A row ends with each of these.
+            length: A row ends after this many tokens.
+        """
+        paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+        files = _files.find_tokens(paths, _files.TokenLayout.checked(dtype, separator, length))
+        return cls._of(_inputs.open_files(files, None, None))
 
     @classmethod
     def _of(cls, view: View, cache_dir: str | None = None) -> Self:
@@ -53,7 +79,10 @@ class Dataset(Versioned):
         return dataset
 
     def _derive(self, view: View) -> Self:
-        return self._of(view, self._cache_dir)
+        """Some of the same rows or columns, which keep the report of the whole."""
+        dataset = self._of(view, self._cache_dir)
+        dataset._report = getattr(self, "report", None)
+        return dataset
 
     @cached_property
     def _row_pool(self) -> _native.HandlePool:
@@ -62,8 +91,15 @@ class Dataset(Versioned):
     def __len__(self) -> int:
         return len(self._view)
 
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        """One row, as Python values."""
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: str) -> pa.ChunkedArray: ...
+    def __getitem__(self, index: SupportsIndex | str) -> Any:
+        """One row as Python values, or by its name one column as Arrow."""
+        if isinstance(index, str):
+            return self._view.chunked(_columns.require(self.column_names, [index])[0])
+        _selecting.refuse_many(index, len(self))
         return self._view.row(index)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -86,11 +122,12 @@ class Dataset(Versioned):
         return self._view.schema
 
     @property
-    def report(self) -> PackReport:
-        """What the call of `pack` that made this dataset kept and dropped."""
-        if self._view.packs is None:
-            raise AttributeError("only a dataset that pack() made has a report")
-        return self._view.packs.report
+    def report(self) -> Any:
+        """The `PackReport` or the `MixReport` of the call that made this dataset."""
+        report = self._view.packs.report if self._view.packs else self._report
+        if report is None:
+            raise AttributeError("only a dataset that pack() or mix() made has a report")
+        return report
 
     def lengths(self, column: str | None = None) -> Integers:
         """The length of each row's list: by default in `input_ids`, else the first token column."""
@@ -110,6 +147,48 @@ class Dataset(Versioned):
         rows, extra = divmod(len(self), num_shards)
         start = index * rows + min(index, extra)
         return self.select(range(start, start + rows + (index < extra)))
+
+    def filter(self, mask: ArrayLike) -> Self:
+        """A view of the rows where a boolean array is true: `d.filter(d.lengths() <= 512)`."""
+        return self._derive(self._view.reordered(_selecting.true_positions(mask, len(self))))
+
+    def train_test_split(self, test_size: float, seed: int = 0) -> dict[str, Self]:
+        """Views "train" and "test" of random rows. `test_size` is a share, or a count of rows."""
+        count, shuffled = _selecting.test_rows(test_size, len(self)), self.shuffle(seed)
+        train, test = range(count, len(self)), range(count)
+        return {"train": shuffled.select(train), "test": shuffled.select(test)}
+
+    def select_columns(self, names: str | Iterable[str]) -> Self:
+        """A view of these columns, in this order."""
+        return self._projected({name: name for name in self._known(names)})
+
+    def remove_columns(self, names: str | Iterable[str]) -> Self:
+        """A view of the other columns."""
+        removed = self._known(names)
+        return self._projected({name: name for name in self.column_names if name not in removed})
+
+    def rename_columns(self, mapping: Mapping[str, str]) -> Self:
+        """A view in which the columns that are keys of `mapping` have its values for names."""
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"pass a dict such as {{'old': 'new'}}, not {mapping!r}")
+        self._known(mapping)
+        return self._projected({name: mapping.get(name, name) for name in self.column_names})
+
+    def add_column(self, name: str, values: Any) -> Self:
+        """A view with one more column, from Arrow data, an array or a list."""
+        _selecting.check_names([*self.column_names, name])
+        column = _inputs.open_columns({name: values})
+        if len(column) != len(self):
+            raise ValueError(f"there are {len(column):,} values for {len(self):,} rows")
+        return self._derive(with_part(self._view, column))
+
+    def _known(self, names: str | Iterable[str]) -> list[str]:
+        return _columns.require(self.column_names, _arguments.column_names("names", names))
+
+    def _projected(self, names: dict[str, str]) -> Self:
+        _selecting.check_names(list(names.values()))
+        _columns.warn_of_lost_boundaries(self.column_names, names.values(), "the result")
+        return self._derive(projected(self._view, names))
 
     def tokenize(
         self,
@@ -205,7 +284,7 @@ class Dataset(Versioned):
             seed: Decides which documents meet under "best_fit", and the order of the packs.
         """
         options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
-        return self._derive(_packing.pack(self._view, options))
+        return self._of(_packing.pack(self._view, options), self._cache_dir)
 
     def to_arrow(self) -> pa.Table:
         """The rows of this view, copied."""

@@ -97,6 +97,13 @@ def _maps_by_place(step: Any) -> bool:
     return any(getattr(step, option, False) for option in ("with_indices", "drop_last_batch"))
 
 
+def is_unseeded(stream: Any) -> bool:
+    """Without a seed, NumPy draws 128 bits, which is more than anyone gives."""
+    generators = (getattr(step, "generator", None) for step in _steps(stream._ex_iterable))
+    seeds = (getattr(it.bit_generator.seed_seq, "entropy", 0) for it in generators if it)
+    return any(isinstance(seed, int) and seed >= 2**64 for seed in seeds)
+
+
 def shares_made(stream: Any) -> int | None:
     """The `world_size` of `split_dataset_by_node`, if that was applied."""
     return getattr(stream._distributed, "world_size", None)

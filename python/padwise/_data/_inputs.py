@@ -11,14 +11,11 @@ import pyarrow as pa
 from padwise import _files
 from padwise._data import _cache, _cells, _datasets
 from padwise._data._rows import Row
-from padwise._data._source import Fragment, Source, join, table_batches
-from padwise._data._view import View
+from padwise._data._source import Fragment, Source, table_batches
+from padwise._data.views import SourceView, View, joined, with_columns
 from padwise._errors import DataError
 from padwise._schema import _columns, _types
-from padwise._util import Integers
 from padwise._util._messages import Warnings
-
-Opened = tuple[Sequence[Fragment], Integers | None]
 
 
 class ArrowArray(Protocol):
@@ -41,7 +38,7 @@ def open_source(
     if all(map(_is_path, items)):
         items = [tuple(items)]
     with Warnings().covering():
-        view = View.of(join([_open(item, columns, split, cache_dir) for item in items]))
+        view = joined([_open(item, columns, split, cache_dir) for item in items])
     if items is source and _are_rows(items):
         _columns.check_not_rows([column.leaf for column in view.columns.values()])
     return view
@@ -57,14 +54,16 @@ def open_batch(data: Any, columns: Sequence[str] | None) -> View:
         if data and all(type(row) is Row and not row._changed for row in data):
             return _join_rows(data)
         if data and not _are_rows(data):
-            return View.of(join([_open(item, columns, None) for item in data]))
+            return joined([_open(item, columns, None) for item in data])
         if data and isinstance(data[0], Mapping):
             _columns.warn_of_lost_boundaries(data[0], columns)
         data = _cells.transpose(data, columns if data else None)
     objects: _cells.Objects = {}
     if _is_columns(data):
-        return View.of(Source([Fragment(arrow_batches(data, columns, objects))], objects=objects))
-    return View.of(join([_open(data, columns, None)]))
+        return SourceView.of(
+            Source([Fragment(arrow_batches(data, columns, objects))], objects=objects)
+        )
+    return _open(data, columns, None)
 
 
 def _is_path(value: object) -> bool:
@@ -88,28 +87,38 @@ def _join_rows(rows: Sequence[Row]) -> View:
         Fragment([view.take([rows[number]._position for number in numbers])])
         for view, numbers in members.items()
     ]
-    return View.of(Source(fragments, np.argsort(np.concatenate(list(members.values())))))
+    return SourceView.of(Source(fragments, np.argsort(np.concatenate(list(members.values())))))
 
 
 def _open(
     item: Any, columns: Sequence[str] | None, split: str | None, cache_dir: str | None = None
-) -> Opened:
+) -> View:
     if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
         files = _files.find(item if isinstance(item, tuple) else [item], split=split)
-        fragments = [_open_file(file, columns, cache_dir) for file in files]
-        _files.warn_of_lost_boundaries(files, columns)
-        return fragments, None
+        return open_files(files, columns, cache_dir)
     if _datasets.is_a(item, "DatasetDict"):
         item = _datasets.choose_split(item, split)
     elif split is not None:
         raise ValueError(f"split={split!r} was given, but the source has no splits")
     if _datasets.is_a(item, "Dataset"):
         fragment, order = _datasets.open_dataset(item, columns)
-        return [fragment], order
+        return SourceView.of(Source([fragment], order))
     if isinstance(item, View):
         _columns.warn_of_lost_boundaries(item.fields, columns)
-        return item.opened(columns)
-    return [Fragment(arrow_batches(item, columns))], None
+        return item if columns is None else with_columns(item, columns)
+    return open_columns(item, columns)
+
+
+def open_columns(data: Any, columns: Sequence[str] | None = None) -> SourceView:
+    return SourceView.of(Source([Fragment(arrow_batches(data, columns))]))
+
+
+def open_files(
+    files: Sequence[_files.File], columns: Sequence[str] | None, cache_dir: str | None
+) -> View:
+    fragments = [_open_file(file, columns, cache_dir) for file in files]
+    _files.warn_of_lost_boundaries(files, columns)
+    return SourceView.of(Source(fragments))
 
 
 def _open_file(file: _files.File, columns: Sequence[str] | None, cache_dir: str | None) -> Fragment:

@@ -14,7 +14,8 @@ from padwise._schema._roles import Column, Columns
 from padwise._schema._separators import with_separators
 from padwise._schema._types import Leaf
 
-AtSeparator = Literal["repeat", "increment"] | int
+#: Labels have "target": they hold the separator only after a target.
+AtSeparator = Literal["repeat", "increment", "token", "target"] | int
 
 _AT_SEPARATOR: dict[str, AtSeparator] = {
     _columns.ATTENTION_MASK: 1,
@@ -30,24 +31,25 @@ class PackedColumn:
     #: As the source has it.
     column: Column
     at_separator: AtSeparator
-    #: Set for labels, which hold the separator only after a target.
-    is_target: bool = False
-    #: The ids that such a target must equal, or it is a class.
+    #: The largest separator, if the column holds it.
+    token: int | None = None
+    #: The ids that a target must equal, or it is a class.
     ids: Leaf | None = None
 
     def separator(self, number_of: Callable[[Leaf], int]) -> object:
         """`Separator` in rust/core/src/recipe.rs. `number_of` says how the core knows a column."""
         value = self.at_separator
-        if self.is_target:
+        if value == "target":
             ids = self.ids and number_of(self.ids)
-            return {"target": {"value": value, "ignored": IGNORED_LABEL, "ids": ids}}
+            return {"target": {"ignored": IGNORED_LABEL, "ids": ids}}
         return value if isinstance(value, str) else {"value": value}
 
     @property
     def type(self) -> pa.DataType:
         """A list of any length, widened if what packing adds needs it."""
         leaf = self.column.leaf
-        added = [self.at_separator, self.column.null, IGNORED_LABEL if self.is_target else None]
+        ignored = IGNORED_LABEL if self.at_separator == "target" else None
+        added = [self.at_separator, self.token, self.column.null, ignored]
         values = leaf.values
         if pa.types.is_null(values) or not all(_holds(values, each) for each in added):
             values = pa.int64()
@@ -68,10 +70,10 @@ def _packed(column: Column, main: Column, separator: int | None) -> PackedColumn
     if separator is None:
         return PackedColumn(column, "repeat")
     if column is main:
-        return PackedColumn(column, separator)
+        return PackedColumn(column, "token", separator)
     if column.is_labels and column.leaf.kind != "bool":
         if column.key == (_columns.LABELS,) or column.ids == main.key:
-            return PackedColumn(column, separator, is_target=True, ids=main.leaf)
+            return PackedColumn(column, "target", separator, main.leaf)
         return PackedColumn(column, IGNORED_LABEL)
     own = (name for name in _columns.COMPANIONS if column.key == main.companion_key(name))
     return PackedColumn(column, _AT_SEPARATOR.get(next(own, column.companion or ""), "repeat"))

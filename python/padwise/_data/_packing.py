@@ -1,6 +1,7 @@
 """Plans packs from the lengths of documents, and decides which columns go into them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from padwise import _native
 from padwise._data import _targets
 from padwise._data._packed_columns import is_packable
 from padwise._data._packs import PackOptions, PackReport, Packs
-from padwise._data._view import CACHED_BATCH_BYTES, View
+from padwise._data.views import CACHED_BATCH_BYTES, SourceView, View, plain, with_columns
 from padwise._errors import DataError, RowError
 from padwise._schema import _columns, _roles
 from padwise._schema._roles import Column
@@ -36,7 +37,10 @@ def pack(
             "packing cut every target from a document, which then adds nothing to the loss; "
             f"raise the length, or pass {split}"
         )
-    return View(view.source, None, packs)
+    rows = view if isinstance(view, SourceView) else plain(with_columns(view, names))
+    if rows.order is not None:
+        packs = replace(packs, rows=rows.order[packs.rows])
+    return SourceView(rows.source, None, packs)
 
 
 def _cuts_all_targets(view: View, names: Sequence[str], length: int) -> bool:
@@ -45,7 +49,7 @@ def _cuts_all_targets(view: View, names: Sequence[str], length: int) -> bool:
     if not columns:
         return False
     long = view.select(np.flatnonzero(view.token_counts(main) > length))
-    for batch in long.with_columns([it.name for it in columns]).batches(CACHED_BATCH_BYTES):
+    for batch in with_columns(long, [it.name for it in columns]).batches(CACHED_BATCH_BYTES):
         # Nothing predicts a document's first token.
         kept = _targets.count(batch, columns, 1, length)
         cut = _targets.count(batch, columns, length)
@@ -123,6 +127,4 @@ def _plan(view: View, options: PackOptions, names: Sequence[str], skip: int) -> 
             ) from None
     tokens_in, kept = max(int(lengths.sum()) - skip, 0), int(sizes.sum())
     report = PackReport.of(len(lengths), len(sizes), tokens_in, kept, options.length)
-    del lengths
-    rows = rows if view.order is None else view.order[rows]
     return Packs(offsets, rows, starts, sizes, options, report, tuple(names))

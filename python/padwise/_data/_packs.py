@@ -68,6 +68,11 @@ class Packs:
     report: PackReport
     #: The columns of the source that are packed.
     names: tuple[str, ...]
+    #: Of joined packs, the separator of each fragment. `options` then has the largest.
+    separators: tuple[int | None, ...] | None = None
+
+    def separators_of(self, fragments: int) -> tuple[int | None, ...]:
+        return self.separators or (self.options.separator,) * fragments
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles before version 3 hold the rules for each column too, which are now made anew.

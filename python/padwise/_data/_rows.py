@@ -5,7 +5,7 @@ from collections.abc import Iterator, KeysView, MutableMapping
 from typing import Any
 
 from padwise import _native
-from padwise._data._view import View
+from padwise._data.views import View
 
 _UNREAD = object()
 

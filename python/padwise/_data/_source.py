@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from padwise import _native
 from padwise._errors import DataError
-from padwise._schema import _types, _widening
+from padwise._schema import _renaming, _types, _widening
 from padwise._schema._types import Leaf, Path
 from padwise._util import Integers
 from padwise._util._cached import cached_property
@@ -43,6 +44,17 @@ class Fragment:
         batches, stamp = _select(lambda: self.batches, names), self.stamp and f"{self.stamp}{names}"
         return Fragment(batches, self.name, self.first_row, reopen, stamp, self.copy_of)
 
+    def projected(self, names: Mapping[str, str]) -> "Fragment":
+        """The columns `names`, each under its new name."""
+        if all(old == new for old, new in names.items()):
+            return self.select(list(names))
+        reopen = self.reopen and functools.partial(_project, self.reopen, names)
+        batches, stamp = (
+            _project(lambda: self.batches, names),
+            self.stamp and f"{self.stamp}{names}",
+        )
+        return Fragment(batches, self.name, self.first_row, reopen, stamp)
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.reopen:
             return _reopen, (self.reopen, self.rows, self.name, self.first_row, self.stamp)
@@ -52,6 +64,15 @@ class Fragment:
 
 def _select(read: Callable[[], Sequence[pa.RecordBatch]], names: list[str]) -> list[pa.RecordBatch]:
     return [batch.select(names) for batch in read()]
+
+
+def _project(
+    read: Callable[[], Sequence[pa.RecordBatch]], names: Mapping[str, str]
+) -> list[pa.RecordBatch]:
+    return [
+        pa.RecordBatch.from_arrays(batch.columns, schema=_renaming.projected(batch.schema, names))
+        for batch in _select(read, list(names))
+    ]
 
 
 def _reopen(
@@ -118,6 +139,11 @@ class Source:
     def starts(self) -> Integers:
         """The first row of each chunk, then the number of rows."""
         return np.cumsum([0, *self.chunk_lens], dtype=np.int64)
+
+    def by_chunk(self, of_fragments: Sequence[int | None]) -> list[int | None]:
+        """For each chunk, the value of its fragment."""
+        pairs = zip(self.fragments, of_fragments, strict=True)
+        return [value for fragment, value in pairs for it in fragment.batches if it.num_rows]
 
     def column(self, leaf: Leaf) -> _native.Column:
         """The core's handle on a numeric column, imported when first needed."""
@@ -186,11 +212,13 @@ def member(array: pa.Array, path: Path) -> pa.Array:
 def join(sources: Sequence[tuple[Sequence[Fragment], Integers | None]]) -> Source:
     """One source of several, each given as its fragments and the order of their rows."""
     fragments = [fragment for own, _ in sources for fragment in own]
-    if len(sources) == 1 or all(order is None for _, order in sources):
-        return Source(fragments, sources[0][1] if sources else None)
-    orders, start = [], 0
-    for own, order in sources:
-        rows = sum(fragment.rows for fragment in own)
-        orders.append(start + (np.arange(rows) if order is None else order))
-        start += rows
-    return Source(fragments, np.concatenate(orders))
+    rows = [sum(fragment.rows for fragment in own) for own, _ in sources]
+    return Source(fragments, join_orders([order for _, order in sources], rows))
+
+
+def join_orders(orders: Sequence[Integers | None], counts: Sequence[int]) -> Integers | None:
+    """One order of several, each of which picks among so many items. None picks all in turn."""
+    if len(orders) == 1 or all(order is None for order in orders):
+        return orders[0]
+    shifted = zip(orders, counts, accumulate(counts, initial=0), strict=False)
+    return np.concatenate([at + (np.arange(n) if it is None else it) for it, n, at in shifted])

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from padwise._data import _cache, _export
 from padwise._data._source import Fragment, Source
-from padwise._data._view import View
+from padwise._data.views import SourceView, View
 from padwise._errors import RowError
 from padwise._text import EngineDiffers, Task, TaskRun
 from padwise._util._progress import with_progress
@@ -27,7 +27,7 @@ def tokenize(view: View, task: Task, threads: int, cache_dir: str | None, progre
     def batches() -> Generator[pa.RecordBatch, None, None]:
         run.warn_if_slow()
         with closing(_batches(view, run, threads)) as made:
-            yield from with_progress(made, "Tokenizing", len(view)) if progress else made
+            yield from with_progress(made, "Tokenizing", len(view), progress)
 
     def fragment() -> Fragment:
         if cache_dir is None:
@@ -35,9 +35,9 @@ def tokenize(view: View, task: Task, threads: int, cache_dir: str | None, progre
         return _cache.cached(cache_dir, "tokenized", [_cache.stamp(view), run.identity()], batches)
 
     with suppress(EngineDiffers):
-        return View.of(Source([fragment()]))
+        return SourceView.of(Source([fragment()]))
     # The rows before the sample are in doubt too, so the tokenizer starts again from the first.
-    return View.of(Source([fragment()]))
+    return SourceView.of(Source([fragment()]))
 
 
 def _batches(view: View, run: TaskRun, threads: int) -> Generator[pa.RecordBatch, None, None]:
@@ -49,18 +49,17 @@ def _batches(view: View, run: TaskRun, threads: int) -> Generator[pa.RecordBatch
 
 
 def tokenize_piece(view: View, run: TaskRun, positions: range) -> list[pa.RecordBatch]:
-    names, source = run.inputs(view.schema), view.source
-    runs = _export.runs_of(source, view.source_rows(positions))
-    texts = [_export.gather(source, (name,), view.fields[name].type, runs) for name in names]
+    names = run.inputs(view.schema)
+    texts = [view.array(name, positions) for name in names]
     try:
         made = run.encode(names, texts)
     except RowError as error:
         raise error.named(lambda row: view.describe_position(positions[row])) from None
-    if view.order is not None or not runs:
+    if not (isinstance(view, SourceView) and view.order is None and positions):
         return [run.put_in(view.take(positions), names, made)]
     # The other columns stay where they are, mapped or not.
-    batches, done = [], 0
-    for chunk, start, rows in runs:
+    batches, done, source = [], 0, view.source
+    for chunk, start, rows in _export.runs_of(source, view.source_rows(positions)):
         own = [column.slice(done, rows) for column in made]
         batches.append(run.put_in(source.chunks[chunk].slice(start, rows), names, own))
         done += rows

@@ -1,7 +1,7 @@
 """Finding and reading data files: the one reader behind both Dataset and Stream."""
 
-from padwise._files._file import File, Part
-from padwise._files._find import find
+from padwise._files._file import File, Part, TokenLayout
+from padwise._files._find import find, find_tokens
 from padwise._files._read import (
     RETRIES,
     can_map,
@@ -19,9 +19,11 @@ __all__ = [
     "RETRIES",
     "File",
     "Part",
+    "TokenLayout",
     "can_map",
     "counted_parts",
     "find",
+    "find_tokens",
     "is_mapped",
     "parts",
     "read",

@@ -1,14 +1,49 @@
 """What the readers agree on: a file, a part of one, and the errors they share."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from padwise._errors import DataError
+from padwise._util import _arguments
 from padwise._util._messages import columns_option
 
 _PARTS_A_FILE = 32
 _LARGEST_PART = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    """How the user says that a flat file of token ids is to be read."""
+
+    dtype: str | None
+    separator: int | None
+    length: int | None
+
+    @classmethod
+    def checked(cls, dtype: Any, separator: object, length: object) -> "TokenLayout":
+        name = None
+        if dtype is not None:
+            with suppress(TypeError):
+                found = np.dtype(str(dtype).removeprefix("torch.") if _is_named(dtype) else dtype)
+                name = found.name if found.kind in "iu" and found.byteorder != ">" else None
+            if name is None:
+                raise ValueError(
+                    f'dtype must be a little-endian integer type, such as "uint16", not {dtype!r}'
+                )
+        return cls(
+            name,
+            _arguments.optional_integer("separator", separator),
+            _arguments.optional_integer("length", length, 1),
+        )
+
+
+def _is_named(dtype: object) -> bool:
+    """Whether it is one of torch or of Arrow, which NumPy knows only by name."""
+    return type(dtype).__module__.startswith(("torch", "pyarrow"))
 
 
 @dataclass(frozen=True)
@@ -27,6 +62,12 @@ class File:
     storage_options: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     sidecar: "File | None" = None
     """The second file of a format that has one."""
+    layout: TokenLayout | None = None
+    """Set for a flat file of tokens, whose bytes need not show what it is."""
+
+    @property
+    def whole_size(self) -> int:
+        return self.size + (self.sidecar.size if self.sidecar else 0)
 
     @property
     def is_local(self) -> bool:

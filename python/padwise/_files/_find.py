@@ -13,10 +13,9 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from padwise._errors import DataError
-from padwise._files import _manifest, _names
-from padwise._files._file import File, MissingFiles, cut_off, is_url
+from padwise._files import _manifest, _names, _pairs
+from padwise._files._file import File, MissingFiles, TokenLayout, cut_off, is_url
 from padwise._files._manifest import INFO, MANIFEST, SPLITS, STATE, Shard
-from padwise._files.formats import sidecar_of
 from padwise._files.storage._retry import Retry
 from padwise._files.storage._store import Entry, Store
 from padwise._util._messages import option
@@ -51,10 +50,45 @@ def find(
     remote = any(map(is_url, names))
     groups = _map(lambda name: _expand(store, name, split), names, remote)
     files = _map(lambda found: _checked(store, *found), list(chain(*groups)), remote)
+    files = _pairs.paired(store, files, lambda function, items: _map(function, items, remote))
     # Some shards may be empty, but nothing at all is what a failed export leaves.
     if files and all(file.is_local and not file.size for file in files):
         raise cut_off(files[0], "it is empty")
     return files
+
+
+def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) -> list[File]:
+    """Flat files of tokens. In a folder, those are the .bin and .npy files."""
+    store, files = Store({}, Retry()), []
+    if not sources:
+        raise ValueError("path is an empty list; give at least one")
+    for name in map(_absolute, sources):
+        if is_url(name):
+            raise ValueError(f"token files are mapped, so {name} must be downloaded first")
+        entries = _token_entries(store, name)
+        if not entries:
+            raise MissingFiles(f"{name} holds no .bin or .npy file; check the path")
+        files += [replace(store.file(entry), layout=layout) for entry in entries]
+    return files
+
+
+def _token_entries(store: Store, name: str) -> list[Entry]:
+    entry = store.entry(name)
+    if entry is None and not _WILDCARD.search(name):
+        raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
+    if entry and not entry.is_folder:
+        return [entry]
+    if entry:
+        below = (each for each, _ in _walk(store, name, store.children(name)))
+        entries = [each for each in below if _names.is_flat_tokens(each.base)]
+        splits = set(_names.splits_of([each.name.removeprefix(f"{name}/") for each in entries]))
+        if len(splits) > 1:
+            listing = ", ".join(sorted(repr(split) for split in splits if split))
+            raise DataError(f"{name} holds several splits ({listing}); pass the files of one")
+    else:
+        entries = [each for each in _matches(store, name)[1] if not each.is_folder]
+        entries = [each for each in entries if _names.is_flat_tokens(each.base)] or entries
+    return sorted(entries, key=lambda each: _names.natural_order(each.name))
 
 
 def _map(function: Callable[[T], U], items: Sequence[T], remote: bool) -> list[U]:
@@ -77,6 +111,8 @@ def _absolute(source: str | os.PathLike[str]) -> str:
 
 def _expand(store: Store, name: str, split: str | None) -> list[Found]:
     entry = store.entry(name)  # first taken literally, since names may hold brackets
+    if entry is None and not _names.partner(name):
+        entry = store.entry(f"{name}.idx")  # Megatron names a pair by what its files share.
     if entry is None and _WILDCARD.search(name):
         return _from_glob(store, name, split)
     if entry is None:
@@ -97,13 +133,14 @@ def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
         if not any(child.base == chosen for child in children):
             raise MissingFiles(f"{listing} lists the split {chosen!r}, whose folder is missing")
         return _from_folder(store, f"{folder}/{chosen}", None)
-    found = _of_split(folder, folder, _data(folder, _walk(store, folder, children)), split)
+    found = _of_split(folder, folder, _data(store, folder, _walk(store, folder, children)), split)
     _refuse_copies(folder, found)
     _require_all_shards(found, lambda name: True)
     return found
 
 
-def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
+def _matches(store: Store, pattern: str) -> tuple[str, list[Entry]]:
+    """The folder that a glob starts in, and what it matches."""
     pieces = pattern.split("/")
     fixed = next(at for at, piece in enumerate(pieces) if _WILDCARD.search(piece))
     root = "/".join(pieces[:fixed])
@@ -111,6 +148,11 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
     matches = dict.fromkeys(_glob(store, root, pieces[fixed:]) if exists else ())
     if not matches:
         raise MissingFiles(f"no file matches {pattern}; check the pattern and the working folder")
+    return root, list(matches)
+
+
+def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
+    root, matches = _matches(store, pattern)
     by_folder = defaultdict(list)
     for match in matches:
         by_folder[match.parent].append(match)
@@ -123,7 +165,7 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
                 found += _walk(store, entry.name, store.children(entry.name))
             elif entry.base != STATE or store.entry(f"{folder}/{INFO}") is None:
                 found.append((entry, None))
-    found = _data(pattern, dict(found).items())
+    found = _data(store, pattern, dict(found).items())
     if split is not None:
         found = _of_split(pattern, root, found, split)
     _refuse_copies(pattern, found)
@@ -131,7 +173,7 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
     def is_wanted(name: str) -> bool:
         """A shard that the glob leaves out on purpose is not missing."""
         folder, _, base = name.rpartition("/")
-        return folder not in by_folder or fnmatchcase(base, pieces[-1])
+        return folder not in by_folder or fnmatchcase(base, pattern.rpartition("/")[2])
 
     _require_all_shards(found, is_wanted)
     return found
@@ -215,17 +257,18 @@ def _refuse_stale_shards(store: Store, pattern: str, folder: str, matches: list[
             )
 
 
-def _data(source: str, found: Iterable[Found]) -> list[Found]:
+def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
     """The data files among `found`, in order."""
     data: list[Found] = []
     others: list[Found] = []
-    found = list(found)
-    sidecars = {sidecar_of(entry.name) for entry, _ in found}
     for entry, shard in found:
-        if shard is None and (_names.is_beside_data(entry.base) or entry.name in sidecars):
-            continue
-        is_data = shard or _names.is_data(entry.base) or sidecar_of(entry.name)
-        (data if is_data else others).append((entry, shard))
+        if shard or not _names.is_beside_data(entry.base):
+            (data if shard or _names.is_data(entry.base) else others).append((entry, shard))
+    index = next((entry for entry, _ in others if _names.is_index(entry.name)), None)
+    if not data and index and _pairs.is_megatrons(store, store.file(index)):
+        names = {entry.name for entry, _ in others}
+        data = [it for it in others if _names.partner(it[0].name) in names]
+        others = [it for it in others if _names.partner(it[0].name) not in names]
     if data and others:
         warnings.warn(
             f"{source}: left out {len(others)} file(s) not named as data, such as "
@@ -313,10 +356,6 @@ def _require_all_shards(found: list[Found], is_wanted: Callable[[str], bool]) ->
 
 def _checked(store: Store, entry: Entry, shard: Shard | None) -> File:
     file = store.file(entry)
-    if name := sidecar_of(entry.name):
-        if (sidecar := store.entry(name)) is None:
-            raise MissingFiles(f"{name} is missing, and {entry.name} cannot be read without it")
-        file = replace(file, sidecar=store.file(sidecar))
     if shard is None or shard.bytes is None:
         return file
     if file.size != shard.bytes:

@@ -38,6 +38,22 @@ def text_extension(name: str) -> str | None:
     return found and found[1].lower()
 
 
+def is_flat_tokens(name: str) -> bool:
+    return name.lower().endswith((".bin", ".npy"))
+
+
+def is_index(name: str) -> bool:
+    """Whether Megatron could have given an index this name."""
+    return name.endswith((".idx", ".IDX"))
+
+
+def partner(name: str) -> str | None:
+    """For one file of a Megatron pair, the other."""
+    stem, _, extension = name.rpartition(".")
+    other = {"idx": "bin", "bin": "idx", "IDX": "BIN", "BIN": "IDX"}.get(extension)
+    return other and f"{stem}.{other}"
+
+
 def is_beside_data(name: str) -> bool:
     return _BESIDE_DATA.fullmatch(name) is not None
 

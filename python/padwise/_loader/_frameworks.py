@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any, Protocol, TypeVar
 
 from padwise._util._callers import ACCELERATE_LOADERS, calls_from
+from padwise._util._messages import warn
 
 T = TypeVar("T")
 
@@ -46,6 +47,24 @@ def is_lightning_starting() -> bool:
     return any(call.f_code.co_name == "setup_data" for call in calls_from(*_LIGHTNING_LOOPS))
 
 
+def warn_if_lightning_counts() -> None:
+    if is_lightning_starting():
+        warn(
+            "Lightning counts the steps that fewer ranks took against the shorter epoch of these, "
+            "so it ends this epoch before all of its rows; finish it on as many ranks as began it"
+        )
+
+
+def warn_if_trainer_evaluates() -> None:
+    calls = calls_from("transformers.trainer")
+    if any(call.f_code.co_name == "evaluation_loop" for call in calls):
+        warn(
+            "Trainer takes the batches of an evaluation for equally large, so it weights the "
+            "losses of this Loader wrongly, and on several ranks may abort; evaluate with its own "
+            "DataLoader, by passing a padwise.Dataset and a Collator"
+        )
+
+
 def is_rebuilding() -> bool:
     """Whether the attribute that calls this is being read by `accelerate.skip_first_batches`.
 
@@ -79,7 +98,7 @@ class UnbuiltBatches:
             raise ValueError(
                 f"cannot skip {skipped} batches of a pass that has {count}, so rows would repeat; "
                 "Trainer resumes a Loader over a Stream only in its first pass. Use a Loader over "
-                "a Dataset, or set ignore_data_skip=True and call the Loader's load_state_dict"
+                "a Dataset, or make one pass last the whole run, as padwise.mix does with size="
             )
 
 

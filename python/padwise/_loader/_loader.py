@@ -16,14 +16,15 @@ from padwise._collate._cost import Cost, Costs, column_cost
 from padwise._collate._masking import MaskedLM, loader_rank
 from padwise._data._dataset import Dataset, view_of
 from padwise._data._rows import row_pool
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._loader import _building, _frameworks, _ranks
 from padwise._loader._batching import Batching
 from padwise._loader._checkpoints import Progress, check_form
 from padwise._loader._schedules import DatasetSchedule, Job, StreamSchedule
 from padwise._schema import _roles
+from padwise._stream._one_share import shares_made
 from padwise._stream._shares import Share
-from padwise._stream._shuffle import Shuffle
+from padwise._stream._shuffle import unshuffled_branches
 from padwise._stream._stream import Stream
 from padwise._util import _arguments
 from padwise._util._cached import cached_property
@@ -143,17 +144,18 @@ class Loader(Versioned):
     @property
     def sampler(self) -> Any:
         """Only for Lightning, which may have fetched a batch by the time that it sets the epoch."""
+        self._follow_stream_epoch()
         return _frameworks.EpochSetter(self._progress.announce)
 
     @cached_property
     def _schedule(self) -> DatasetSchedule | StreamSchedule:
         data, batching = self.dataset, self._batching
-        measure = functools.partial(_measure, self.collate_fn, batching, self._length_columns)
+        costs = functools.partial(measure, self.collate_fn, batching, self._length_columns)
         if isinstance(data, Dataset):
-            return DatasetSchedule(view_of(data), batching, measure, self._even)
-        is_shuffled = any(isinstance(node, Shuffle) for node in data._root.walk())
-        stream = data.shuffle(batching.seed) if batching.shuffle and not is_shuffled else data
-        return StreamSchedule(stream._root, data._tallies, batching, measure)
+            return DatasetSchedule(view_of(data), batching, costs, self._even)
+        must_shuffle = batching.shuffle and unshuffled_branches(data._root)
+        stream = data.shuffle(batching.seed) if must_shuffle else data
+        return StreamSchedule(stream._root, data._tallies, batching, costs)
 
     @property
     def batch_size(self) -> int | None:
@@ -174,8 +176,23 @@ class Loader(Versioned):
         self._follow_stream_epoch()
         check_form(state)
         self._progress.load(_for_rank(state, self._share.index), self._setup)
+        if self._has_more_ranks_in_mid_epoch(state["place"]):
+            _frameworks.warn_if_lightning_counts()
         if self._drawn_seed is not None and state.get("drawn_seed") is not None:
             self._drawn_seed = _arguments.random_seed(state["drawn_seed"])
+
+    def _has_more_ranks_in_mid_epoch(self, place: Any) -> bool:
+        ranks = (place or {}).get("world_size", self._share.count)
+        return bool(
+            ranks < self._share.count and place["steps"] < self._schedule.length(Share(0, ranks))
+        )
+
+    def _has_equal_batches(self, share: Share) -> bool:
+        batching, data = self._batching, self.dataset
+        if batching.max_tokens or not batching.batch_size:
+            return False
+        step = batching.batch_size * share.count
+        return batching.drop_last or (isinstance(data, Dataset) and len(data) % step == 0)
 
     def __len__(self) -> int:
         """The batches of a whole epoch on this rank, which are as many in each."""
@@ -191,6 +208,8 @@ class Loader(Versioned):
         self._follow_stream_epoch()
         share = self._share
         must_agree = self._must_agree(share)
+        if not self._has_equal_batches(share):
+            _frameworks.warn_if_trainer_evaluates()
         with self._progress.begin() as (opening, reach), ThreadGroup() as threads:
             jobs = self._schedule.jobs(threads, opening, share)
             collate, delivery = self._collating(opening.epoch, share), self._delivery()
@@ -277,9 +296,10 @@ class Loader(Versioned):
     def _must_agree(self, share: Share) -> bool:
         if not isinstance(self.dataset, Stream) or share.count == 1:
             return False
+        self.dataset._warn_if_unseeded()
         # Only ranks that were given by hand can be those within one share, such as one machine's.
-        split = self.dataset._shares_made()
-        if split is not None and split > 1 and self._world_size in (None, split):
+        split = max(count or 1 for count in shares_made(self.dataset._root))
+        if split > 1 and self._world_size in (None, split):
             raise ValueError(
                 f"the stream is one of {split} shares already, and splitting it again would lose "
                 "rows; give the Loader the whole stream, without shard() or split_dataset_by_node"
@@ -320,7 +340,7 @@ def _for_rank(state: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
     return {**state, "setup": {**setup, "rank": rank}, "place": replayed}
 
 
-def _measure(
+def measure(
     collate_fn: object, batching: Batching, names: tuple[str, ...] | None, view: View, version: int
 ) -> Costs:
     if not batching.needs_lengths:

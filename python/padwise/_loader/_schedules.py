@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from padwise import _native
 from padwise._collate._cost import Costs
 from padwise._data._checksums import checksum, view_checksum
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._loader import _dealing
 from padwise._loader._batching import Batches, Batching, row_sizes
 from padwise._loader._checkpoints import Pass
 from padwise._loader._epochs import Epochs
 from padwise._stream._node import STATE_VERSION, Context, Cursor, Node
 from padwise._stream._shares import Share
-from padwise._stream._source import source_of
+from padwise._stream._source import progress_of
 from padwise._util import Integers
 from padwise._util._arguments import INT64_MAX
 from padwise._util._messages import Warnings, warn
@@ -141,7 +141,7 @@ class StreamSchedule:
     @property
     def unread(self) -> float:
         """About the part of its share that the latest pass has not read."""
-        return 1 - float(self._tallies.get(source_of(self._root), 0))
+        return 1 - progress_of(self._root, self._tallies)
 
     def jobs(self, threads: ThreadGroup, opening: Pass, share: Share) -> JobGroups:
         batching, version = self._batching, opening.version

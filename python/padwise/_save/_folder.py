@@ -12,7 +12,7 @@ import pyarrow as pa
 from padwise import _files
 from padwise._files import _manifest
 from padwise._save._shards import ShardWriter, Written, even_counts, write_shards
-from padwise._save._staging import staged
+from padwise._save._staging import prepare, staged
 from padwise._save._storable import require_storable, storable_schema
 from padwise._schema import _widening
 from padwise._schema._separators import is_same
@@ -69,6 +69,15 @@ def save(
                 ShardWriter(folder / "empty", common.schema or pa.schema([]), format).finish()
             ]
         _list_shards(folder, shards, format)
+
+
+def prepare_new(path: str | os.PathLike[str], schema: pa.Schema) -> Path:
+    """Refuses now what a save would refuse after long work. For callers with no `overwrite`."""
+    storable_schema(schema, "arrow")
+    destination = prepare(path, overwrite=True)
+    if destination.exists() and any(destination.iterdir()):
+        raise FileExistsError(f"{destination} holds a dataset; remove it, or choose another path")
+    return destination
 
 
 def save_as_they_are(

@@ -139,12 +139,15 @@ def check_not_row(schema: pa.Schema) -> None:
             )
 
 
-def warn_of_lost_boundaries(present: Collection[str], wanted: Collection[str] | None) -> None:
+def warn_of_lost_boundaries(
+    present: Collection[str], wanted: Collection[str] | None, choice: str | None = None
+) -> None:
     """For a user's choice of columns."""
     if wanted is not None and SEQ_LENGTHS in present and SEQ_LENGTHS not in wanted:
         warn(
-            f"{columns_option()} leaves out {SEQ_LENGTHS!r}, so the documents of a pack attend to "
-            f"each other; add it, or pack with {option('boundaries=False', '--no-boundaries')}"
+            f"{choice or columns_option()} leaves out {SEQ_LENGTHS!r}, so the documents of a pack "
+            "attend to each other; add it, or pack with "
+            f"{option('boundaries=False', '--no-boundaries')}"
         )
 
 

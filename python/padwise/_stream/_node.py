@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from padwise._data._view import View
+from padwise._data.views import View, joined
 from padwise._stream._shares import Share
 from padwise._util._threads import ThreadGroup
 
@@ -50,8 +50,8 @@ class Context:
     """That of the loader state whose order the pass must have."""
     by_rows: bool = False
     """Whether the shares should hold equally many rows, and not bytes."""
-    is_packed: bool = False
-    """Whether a stage above the node joins its rows, so that their number says little."""
+    by_tokens: bool = False
+    """Whether a stage above the node goes by its tokens, so that the number of rows says little."""
     shuffle: ShuffleOptions | None = None
     """That of the nearest shuffle above the node. A source reads in random order for it."""
 
@@ -73,6 +73,11 @@ class Node(ABC):
         yield self
         for node in self.inputs:
             yield from node.walk()
+
+    def branches(self) -> Iterator[tuple["Node", ...]]:
+        """For each source, the nodes from this one down to it."""
+        below = [branch for node in self.inputs for branch in node.branches()]
+        return ((self, *branch) for branch in below or [()])
 
 
 class Stage(Node):
@@ -145,7 +150,7 @@ class Cursor:
             views.append(_part(view, span[:rows]))
             if (rows := rows - len(span)) <= 0:
                 break
-        return views[0] if len(views) == 1 else View.joined(views)
+        return views[0] if len(views) == 1 else joined(views)
 
     def advance(self, rows: int) -> None:
         self._offset += rows

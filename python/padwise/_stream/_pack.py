@@ -10,7 +10,7 @@ from padwise import _native
 from padwise._data import _packing
 from padwise._data._packs import PackOptions, PackReport
 from padwise._data._source import Fragment, Source
-from padwise._data._view import CACHED_BATCH_BYTES, View
+from padwise._data.views import CACHED_BATCH_BYTES, SourceView
 from padwise._stream._node import Context, Cursor, Node, Stage, Window
 from padwise._util import Integers
 from padwise._util._messages import Warnings
@@ -47,7 +47,7 @@ class Pack(Stage):
     def windows(self, context: Context, place: Any) -> Iterator[Window]:
         tally = context.tallies[self] = Tally()
         place = place or {"from": None, "skip": 0, "window": 0, "columns": None}
-        cursor = Cursor(self.inputs[0], replace(context, is_packed=True), place["from"])
+        cursor = Cursor(self.inputs[0], replace(context, by_tokens=True), place["from"])
         # `skip` counts the tokens of the document at the cursor that are in earlier packs.
         skip, number, columns = place["skip"], place["window"], place["columns"]
         warnings = Warnings()
@@ -80,7 +80,7 @@ class Pack(Stage):
             if len(packed):
                 # Copied out here, once, since the next stage may join this window to others.
                 copied = Fragment(list(packed.batches(CACHED_BATCH_BYTES)), "the packs", first_row)
-                yield Window(View.of(Source([copied])), place)
+                yield Window(SourceView.of(Source([copied])), place)
             cursor.advance(rows)
             number += 1
 

@@ -16,7 +16,7 @@ from padwise import _files
 from padwise._data import _datasets, _inputs
 from padwise._data._checksums import checksum, view_checksum
 from padwise._data._dataset import with_views
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema import _columns
 from padwise._util._messages import Warnings
@@ -76,6 +76,10 @@ class Sharded(Protocol):
         """Of how many shares it is one, if it has been split by rank already."""
         return None
 
+    def is_unseeded(self) -> bool:
+        """Whether it has a random order that each process draws for itself."""
+        return False
+
 
 def open_shards(
     source: Any,
@@ -117,7 +121,9 @@ class ShardedFiles(Sharded):
         is_counted = counts is not None
         return [
             Shard(size, functools.partial(self._parts, file, is_counted, cancelled), is_counted)
-            for file, size in zip(self.files, counts or [f.size for f in self.files], strict=True)
+            for file, size in zip(
+                self.files, counts or [f.whole_size for f in self.files], strict=True
+            )
         ]
 
     def _row_counts(self, threads: ThreadGroup) -> list[int] | None:
@@ -279,6 +285,9 @@ class ShardedIterable(Sharded):
 
     def shares_made(self) -> int | None:
         return _datasets.shares_made(self.data)
+
+    def is_unseeded(self) -> bool:
+        return _datasets.is_unseeded(self.data)
 
 
 def _whole(name: str, read: Callable[[], Iterable[pa.RecordBatch]]) -> Shard:

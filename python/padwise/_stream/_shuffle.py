@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from padwise import _native
-from padwise._stream._node import Context, Cursor, ShuffleOptions, Stage, Window
+from padwise._stream._node import Context, Cursor, Node, ShuffleOptions, Stage, Window
 from padwise._stream._pack import Pack
-from padwise._stream._source import READERS_FOR_SHUFFLING, StreamSource, source_of
+from padwise._stream._source import READERS_FOR_SHUFFLING, StreamSource, sources_of
 from padwise._util._messages import warn
 
 #: The buffer, unless its size is given: so many rows, or fewer if they are this large.
@@ -47,7 +47,7 @@ class Shuffle(Stage):
             if not is_checked and rows > self._most_rows(READERS_FOR_SHUFFLING):
                 # Only now is it known that the source is long, if it did not say so.
                 is_checked = True
-                self._warn_if_unmixed(rows)
+                self._check_rows_read(rows)
             seed = _native.mix([self.options.seed, context.epoch, context.share.index, number])
             yield Window(view.shuffled(seed), {"from": cursor.place, "window": number})
             cursor.advance(len(view))
@@ -69,36 +69,41 @@ class Shuffle(Stage):
     def _most_rows(self, parts: int) -> int:
         return parts * max(_BUFFERS_A_PART * self.options.buffer_size, _ROWS_A_PART)
 
-    def check_source(self) -> None:
+    def check_sources(self) -> None:
         """Warns now, if the files say that they are too long for their parts."""
-        if (rows := self._stated_rows()) is not None:
-            self._warn(rows)
+        for source, rows in self._sources():
+            if rows is not None and self._warn_if_unmixed(source, rows):
+                return
 
-    def _warn_if_unmixed(self, rows: int) -> None:
-        if self._stated_rows() is None:
-            self._warn(rows)
+    def _check_rows_read(self, rows: int) -> None:
+        """The rows of a mix do not tell how long each of its sources is."""
+        for source, stated in self._sources() if len(sources_of(self)) == 1 else ():
+            if stated is None:
+                self._warn_if_unmixed(source, rows)
 
-    def _stated_rows(self) -> int | None:
-        source = self._source()
-        is_packed = any(isinstance(node, Pack) for node in self.walk())
-        if source is None or source.transform or is_packed:
-            return None
-        rows = [part.rows for part in source.data.few_parts(READERS_FOR_SHUFFLING) or ()]
-        return None if None in rows else sum(filter(None, rows))
+    def _sources(self) -> Iterator[tuple[StreamSource, int | None]]:
+        """Those that no earlier shuffle answers for, with the rows that they say they give."""
+        for *stages, source in unshuffled_branches(self.inputs[0]):
+            assert isinstance(source, StreamSource)
+            if source.transform or any(isinstance(stage, Pack) for stage in stages):
+                yield source, None
+                continue
+            rows = [part.rows for part in source.data.few_parts(READERS_FOR_SHUFFLING) or ()]
+            yield source, None if None in rows else sum(filter(None, rows))
 
-    def _warn(self, rows: int) -> None:
-        source = self._source()
-        parts = source and source.data.few_parts(READERS_FOR_SHUFFLING)
-        if parts and rows > self._most_rows(len(parts)):
-            warn(
-                f"shuffle cannot mix this stream: it can be read from only {len(parts)} "
-                f"place{'s' * (len(parts) > 1)} at once, and its buffer holds "
-                f"{self.options.buffer_size:,} rows, so rows that are stored in order stay in "
-                "order; shuffle padwise.Dataset(source, cache_dir=...) instead, raise "
-                "buffer_size, or write the data in more files or row groups"
-            )
+    def _warn_if_unmixed(self, source: StreamSource, rows: int) -> bool:
+        parts = len(source.data.few_parts(READERS_FOR_SHUFFLING) or ())
+        if not parts or rows <= self._most_rows(parts):
+            return False
+        warn(
+            f"shuffle cannot mix this stream: it can be read from only {parts} "
+            f"place{'s' * (parts > 1)} at once, and its buffer holds "
+            f"{self.options.buffer_size:,} rows, so rows that are stored in order stay in "
+            "order; shuffle padwise.Dataset(source, cache_dir=...) instead, raise "
+            "buffer_size, or write the data in more files or row groups"
+        )
+        return True
 
-    def _source(self) -> StreamSource | None:
-        """None if an earlier shuffle answers for it."""
-        is_first = not any(isinstance(node, Shuffle) for node in self.inputs[0].walk())
-        return source_of(self) if is_first else None
+
+def unshuffled_branches(node: Node) -> list[tuple[Node, ...]]:
+    return [it for it in node.branches() if not any(isinstance(each, Shuffle) for each in it)]

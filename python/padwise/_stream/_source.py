@@ -1,5 +1,6 @@
 """The leaf of a stream's tree: it reads one share of some shards, and transforms the rows."""
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 from padwise import _native
 from padwise._data import _inputs
 from padwise._data._source import Fragment, Source
-from padwise._data._view import View
+from padwise._data.views import SourceView
 from padwise._schema._widening import CommonSchema
 from padwise._stream import _reading, _shares
 from padwise._stream._node import Context, Node, Window
@@ -47,7 +48,7 @@ class StreamSource(Node):
             seed = _native.mix([shuffle.seed, epoch])
             rows = min(rows, max(1, shuffle.buffer_size // readers))  # each buffer sees each reader
         shares = context.share.count
-        by_rows = context.by_rows and shares > 1 and not (context.is_packed or self.transform)
+        by_rows = context.by_rows and shares > 1 and not (context.by_tokens or self.transform)
         shards = self.data.shards(Request(context.threads, shares, epoch, by_rows, context.version))
         dealt = _shares.deal(shards, context.share, readers, seed)
         transformed = Prefetcher[tuple[Fragment, Any, float]](
@@ -62,7 +63,7 @@ class StreamSource(Node):
         for fragment, own_place, read in transformed:
             context.tallies[self] = read
             if fragment.rows:
-                view = View.of(Source([fragment]))
+                view = SourceView.of(Source([fragment]))
                 common.add(str(fragment.name), view.schema)  # raises where files disagree
                 yield Window(view, own_place)
 
@@ -81,8 +82,13 @@ class StreamSource(Node):
         return Fragment(batches, f"what the transform made of {origin}")
 
 
-def source_of(node: Node) -> StreamSource:
-    return next(each for each in node.walk() if isinstance(each, StreamSource))
+def sources_of(node: Node) -> list[StreamSource]:
+    return [each for each in node.walk() if isinstance(each, StreamSource)]
+
+
+def progress_of(node: Node, tallies: dict[Node, Any]) -> float:
+    """About the part of their shares, from 0 to 1, that a pass has read of the sources."""
+    return statistics.fmean(tallies.get(source, 0) for source in sources_of(node))
 
 
 def _bytes_of(batch: pa.RecordBatch) -> int:

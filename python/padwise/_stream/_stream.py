@@ -1,7 +1,6 @@
 """The public `Stream`."""
 
 import copy
-import math
 import multiprocessing.context
 import os
 import sys
@@ -12,18 +11,19 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 
 from padwise import _save, _text
-from padwise._data._packs import Overflow, PackOptions, PackReport, Strategy
+from padwise._data._packs import Overflow, PackOptions, Strategy
 from padwise._data._rows import row_pool
-from padwise._data._view import CACHED_BATCH_BYTES, View
+from padwise._data.views import CACHED_BATCH_BYTES, View
 from padwise._schema import _widening
 from padwise._stream._epoch import SharedEpoch
+from padwise._stream._mix import Mix
 from padwise._stream._node import Context, Node, ShuffleOptions
-from padwise._stream._one_share import OneShare
+from padwise._stream._one_share import OneShare, shares_made
 from padwise._stream._pack import Pack
 from padwise._stream._shards import open_shards
 from padwise._stream._shares import Share
 from padwise._stream._shuffle import DEFAULT_BYTES, DEFAULT_ROWS, Shuffle
-from padwise._stream._source import StreamSource, source_of
+from padwise._stream._source import StreamSource, sources_of
 from padwise._stream._tokenize import Tokenize
 from padwise._util import _arguments
 from padwise._util._cached import cached_property
@@ -99,18 +99,22 @@ class Stream(Versioned):
         size = _arguments.optional_integer("buffer_size", buffer_size, 1)
         limits = (DEFAULT_ROWS, DEFAULT_BYTES) if size is None else (size, None)
         stage = Shuffle((self._root,), ShuffleOptions(_arguments.random_seed(seed), *limits))
-        stage.check_source()
+        stage.check_sources()
         return self._derive(stage)
 
     def shard(self, num_shards: int, index: int) -> Self:
         """One rank's share of the rows, for a `DataLoader`. A `Loader` takes its own."""
-        return self._derive(OneShare((self._root,), Share(*_arguments.shard(num_shards, index))))
+        share = Share(*_arguments.shard(num_shards, index))
+        if share.count > 1:
+            self._warn_if_unseeded()
+        return self._derive(OneShare((self._root,), share))
 
-    def _shares_made(self) -> int | None:
-        """Of how many shares this stream is one, if it has been split."""
-        counts = [node.share.count for node in self._root.walk() if isinstance(node, OneShare)]
-        counts += filter(None, [source_of(self._root).data.shares_made()])
-        return math.prod(counts) if counts else None
+    def _warn_if_unseeded(self) -> None:
+        if any(source.data.is_unseeded() for source in sources_of(self._root)):
+            self._warnings.once(
+                "the IterableDataset is shuffled or interleaved without a seed, so each rank has "
+                "another order, and their shares lose some rows and repeat others; give it seed="
+            )
 
     def tokenize(
         self,
@@ -161,19 +165,21 @@ class Stream(Versioned):
         options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
         return self._derive(Pack((self._root,), options))
 
-    def _derive(self, root: Node) -> Self:
+    def _derive(self, root: Node, *others: "Stream") -> Self:
+        """A stream of `root`, whose inputs are this one and `others`."""
         stream = copy.copy(self)
         stream._root, stream._tallies = root, {}
-        stream._epoch = SharedEpoch(self._epoch.value, parents=[self._epoch])
+        parents = [self._epoch, *(each._epoch for each in others)]
+        stream._epoch = SharedEpoch(max(it.value for it in parents), parents=parents)
         return stream
 
     @property
-    def report(self) -> PackReport:
-        """What packing has kept and dropped in this stream's latest pass in this process."""
+    def report(self) -> Any:
+        """The `PackReport` or the `MixReport` of this stream's latest pass in this process."""
         for node in self._root.walk():
-            if isinstance(node, Pack):
+            if isinstance(node, Pack | Mix):
                 return node.report(self._tallies)
-        raise AttributeError("only a stream that pack() made has a report")
+        raise AttributeError("only a stream that pack() or mix() made has a report")
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the shuffled order of later passes, also in derived streams and workers."""
@@ -197,7 +203,7 @@ class Stream(Versioned):
 
     def _warn_if_unsplit(self) -> None:
         distributed = initialized_distributed()
-        if not distributed or distributed.get_world_size() == 1 or self._shares_made():
+        if not distributed or distributed.get_world_size() == 1 or all(shares_made(self._root)):
             return
         if not any(calls_from(ACCELERATE_LOADERS)):
             self._warnings.once(

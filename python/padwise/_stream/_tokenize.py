@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from padwise._data._source import Fragment, Source
 from padwise._data._tokenizing import PIECE_BYTES, tokenize_piece
-from padwise._data._view import View
+from padwise._data.views import SourceView, View
 from padwise._stream._node import Context, Node, Stage, Window
 from padwise._text import EngineDiffers, Task, TaskRun, thread_count
 from padwise._util._messages import warn
@@ -85,7 +85,8 @@ def _warn(difference: EngineDiffers, run: TaskRun, has_passed_rows: bool) -> Non
 
 def _view_of(batches: list[pa.RecordBatch], original: View) -> View:
     """Its rows keep their names where they are consecutive rows of one file."""
-    first, *others = original.source.fragments
-    if others or original.order is not None:
-        return View.of(Source([Fragment(batches, "the tokenized rows")]))
-    return View.of(Source([Fragment(batches, first.name, first.first_row)]))
+    if isinstance(original, SourceView) and original.order is None:
+        first, *others = original.source.fragments
+        if not others:
+            return SourceView.of(Source([Fragment(batches, first.name, first.first_row)]))
+    return SourceView.of(Source([Fragment(batches, "the tokenized rows")]))

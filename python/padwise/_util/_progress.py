@@ -6,7 +6,12 @@ from typing import TypeVar
 T = TypeVar("T", bound=Sized)
 
 
-def with_progress(batches: Iterable[T], label: str, rows: int | None) -> Generator[T, None, None]:
+def with_progress(
+    batches: Iterable[T], label: str, rows: int | None, is_shown: bool = True
+) -> Generator[T, None, None]:
+    if not is_shown:
+        yield from batches
+        return
     from tqdm.auto import tqdm
 
     with tqdm(total=rows, desc=label, unit=" rows", unit_scale=True) as bar:

@@ -12,7 +12,7 @@ from padwise._collate._cost import Cost
 from padwise._collate._options import Keywords, Options
 from padwise._collate._recipe import Recipe
 from padwise._collate._spec import Padding
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema import _columns
 from padwise._schema._columns import INPUT_IDS
@@ -70,14 +70,7 @@ class StockBuilder(Builder):
 
 def _unset_columns(view: View) -> frozenset[str]:
     """The columns that are None in every row. Some stock collators pass over them."""
-    if view.packs or not len(view):
-        return frozenset()
-    return frozenset(
-        name
-        for name in view.fields
-        if (name,) not in view.source.objects
-        and all(chunk[name].null_count == len(chunk) for chunk in view.source.chunks)
-    )
+    return frozenset(filter(view.is_unset, view.fields if len(view) else ()))
 
 
 class Converted(Collator):

@@ -10,7 +10,7 @@ from padwise._collate._builder import Group
 from padwise._collate._masking import MaskedLM
 from padwise._collate._options import Keywords
 from padwise._collate._spec import Padding, Words
-from padwise._data._view import View
+from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema._columns import (
     ATTENTION_MASK,

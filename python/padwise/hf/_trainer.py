@@ -262,7 +262,7 @@ def _sampler(trainer: Any, sampler_fn: Callable[[Any], Any], rows: Any, fast: Da
     if rows is not fast and stored in leaves:
         if leaves[stored].kind != "int" or leaves[stored].depth:
             return sampler_fn(rows)
-        lengths = Dataset._of(view_of(fast).with_columns([stored])).to_arrow()[stored].to_numpy()
+        lengths = fast[stored].to_numpy()
     elif ids in leaves:
         lengths = fast.lengths(ids)
     else:

@@ -21,8 +21,8 @@ mod _native {
         arrow::Column,
         cells::read_cells,
         planning::{
-            best_fit, concat, cut_batches, gather_runs, group_by_length, line_widths, mix,
-            permutation, shuffled_by_size,
+            best_fit, concat, cut_batches, gather_runs, group_by_length, interleave, line_widths,
+            mix, permutation, shuffled_by_size, take_in_turn,
         },
         rows::{Handle, HandlePool, unpack},
         text::Engine,

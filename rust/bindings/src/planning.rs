@@ -1,10 +1,11 @@
 //! Orders, batches and packs, which need only lengths. Callers pass arrays that only they hold.
 
+use std::iter::zip;
 use std::num::NonZeroUsize;
 
 use numpy::{Element, IntoPyArray, PyArray1, PyReadonlyArray1};
 use padwise_core::recipe::Padding;
-use padwise_core::{self as core, Budget, CallCost, Packing};
+use padwise_core::{self as core, Budget, CallCost, Ingredient, Packing};
 use pyo3::prelude::*;
 use pythonize::depythonize;
 
@@ -129,6 +130,41 @@ pub fn gather_runs<'py>(
         Order::Wide(order) => gather(order, bounds, chosen),
         Order::Narrow(order) => gather(order, bounds, chosen),
     }
+}
+
+#[pyfunction]
+pub fn interleave<'py>(
+    py: Python<'py>,
+    sizes: Vec<PyReadonlyArray1<u32>>,
+    weights: Vec<f64>,
+    taken: Vec<u64>,
+    limit: u64,
+) -> PyResult<(Bound<'py, PyArray1<u16>>, Vec<usize>)> {
+    let sources = zip(&sizes, zip(weights, taken)).map(|(sizes, (weight, taken))| {
+        let sizes = sizes.as_slice()?;
+        Ok(Ingredient {
+            sizes,
+            weight,
+            taken,
+        })
+    });
+    let sources = sources.collect::<PyResult<Vec<_>>>()?;
+    let turns = py.detach(|| core::interleave(&sources, limit));
+    let (turns, counts) = turns.map_err(raise)?;
+    Ok((turns.into_pyarray(py), counts))
+}
+
+#[pyfunction]
+pub fn take_in_turn<'py>(
+    turns: PyReadonlyArray1<'py, u16>,
+    rows: Vec<PyReadonlyArray1<u32>>,
+    firsts: Vec<i64>,
+) -> PyResult<Integers<'py>> {
+    let (py, turns) = (turns.py(), turns.as_slice()?);
+    let rows = rows.iter().map(|own| own.as_slice());
+    let rows = rows.collect::<Result<Vec<_>, _>>()?;
+    let order = py.detach(|| core::take_in_turn(turns, &rows, &firsts));
+    Ok(order.map_err(raise)?.into_pyarray(py))
 }
 
 #[pyfunction]

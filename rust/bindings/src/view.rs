@@ -1,5 +1,7 @@
 //! Views, and the calls that read through them.
 
+use std::sync::Arc;
+
 use numpy::{IntoPyArray, PyArray1};
 use padwise_core::recipe::Separator;
 use padwise_core::{self as core, DType, Export, Packs, Value};
@@ -13,6 +15,13 @@ use crate::indices::positions;
 use crate::output::{Integers, to_numpy};
 
 type Any<'py> = Bound<'py, PyAny>;
+type PackArrays<'py> = (
+    Any<'py>,
+    Any<'py>,
+    Option<Any<'py>>,
+    Any<'py>,
+    Vec<Option<i64>>,
+);
 
 #[pyclass(frozen, module = "padwise._native")]
 pub struct Recipe {
@@ -41,7 +50,7 @@ impl Recipe {
 }
 
 #[pyclass(frozen, module = "padwise._native")]
-pub struct View(pub core::View);
+pub struct View(pub Arc<core::View>);
 
 #[pymethods]
 impl View {
@@ -49,24 +58,28 @@ impl View {
     fn new(
         chunk_lens: Vec<usize>,
         order: Option<Any>,
-        packs: Option<(Any, Any, Option<Any>, usize, bool)>,
+        packs: Option<PackArrays>,
     ) -> PyResult<Self> {
-        let packs = packs.map(|(offsets, rows, starts, length, separated)| {
+        let packs = packs.map(|(offsets, rows, starts, sizes, separators)| {
             PyResult::Ok(Packs {
                 offsets: integers(&offsets)?,
                 rows: integers(&rows)?,
                 starts: starts.as_ref().map(integers).transpose()?,
-                length,
-                separated,
+                sizes: integers(&sizes)?,
+                separators,
             })
         });
         let order = order.as_ref().map(integers).transpose()?;
         let view = core::View::new(&chunk_lens, packs.transpose()?, order);
-        Ok(Self(view))
+        Ok(Self(Arc::new(view)))
     }
 
     fn __len__(&self) -> usize {
         self.0.len()
+    }
+
+    fn lend(&self, column: &Column) -> Column {
+        Column(column.0.through(Arc::clone(&self.0)))
     }
 
     fn positions<'py>(&self, indices: Any<'py>) -> PyResult<Integers<'py>> {

@@ -33,6 +33,7 @@ pub fn collate(
     seed: u64,
 ) -> Result<Batch> {
     let reader = Reader {
+        positions,
         selection: &view.select(positions)?,
         nulls: if recipe.pad_nulls {
             Nulls::Pad

@@ -1,6 +1,7 @@
 //! Chunked columns of numbers, or of lists of them to any depth, over the caller's buffers.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow_buffer::{NullBuffer, ScalarBuffer};
 use arrow_data::ArrayData;
@@ -8,28 +9,30 @@ use arrow_schema::DataType;
 
 use crate::prefetch::prefetch;
 use crate::values::{Values, buffer};
-use crate::{Fault, Number, Result};
+use crate::{Fault, Number, Result, View};
 
 /// Chunks must nest equally deep, but may differ in list layout and in value type.
 ///
 /// Offsets are not trusted. They are checked as each row is read, so opening costs nothing a row.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Column {
     name: String,
     /// By depth, then by chunk.
     levels: Vec<Vec<Level>>,
     leaves: Vec<Leaf>,
+    /// Where a batch's columns come from several sources, each brings the view of its own.
+    view: Option<Arc<View>>,
 }
 
 /// One level of lists in one chunk.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Level {
     extents: Extents,
     nulls: Option<NullBuffer>,
     child_len: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 enum Extents {
     Offsets(ScalarBuffer<i32>),
     LargeOffsets(ScalarBuffer<i64>),
@@ -38,7 +41,7 @@ enum Extents {
     Fixed { first: usize, size: usize },
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Leaf {
     pub values: Values,
     pub nulls: Option<NullBuffer>,
@@ -50,11 +53,24 @@ impl Column {
             name: name.to_owned(),
             levels: Vec::new(),
             leaves: Vec::with_capacity(chunks.len()),
+            view: None,
         };
         for chunk in chunks {
             column.push(chunk).map_err(|error| error.in_column(name))?;
         }
         Ok(column)
+    }
+
+    /// The column as `view` has it, whatever view a batch is made of. Its errors name positions.
+    pub fn through(&self, view: Arc<View>) -> Self {
+        Self {
+            view: Some(view),
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn view(&self) -> Option<&View> {
+        self.view.as_deref()
     }
 
     fn push(&mut self, mut data: &ArrayData) -> Result<()> {

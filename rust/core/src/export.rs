@@ -40,6 +40,7 @@ pub fn export(
     positions: &[usize],
 ) -> Result<Lists> {
     let reader = Reader {
+        positions,
         selection: &view.select(positions)?,
         nulls: how.null.map_or(Nulls::RaiseInPack, |_| Nulls::Pad),
         stacked: false,

@@ -82,9 +82,10 @@ pub enum Separator {
     /// The value before it, plus one.
     Increment,
     Value(i64),
-    /// `value` after a label that is a token to predict, and `ignored` after any other.
+    /// The separator itself.
+    Token,
+    /// The separator after a label that is a token to predict, and `ignored` after any other.
     Target {
-        value: i64,
         ignored: i64,
         /// The column that such a label equals. Without it, all labels but `ignored` count.
         ids: Option<usize>,

@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn is_a_stable_sort_of_the_permutation() {
         let sizes: Vec<_> = (0..500)
-            .map(|row| row * row % 7 * (row % 5) << (row % 3 * 11))
+            .map(|row| (row * row % 7 * (row % 5)) << (row % 3 * 11))
             .collect();
         for count in [0, 1, 333, 500] {
             let mut expected = crate::permutation(sizes.len(), 3).unwrap();

@@ -10,7 +10,7 @@ use half::f16;
 use crate::number::Element;
 use crate::{Fault, Number, Result};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) enum Values {
     /// The null type, whose elements are all null.
     Null,

@@ -1,5 +1,6 @@
 //! Which rows of a source, in which order, joined how.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use arrow_buffer::ScalarBuffer;
@@ -23,9 +24,10 @@ pub struct Packs {
     pub rows: ScalarBuffer<i64>,
     /// Where in its row each piece starts. `None` if all start at 0.
     pub starts: Option<ScalarBuffer<i64>>,
-    pub length: usize,
-    /// Whether each row counts as one token longer than it is.
-    pub separated: bool,
+    /// The tokens in each pack.
+    pub sizes: ScalarBuffer<i64>,
+    /// For each chunk, the token that follows each of its rows, if any does.
+    pub separators: Vec<Option<i64>>,
 }
 
 /// Where a row of the source is.
@@ -42,9 +44,27 @@ pub(crate) enum Selection<'a> {
     Packs {
         /// Each piece's row, and where in it the piece starts.
         pieces: Vec<(Location, usize)>,
-        members: Vec<Range<usize>>,
-        packs: &'a Packs,
+        /// Each pack's pieces, and its size.
+        members: Vec<(Range<usize>, usize)>,
+        separators: &'a [Option<i64>],
     },
+}
+
+impl Selection<'_> {
+    /// Makes errors name the `positions` that were selected, and not rows of the source.
+    pub fn named(mut self, positions: &[usize]) -> Self {
+        match &mut self {
+            Self::Rows(rows) => zip(rows, positions).for_each(|(place, &at)| place.row = at),
+            Self::Packs {
+                pieces, members, ..
+            } => {
+                for ((own, _), &at) in zip(members, positions) {
+                    (pieces[own.clone()].iter_mut()).for_each(|(place, _)| place.row = at);
+                }
+            }
+        }
+        self
+    }
 }
 
 impl View {
@@ -112,12 +132,12 @@ impl View {
                     start as usize,
                 ));
             }
-            members.push(first..pieces.len());
+            members.push((first..pieces.len(), get(&packs.sizes, pack)? as usize));
         }
         Ok(Selection::Packs {
             pieces,
             members,
-            packs,
+            separators: &packs.separators,
         })
     }
 }

@@ -2,26 +2,27 @@
 
 from padwise._files.formats._arrow import ArrowFile, ArrowStream
 from padwise._files.formats._csv import Csv
+from padwise._files.formats._flat_tokens import FlatTokens
 from padwise._files.formats._format import Format
 from padwise._files.formats._json import JsonDocument, JsonLines
+from padwise._files.formats._megatron import Megatron
 from padwise._files.formats._parquet import Parquet
 from padwise._files.formats._plain_text import PlainText
 from padwise._files.formats._unreadable import is_foreign, unreadable
 from padwise._files.storage._content import Content
 
-_ALL = Parquet(), ArrowFile(), ArrowStream(), JsonDocument(), JsonLines(), Csv(), PlainText()
+_BINARY = FlatTokens(), Megatron(), Parquet(), ArrowFile(), ArrowStream()
+_ALL = *_BINARY, JsonDocument(), JsonLines(), Csv(), PlainText()
 #: In the order in which they are tried.
 FORMATS: dict[str, Format] = {each.name: each for each in _ALL}
 
 
 def format_of(content: Content) -> Format:
+    if content.file.layout:
+        return FORMATS[FlatTokens.name]
     found = [each for each in FORMATS.values() if each.recognizes(content)]
     if not found or is_foreign(content):
         raise unreadable(content)
     if found[-1].goes_by_name:
         return next(each for each in found if each.goes_by_name or each.is_certain(content))
     return found[0]
-
-
-def sidecar_of(name: str) -> str | None:
-    return next(filter(None, (each.sidecar_of(name) for each in FORMATS.values())), None)

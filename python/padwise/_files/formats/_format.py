@@ -50,7 +50,3 @@ class Format(Protocol):
     def is_mapped(self, file: File, batch: pa.RecordBatch) -> bool:
         """Whether a batch still lies in the file, and takes no memory of its own."""
         return False
-
-    def sidecar_of(self, name: str) -> str | None:
-        """The file that belongs with the file `name`. It is read through `Content.sidecar`."""
-        return None

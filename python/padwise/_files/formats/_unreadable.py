@@ -3,9 +3,11 @@
 import re
 
 from padwise._errors import DataError
+from padwise._files import _names
 from padwise._files._file import cut_off
 from padwise._files.formats._json_text import first_text
 from padwise._files.storage._content import Content
+from padwise._util._messages import option
 
 _REWRITE = "save the rows as Parquet, Arrow or JSON Lines"
 _LFS_POINTER = b"version https://git-lfs"
@@ -14,7 +16,8 @@ _UNREADABLE = {
     b"PK\x03\x04": f"a zip archive; unpack it or, if it is not one of data files, {_REWRITE}",
     b"PARE": "encrypted Parquet; decrypt it with pyarrow and pass the table",
     b"FEA1": f"Feather version 1, which cannot hold lists; {_REWRITE}",
-    b"\x93NUMPY": f"a NumPy array; {_REWRITE}",
+    b"TNTIDX\0\0": "an index of fairseq or early Megatron; convert it to today's MMIDIDX",
+    b"\x93NUMPY": "a NumPy array",
 }
 
 
@@ -32,9 +35,19 @@ def lists_in_csv(line: str) -> str:
 
 
 def unreadable(content: Content) -> DataError:
+    name = content.file.name
+    flat = option("open it with padwise.Dataset.from_tokens", "give --row-end or --row-length")
     for magic, what in _UNREADABLE.items():
         if content.head.startswith(magic):
-            return DataError(f"{content.file.name} is {what}")
+            other = (
+                f"; if it holds token ids, {flat}, or else {_REWRITE}" if "NumPy" in what else ""
+            )
+            return DataError(f"{name} is {what}{other}")
+    if _names.is_flat_tokens(name) and content.head:
+        return DataError(
+            f"{name} is not Arrow, Parquet or JSON Lines, and has no Megatron index beside it; "
+            f"if it holds bare token ids, {flat}"
+        )
     if text := first_text(content):
         return DataError(f"{content.file.name} {_what_else(text)}")
     return cut_off(content.file, "it is empty")

@@ -42,7 +42,7 @@ class Content:
 
     @cached_property
     def codec(self) -> str | None:
-        head = self._stored_head
+        head = b"" if self.file.layout else self._stored_head  # Tokens can spell anything.
         return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
 
     @cached_property

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::lines::{Line, Lines};
 use super::{Origin, Span, features, product};
 use crate::recipe::{Axis, Input, Segment, Separator};
-use crate::view::{Location, Packs, Selection};
+use crate::view::{Location, Selection};
 use crate::{Column, Error, Fault, Number, Result};
 
 /// Roughly what planning one nested list costs. List views can overlap, so a small column can
@@ -23,6 +23,7 @@ pub(crate) enum Nulls {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'s> {
+    pub positions: &'s [usize],
     pub selection: &'s Selection<'s>,
     pub nulls: Nulls,
     /// Whether the outer levels must be equally long. Null lists are then left out.
@@ -55,7 +56,11 @@ impl Reader<'_> {
         separator: Separator,
     ) -> Result<Lines<'a>> {
         let column = columns[index];
-        let sizes = features::sizes(column, axes, self.selection, self.max_bytes)
+        let selection = match column.view() {
+            Some(view) => &view.select(self.positions)?.named(self.positions),
+            None => self.selection,
+        };
+        let sizes = features::sizes(column, axes, selection, self.max_bytes)
             .map_err(|error| error.in_column(column.name()))?;
         let mut walk = Walk {
             reader: *self,
@@ -69,14 +74,14 @@ impl Reader<'_> {
             },
             stride: product(&sizes),
         };
-        match self.selection {
+        match selection {
             Selection::Rows(rows) if column.depth() == 0 => walk.scalars(rows),
             Selection::Rows(rows) => walk.lists(rows),
             Selection::Packs {
                 pieces,
                 members,
-                packs,
-            } => walk.packs(pieces, members, packs, separator),
+                separators,
+            } => walk.packs(pieces, members, separators, separator),
         }
         .map_err(|error| error.in_column(column.name()))?;
         let mut lines = walk.out;
@@ -205,26 +210,30 @@ impl<'a> Walk<'_, 'a> {
     fn packs(
         &mut self,
         pieces: &[(Location, usize)],
-        members: &[Range<usize>],
-        packs: &Packs,
+        members: &[(Range<usize>, usize)],
+        tokens: &[Option<i64>],
         separator: Separator,
     ) -> Result<()> {
         self.prefetch(pieces.iter().map(|(place, _)| place));
         self.out.outer.push(members.len());
         self.out.lines.reserve(members.len());
         self.out.pieces.reserve(pieces.len());
-        (self.out.spans).reserve(pieces.len() * (1 + usize::from(packs.separated)));
-        for (slot, members) in members.iter().enumerate() {
+        self.out.spans.reserve(2 * pieces.len());
+        for (slot, (members, size)) in members.iter().enumerate() {
             let (members, mut filled) = (&pieces[members.clone()], 0);
             for (place, start) in members {
                 let stored = self.extent(0, place)?.unwrap_or(0..0);
-                let whole = stored.len() + usize::from(packs.separated && !stored.is_empty());
+                let token = tokens[place.chunk].filter(|_| !stored.is_empty());
+                let whole = stored.len() + usize::from(token.is_some());
                 let start = whole.min(*start);
-                let end = whole.min(start.saturating_add(packs.length - filled));
+                let end = whole.min(start.saturating_add(size - filled));
                 let kept = |index: usize| stored.start + index.min(stored.len());
                 self.tokens(place, kept(start)..kept(end), filled)?;
-                if start < end && end > stored.len() {
-                    self.separator(place, stored.end - 1, filled + end - start - 1, separator);
+                if let Some(token) = token.filter(|_| start < end && end > stored.len()) {
+                    let value = self.at_separator(place, stored.end - 1, token, separator);
+                    let at = (filled + end - start - 1).saturating_mul(self.stride);
+                    let span = self.span(Origin::Constant(value), at, self.stride, place);
+                    self.out.spans.push(span);
                 }
                 let piece = self.span(Origin::Count(0), filled, end - start, place);
                 self.out.pieces.push(piece);
@@ -236,31 +245,22 @@ impl<'a> Walk<'_, 'a> {
         Ok(())
     }
 
-    /// Adds the separator that follows token `last`, at token `at` of the line.
-    fn separator(&mut self, place: &Location, last: usize, at: usize, separator: Separator) {
+    /// What the column holds at the separator `token`, which follows token `last`.
+    fn at_separator(&self, place: &Location, last: usize, token: i64, rule: Separator) -> Number {
         let before = (self.sizes.is_empty())
             .then(|| self.column.leaf(place.chunk).get(last))
             .flatten();
-        let value = match (separator, before.and_then(Number::integer)) {
+        match (rule, before.and_then(Number::integer)) {
             (Separator::Repeat, _) => before.unwrap_or(Number::ZERO),
             (Separator::Value(value), _) => Number::Signed(value),
             (Separator::Increment, before) => Number::Signed(before.unwrap_or(0).saturating_add(1)),
-            (
-                Separator::Target {
-                    value,
-                    ignored,
-                    ids,
-                },
-                before,
-            ) => {
+            (Separator::Token, _) => Number::Signed(token),
+            (Separator::Target { ignored, ids }, before) => {
                 let is_id = |label| ids.is_none_or(|ids| self.last_id(ids, place) == Some(label));
                 let follows_target = before.is_some_and(|label| label != ignored && is_id(label));
-                Number::Signed(if follows_target { value } else { ignored })
+                Number::Signed(if follows_target { token } else { ignored })
             }
-        };
-        let at = at.saturating_mul(self.stride);
-        let span = self.span(Origin::Constant(value), at, self.stride, place);
-        self.out.spans.push(span);
+        }
     }
 
     fn last_id(&self, ids: usize, place: &Location) -> Option<i64> {
@@ -349,7 +349,8 @@ impl<'a> Walk<'_, 'a> {
         // Features that are stored as lists arrive token by token, but mostly lie end to end.
         if at > 0
             && let Some(last) = self.out.spans.last_mut()
-            && let Origin::Stored(_, start) = last.origin
+            && let Origin::Stored(earlier, start) = last.origin
+            && std::ptr::eq(earlier, values)
             && (last.line, last.row) == (self.out.lines.len(), place.row)
             && (last.at + last.len, start + last.len) == (at, range.start)
         {

@@ -133,8 +133,8 @@ impl Case {
                 offsets: packing.offsets.into(),
                 rows: packing.rows.into(),
                 starts: packing.starts.map(Into::into),
-                length: length.get(),
-                separated,
+                sizes: packing.sizes.into(),
+                separators: vec![separated.then_some(SEPARATOR); lens.len()],
             };
             view = View::new(&lens, Some(packs), None);
         }
@@ -187,7 +187,7 @@ impl Case {
             inputs: vec![Input {
                 blocks: vec![vec![segment]],
                 features: self.features.clone(),
-                separator: Separator::Value(SEPARATOR),
+                separator: Separator::Token,
                 pad_nulls: self.pad_nulls && self.input_pads_nulls,
                 cut_whole: false,
             }],

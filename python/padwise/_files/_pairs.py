@@ -1,0 +1,43 @@
+"""Megatron keeps a dataset in two files, and either one stands for both."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from padwise._files import _names
+from padwise._files._file import File, MissingFiles
+from padwise._files.formats._megatron import Megatron
+from padwise._files.storage._content import opened
+from padwise._files.storage._store import Store
+
+Map = Callable[[Callable[[File], File], Sequence[File]], list[File]]
+
+
+def paired(store: Store, files: list[File], map: Map) -> list[File]:
+    """Each pair as its index, with the tokens for a sidecar, and once where both were named."""
+    if not any(_names.partner(file.name) for file in files):
+        return files
+    named, seen, result = Counter(file.name for file in files), Counter[str](), []
+    for file, pair in zip(files, map(lambda it: _pair(store, it), files), strict=True):
+        seen[file.name] += 1
+        if pair.name == file.name or seen[file.name] > named[pair.name]:
+            result.append(pair)
+    return result
+
+
+def _pair(store: Store, file: File) -> File:
+    """The file itself, unless the content of the index says that it is Megatron's."""
+    if (name := _names.partner(file.name)) is None:
+        return file
+    partner = store.file(entry) if (entry := store.entry(name)) else None
+    index, tokens = (file, partner) if _names.is_index(file.name) else (partner, file)
+    if index is None or not is_megatrons(store, index):
+        return file
+    if tokens is None:
+        raise MissingFiles(f"{name} is missing, and {index.name} cannot be read without it")
+    return replace(index, sidecar=tokens)
+
+
+def is_megatrons(store: Store, index: File) -> bool:
+    with opened(index, store.retry) as content:
+        return Megatron().recognizes(content)
