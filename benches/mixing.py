@@ -92,8 +92,11 @@ def plan_with_grain(rows: int, sample: int = 200_000) -> tuple[float, float, flo
 def planning(rows: int = 50_200_000) -> None:
     print(f"planning: {rows:,} rows in {SOURCES} sources of equal weight")
     peers = {"padwise": plan_with_padwise, "datasets": plan_with_datasets, "Grain": plan_with_grain}
-    turns = [[in_new_process(plan, rows) for plan in peers.values()] for _ in range(3)]
-    for name, (seconds, memory, error, mixed) in zip(peers, np.median(turns, 0), strict=True):
+    turns = {name: [] for name in peers}
+    for name in ("padwise", "datasets", "padwise", "Grain", "padwise"):  # the peers take minutes
+        turns[name].append(in_new_process(peers[name], rows))
+    for name, own in turns.items():
+        seconds, memory, error, mixed = np.median(own, 0)
         is_ours = name == "padwise"
         report(f"{name}: rows in the mix", mixed / 1e6, "M")
         report(f"{name}: time", seconds, "s", at_most=3 if is_ours else None)

@@ -1,6 +1,7 @@
 """Plans a mix of views from the lengths of their rows."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal
@@ -22,6 +23,9 @@ from padwise._util import Integers
 Counts = NDArray[np.uint32]
 _MOST = 2**32 - 1
 NO_LIMIT = 2**63
+#: More would gain little, and each holds a source's whole order while it works.
+_THREADS = 2
+_ROWS_SUMMED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -96,11 +100,13 @@ def mix(
             raise DataError(f"{options.label(number)} has no rows")
     options.check_columns([(number, view.schema) for number, view in enumerate(views)])
     earlier = _bookmarks(options, after)
-    sources = [
-        _Source(view, options, number, earlier.get(name))
-        for number, (name, view) in enumerate(zip(options.names, views, strict=True))
-    ]
-    turns, counts = _turns(sources, options)
+
+    def open_source(number: int) -> _Source:
+        return _Source(views[number], options, number, earlier.get(options.names[number]))
+
+    with ThreadPoolExecutor(_THREADS, "padwise-mix") as pool:
+        sources = list(pool.map(open_source, range(len(views))))
+        turns, counts = _turns(sources, options, pool)
     tokens = [source.finish(count) for source, count in zip(sources, counts, strict=True)]
     firsts = list(accumulate(map(len, views), initial=0))
     positions = _native.take_in_turn(turns, [source.rows for source in sources], firsts)
@@ -163,9 +169,16 @@ class _Source:
         tokens = None if self.tokens is None else self.tokens[rows]
         enough = int(amount)
         if tokens is not None and self._is_counted:
-            enough = int(np.cumsum(tokens, dtype=np.int64).searchsorted(enough, "right"))
-        self.rows = rows[: enough + 1].copy()
-        self.tokens = None if tokens is None else tokens[: enough + 1].astype(np.uint32)
+            starts = np.arange(0, len(tokens), _ROWS_SUMMED_AT_ONCE)
+            sums = np.add.reduceat(tokens, starts, dtype=np.int64).cumsum()
+            enough = (int(sums.searchsorted(enough, "right")) + 1) * _ROWS_SUMMED_AT_ONCE
+        self.rows = rows[: enough + 1]
+        self.tokens = None if tokens is None else tokens[: enough + 1]
+
+    def compact(self) -> None:
+        """For the calling thread, since what another allocates is slow to go back to the system."""
+        self.rows = self.rows.copy()
+        self.tokens = None if self.tokens is None else self.tokens.astype(np.uint32)
 
     def _seed_of(self, number: int) -> int:
         """A pass that an earlier mix began keeps its order."""
@@ -180,13 +193,17 @@ class _Source:
         return None if tokens is None else int(tokens[:count].sum(dtype=np.int64))
 
 
-def _turns(sources: Sequence[_Source], options: MixOptions) -> tuple[NDArray[np.uint16], list[int]]:
+def _turns(
+    sources: Sequence[_Source], options: MixOptions, pool: ThreadPoolExecutor
+) -> tuple[NDArray[np.uint16], list[int]]:
     """The source of each row, and how many rows each gives."""
     # A source is never two rows from its share, and the last row may go past the size.
     slack = 3 * max(source.longest for source in sources)
     most = options.size or min((it.total + slack) / it.weight for it in sources if it.weight)
-    for source in sources:
-        source.line_up(source.weight * most + slack, may_repeat=options.size is not None)
+    may_repeat = options.size is not None
+    lined_up = pool.map(lambda it: it.line_up(it.weight * most + slack, may_repeat), sources)
+    for source, _ in zip(sources, lined_up, strict=True):
+        source.compact()
     ones = np.ones(max(len(it.rows) for it in sources) if options.by == "rows" else 0, np.uint32)
     sizes: list[Any] = [
         ones[: len(it.rows)] if options.by == "rows" else it.tokens for it in sources

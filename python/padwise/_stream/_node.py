@@ -130,10 +130,10 @@ class Cursor:
             yield view, range(0 if index else self._offset, len(view))
 
     def ahead(self) -> Iterator[View]:
-        """The same rows, in views of bounded size."""
+        """The same rows, in views of bounded size, which end alike wherever the cursor is."""
         for view, span in self._spans():
-            for start in range(0, len(span), _ROWS_AHEAD_AT_ONCE):
-                yield _part(view, span[start : start + _ROWS_AHEAD_AT_ONCE])
+            for start in range(-(span.start % _ROWS_AHEAD_AT_ONCE), len(span), _ROWS_AHEAD_AT_ONCE):
+                yield _part(view, span[max(start, 0) : start + _ROWS_AHEAD_AT_ONCE])
 
     def hold(self, rows: int) -> int:
         """Reads whole windows until `rows` rows are ahead, and returns how many are then."""

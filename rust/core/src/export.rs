@@ -1,5 +1,7 @@
 //! The rows of a view as lengths, or as the buffers of Arrow lists.
 
+use std::ops::Range;
+
 use serde::Deserialize;
 
 use crate::fill::fill;
@@ -81,30 +83,31 @@ pub fn export(
 /// A null counts as empty if `allow_nulls`.
 pub fn lengths(column: &Column, view: &View, depth: usize, allow_nulls: bool) -> Result<Vec<i64>> {
     let mut lengths = with_capacity(view.len())?;
-    for position in 0..view.len() {
-        let place = view.locate(position)?;
-        let len = match longest(column, place.chunk, place.index, 0, depth) {
+    view.for_each_row(|place| {
+        let len = match column.level(0)[place.chunk].extent(place.index) {
+            Ok(Some(extent)) if depth > 0 => longest(column, place.chunk, extent, 1, depth),
             Ok(None) if !allow_nulls => Err(Fault::NullInPack),
-            len => len,
+            extent => extent.map(|extent| extent.map_or(0, |extent| extent.len())),
         };
         let len = len.map_err(|fault| fault.at(place.row).in_column(column.name()))?;
-        lengths.push(len.unwrap_or(0) as i64);
-    }
+        lengths.push(len as i64);
+        Ok(())
+    })?;
     Ok(lengths)
 }
 
-#[inline]
+/// The longest list at `depth`, within those that `extent` spans at `level`.
 fn longest(
     column: &Column,
     chunk: usize,
-    index: usize,
+    mut extent: Range<usize>,
     level: usize,
     depth: usize,
-) -> Result<Option<usize>, Fault> {
-    match column.level(level)[chunk].extent(index)? {
-        Some(mut extent) if level < depth => extent.try_fold(Some(0), |most, child| {
-            Ok(most.max(longest(column, chunk, child, level + 1, depth)?))
-        }),
-        extent => Ok(extent.map(|extent| extent.len())),
-    }
+) -> Result<usize, Fault> {
+    extent.try_fold(0, |most, index| {
+        Ok(most.max(match column.level(level)[chunk].extent(index)? {
+            Some(inner) if level < depth => longest(column, chunk, inner, level + 1, depth)?,
+            inner => inner.map_or(0, |inner| inner.len()),
+        }))
+    })
 }

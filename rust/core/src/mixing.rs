@@ -1,17 +1,27 @@
 //! Interleaves sources so that every prefix holds each in its share.
 //!
-//! The sources are the leaves of a Huffman tree over their weights, and each inner node merges its
-//! two sides. It takes the row whose middle is due first, which keeps both within half a row of
-//! their shares of the node. A source bears a node's error in proportion to its part of that side.
-//! Up a Huffman tree these parts shrink at least as the reciprocals of Fibonacci's numbers, whose
-//! sum is 3.36. So no source is ever further from its share than 1.68 of the longest rows.
+//! The row whose middle is due first comes next. Among all sources at once, that would let the
+//! errors of many light ones add up in a heavy one, so it is decided in two steps.
+//!
+//! Sources whose weights lie within a factor of two form a band. One that has the part `p` of a
+//! band of `k` stays within `(1 + p * (k - 2)) / 2` rows of that part.
+//!
+//! The bands are the leaves of a Huffman tree over their weights, and each inner node keeps its two
+//! sides within half a row of their shares. A band bears a node's error in proportion to its part
+//! of that side. Up a Huffman tree these parts shrink at least as the reciprocals of Fibonacci's
+//! numbers, whose sum is 3.36. So no band is further from its share than 1.68 of the longest rows,
+//! and since `p <= 2 / (k + 1)`, no source is either.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::hint::select_unpredictable;
 
 use crate::pool::with_capacity;
+use crate::prefetch::prefetch;
 use crate::{Fault, Result};
+
+/// The processor follows only a few arrays by itself, so each source's values are asked for early.
+const ROWS_AHEAD: usize = 32;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Ingredient<'a> {
@@ -23,18 +33,6 @@ pub struct Ingredient<'a> {
     pub taken: u64,
 }
 
-/// A source, or a merge of several, with the row that it would give next.
-#[derive(Debug, Clone, Copy)]
-struct Node {
-    weight: f64,
-    /// Sizes are whole numbers, which floats add exactly up to 2^53.
-    taken: f64,
-    size: f64,
-    source: usize,
-    parent: usize,
-    sibling: usize,
-}
-
 /// Which source gives each row, until `limit` is reached in all or one source has given its last.
 /// Also how many rows each gives.
 ///
@@ -44,75 +42,190 @@ struct Node {
 pub fn interleave(sources: &[Ingredient], limit: u64) -> Result<(Vec<u16>, Vec<usize>)> {
     assert!(sources.len() <= 1 << u16::BITS, "too many sources");
     let mut rows = vec![0; sources.len()];
-    let is_spent = |source: &Ingredient| source.weight > 0.0 && source.sizes.is_empty();
-    let Some((mut nodes, root)) = tree(sources).filter(|_| !sources.iter().any(is_spent)) else {
+    let weighted = || (sources.iter().zip(0..)).filter(|(it, _)| it.weight > 0.0);
+    if weighted().next().is_none() || weighted().any(|(it, _)| it.sizes.is_empty()) {
         return Ok((Vec::new(), rows));
-    };
+    }
+    let scale = 2f64.powi(63) / sources.iter().map(|it| it.weight).sum::<f64>();
+    let mut by_magnitude = BTreeMap::<u32, Vec<Side>>::new();
+    for (it, source) in weighted() {
+        let (weight, size) = ((it.weight * scale).ceil() as u64, it.sizes[0]);
+        by_magnitude.entry(weight.ilog2()).or_default().push(Side {
+            weight,
+            taken: it.taken,
+            next: Row { size, source },
+        });
+    }
+    let mut places = vec![(0, 0); sources.len()];
+    for (band, members) in by_magnitude.values().enumerate() {
+        for (member, side) in members.iter().enumerate() {
+            places[side.next.source as usize] = (band, member);
+        }
+    }
+    let mut bands: Vec<_> = by_magnitude.into_values().map(Band::new).collect();
+    let mut tree = Tree::new(bands.iter().map(Band::as_side).collect());
+
     let mut turns = with_capacity(sources.iter().map(|it| it.sizes.len()).sum())?;
-    while nodes[root].taken < limit as f64 {
-        let Node { source, size, .. } = nodes[root];
+    while tree.root.taken < limit {
+        let given = tree.root.next;
+        let source = given.source as usize;
         turns.push(source as u16);
         rows[source] += 1;
-        let Some(&next) = sources[source].sizes.get(rows[source]) else {
+        prefetch(sources[source].sizes.get(rows[source] + ROWS_AHEAD));
+        let Some(&size) = sources[source].sizes.get(rows[source]) else {
             break;
         };
-        let (mut at, mut node) = (source, nodes[source]);
-        (node.taken, node.size) = (node.taken + size, f64::from(next));
-        while at != root {
-            nodes[at] = node;
-            let (sibling, is_left) = (&nodes[node.sibling], at < node.sibling);
-            at = node.parent;
-            node = merged(nodes[at], &node, sibling, is_left);
-        }
-        nodes[root] = node;
+        let (band, member) = places[source];
+        tree.advance(band, bands[band].advance(member, Row { size, ..given }));
     }
     Ok((turns, rows))
 }
 
-/// The nodes, with the sources first, and the number of the root. None if no source has a weight.
-fn tree(sources: &[Ingredient]) -> Option<(Vec<Node>, usize)> {
-    let leaf = |(source, it): (usize, &Ingredient)| Node {
-        weight: it.weight,
-        taken: it.taken as f64,
-        size: it.sizes.first().map_or(0.0, |&size| f64::from(size)),
-        source,
-        parent: 0,
-        sibling: 0,
-    };
-    let mut nodes: Vec<_> = sources.iter().enumerate().map(leaf).collect();
-    // The bits of positive floats are in the order of their values.
-    let entry = |weight: f64, at: usize| Reverse((weight.to_bits(), at));
-    let weighted = nodes.iter().filter(|node| node.weight > 0.0);
-    let mut lightest: BinaryHeap<_> = weighted.map(|it| entry(it.weight, it.source)).collect();
-    loop {
-        let Reverse((_, one)) = lightest.pop()?;
-        let Some(Reverse((_, other))) = lightest.pop() else {
-            return Some((nodes, one));
-        };
-        let (parent, weight) = (nodes.len(), nodes[one].weight + nodes[other].weight);
-        (nodes[one].parent, nodes[one].sibling) = (parent, other);
-        (nodes[other].parent, nodes[other].sibling) = (parent, one);
-        let node = Node {
-            weight,
-            ..nodes[one]
-        };
-        nodes.push(merged(node, &nodes[one], &nodes[other], one < other));
-        lightest.push(entry(weight, parent));
+#[derive(Debug, Clone, Copy, Default)]
+struct Row {
+    size: u32,
+    source: u32,
+}
+
+/// A source or several, with the row that they would give next.
+#[derive(Debug, Clone, Copy, Default)]
+struct Side {
+    weight: u64,
+    taken: u64,
+    next: Row,
+}
+
+impl Side {
+    #[inline(always)]
+    fn advance(&mut self, next: Row) {
+        (self.taken, self.next) = (self.taken + u64::from(self.next.size), next);
+    }
+
+    /// Twice the sizes up to the middle of the next row.
+    #[inline(always)]
+    fn middle(&self) -> u64 {
+        2 * self.taken + u64::from(self.next.size)
+    }
+
+    /// Of the next rows of two sides, the one that is due first. Ties go to the left one.
+    #[inline(always)]
+    fn due_first(&self, other: &Self, is_left: bool) -> Row {
+        let own = u128::from(self.middle()) * u128::from(other.weight);
+        let rival = u128::from(other.middle()) * u128::from(self.weight);
+        select_unpredictable(own < rival + u128::from(is_left), self.next, other.next)
     }
 }
 
-/// `parent` with the sum of its sides, and the row that is due first. Ties go to the left one.
-#[inline(always)]
-fn merged(parent: Node, one: &Node, other: &Node, is_left: bool) -> Node {
-    let own = (2.0 * one.taken + one.size) * other.weight;
-    let rival = (2.0 * other.taken + other.size) * one.weight;
-    let is_due = (own < rival) | (is_left & (own == rival));
-    let due = select_unpredictable(is_due, one, other);
-    Node {
-        taken: one.taken + other.taken,
-        size: due.size,
-        source: due.source,
-        ..parent
+/// A tournament among sources. Entry `n` is the winner of `2 * n` and `2 * n + 1`.
+struct Band {
+    members: Vec<Side>,
+    entries: Vec<Entry>,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Entry {
+    /// The bits of a positive float, which are in the order of its values.
+    due: u64,
+    row: Row,
+}
+
+impl Entry {
+    #[inline(always)]
+    fn of(side: &Side) -> Self {
+        let due = (side.middle() as f64 * (1.0 / side.weight as f64)).to_bits();
+        let row = side.next;
+        Self { due, row }
+    }
+
+    #[inline(always)]
+    fn winner(self, other: Self, is_left: bool) -> Self {
+        select_unpredictable(self.due < other.due + u64::from(is_left), self, other)
+    }
+}
+
+impl Band {
+    fn new(members: Vec<Side>) -> Self {
+        let mut entries = vec![Entry::default(); members.len()];
+        entries.extend(members.iter().map(Entry::of));
+        for at in (1..members.len()).rev() {
+            entries[at] = entries[2 * at].winner(entries[2 * at + 1], true);
+        }
+        Self { members, entries }
+    }
+
+    fn as_side(&self) -> Side {
+        Side {
+            weight: self.members.iter().map(|it| it.weight).sum(),
+            taken: self.members.iter().map(|it| it.taken).sum(),
+            next: self.entries[1].row,
+        }
+    }
+
+    /// Moves a member on to `next`, and returns the band's next row.
+    #[inline(always)]
+    fn advance(&mut self, member: usize, next: Row) -> Row {
+        self.members[member].advance(next);
+        let (mut at, mut best) = (
+            self.members.len() + member,
+            Entry::of(&self.members[member]),
+        );
+        while at > 1 {
+            self.entries[at] = best;
+            best = best.winner(self.entries[at ^ 1], at % 2 == 0);
+            at /= 2;
+        }
+        best.row
+    }
+}
+
+/// The Huffman tree. The sides of merge `n` are `2 * n` and `2 * n + 1`.
+struct Tree {
+    root: Side,
+    sides: Vec<Side>,
+    /// Where each leaf is among the sides, and each merge. The root's place is past their end.
+    leaves: Vec<usize>,
+    merges: Vec<usize>,
+}
+
+impl Tree {
+    /// There must be a leaf.
+    fn new(mut made: Vec<Side>) -> Self {
+        let (leaves, mut sides) = (made.len(), Vec::new());
+        let mut places = vec![0; 2 * leaves - 1];
+        let weights = made.iter().map(|side| side.weight);
+        let mut lightest: BinaryHeap<_> = weights.zip(0..).map(Reverse).collect();
+        while let Some(Reverse((_, number))) = lightest.pop() {
+            let place = sides.len();
+            places[number] = place;
+            sides.push(made[number]);
+            if let [left, right] = &sides[place - place % 2..] {
+                let weight = left.weight + right.weight;
+                lightest.push(Reverse((weight, made.len())));
+                made.push(Side {
+                    weight,
+                    taken: left.taken + right.taken,
+                    next: left.due_first(right, true),
+                });
+            }
+        }
+        Self {
+            root: sides.remove(sides.len() - 1),
+            sides,
+            merges: places.split_off(leaves),
+            leaves: places,
+        }
+    }
+
+    /// Moves the leaf that gave the root's row on to `next`.
+    #[inline(always)]
+    fn advance(&mut self, leaf: usize, mut next: Row) {
+        let mut at = self.leaves[leaf];
+        while at < self.sides.len() {
+            self.sides[at].advance(next);
+            next = self.sides[at].due_first(&self.sides[at ^ 1], at % 2 == 0);
+            at = self.merges[at / 2];
+        }
+        self.root.advance(next);
     }
 }
 
@@ -121,10 +234,11 @@ pub fn take_in_turn(turns: &[u16], rows: &[&[u32]], firsts: &[i64]) -> Result<Ve
     let (mut order, mut counts) = (with_capacity(turns.len())?, vec![0; rows.len()]);
     for source in turns.iter().map(|&turn| usize::from(turn)) {
         let (index, len) = (counts[source], rows[source].len());
-        let row = rows[source].get(index).ok_or(Fault::Index {
-            index: index as i64,
-            len,
-        })?;
+        prefetch(rows[source].get(index + ROWS_AHEAD));
+        let Some(row) = rows[source].get(index) else {
+            let index = index as i64;
+            return Err(Fault::Index { index, len }.into());
+        };
         order.push(firsts[source] + i64::from(*row));
         counts[source] += 1;
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use arrow_buffer::ScalarBuffer;
 
+use crate::prefetch::prefetch;
 use crate::{Fault, Result};
 
 #[derive(Debug)]
@@ -106,6 +107,20 @@ impl View {
         self.chunks.locate(self.ordered(position)?)
     }
 
+    /// Visits the source row at each position of a view without packs.
+    #[inline]
+    pub(crate) fn for_each_row(&self, mut visit: impl FnMut(Location) -> Result<()>) -> Result<()> {
+        if self.order.is_some() {
+            return (0..self.len()).try_for_each(|position| visit(self.locate(position)?));
+        }
+        for (chunk, ends) in self.chunks.starts.windows(2).enumerate() {
+            for (index, row) in (ends[0]..ends[1]).enumerate() {
+                visit(Location { row, chunk, index })?;
+            }
+        }
+        Ok(())
+    }
+
     #[inline]
     fn ordered(&self, position: usize) -> Result<i64> {
         match &self.order {
@@ -115,6 +130,9 @@ impl View {
     }
 
     pub(crate) fn select(&self, positions: &[usize]) -> Result<Selection<'_>> {
+        if let Some(order) = &self.order {
+            (positions.iter()).for_each(|&position| prefetch(order.get(position)));
+        }
         let Some(packs) = &self.packs else {
             let mut rows = Vec::with_capacity(positions.len());
             for &position in positions {
