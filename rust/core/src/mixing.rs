@@ -171,7 +171,7 @@ impl Band {
         );
         while at > 1 {
             self.entries[at] = best;
-            best = best.winner(self.entries[at ^ 1], at % 2 == 0);
+            best = best.winner(self.entries[at ^ 1], at.is_multiple_of(2));
             at /= 2;
         }
         best.row
@@ -222,7 +222,7 @@ impl Tree {
         let mut at = self.leaves[leaf];
         while at < self.sides.len() {
             self.sides[at].advance(next);
-            next = self.sides[at].due_first(&self.sides[at ^ 1], at % 2 == 0);
+            next = self.sides[at].due_first(&self.sides[at ^ 1], at.is_multiple_of(2));
             at = self.merges[at / 2];
         }
         self.root.advance(next);
