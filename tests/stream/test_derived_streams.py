@@ -8,6 +8,7 @@ import pytest
 
 from loading_samples import dataset, flat, row_numbers, streamed
 from padwise import Loader, Stream
+from padwise._data.views import joined
 from padwise._stream._node import Cursor, Node, Window
 
 
@@ -67,7 +68,7 @@ class Alternate(Node):
         cursors = [Cursor(node, context, at) for node, at in zip(self.inputs, places, strict=True)]
         while not any(cursor.at_end for cursor in cursors):
             rows = [cursor.peek(1) for cursor in cursors]
-            yield Window(type(rows[0]).joined(rows), [cursor.place for cursor in cursors])
+            yield Window(joined(rows), [cursor.place for cursor in cursors])
             for cursor in cursors:
                 cursor.advance(1)
 
@@ -75,8 +76,8 @@ class Alternate(Node):
 def test_a_node_with_several_inputs_resumes_like_any_other():
     def make():
         source = Stream(dataset(12), batch_size=5)
-        joined = source._derive(Alternate((source._root, source.shuffle(1, 4)._root)))
-        return Loader(joined.shuffle(0, 6), batch_size=5)
+        alternating = source._derive(Alternate((source._root, source.shuffle(1, 4)._root)))
+        return Loader(alternating.shuffle(0, 6), batch_size=5)
 
     whole = row_numbers(make())
     assert sorted(flat(whole)) == sorted(2 * list(range(12)))
