@@ -17,12 +17,14 @@ test: lint build
 	cargo test --locked --package padwise-core --package padwise-text
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The integrations follow their libraries closely, so they are tested on current versions only.
+# `padwise.hf` needs a later transformers than the rest, so it has an environment of its own.
 test-oldest:
 	$(MAKE) VENV=.venv-oldest .venv-oldest/.oldest build
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
 		--ignore tests/frameworks --ignore tests/hf --ignore tests/text --ignore tests/test_ray.py \
 		-k "not (hugging-face or skipping-padding.md or tokenizing.md)"
+	$(MAKE) VENV=.venv-oldest-hf .venv-oldest-hf/.oldest-hf build
+	.venv-oldest-hf/bin/pytest --numprocesses 2 --dist loadfile tests/hf tests/text
 
 lint: $(VENV)/.test
 	cargo fmt --all --check
@@ -66,6 +68,6 @@ $(VENV)/.base: pyproject.toml
 	$(INSTALL) maturin --requirements pyproject.toml
 	touch $@
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.oldest: $(VENV)/.base
+$(VENV)/.demo $(VENV)/.test $(VENV)/.oldest $(VENV)/.oldest-hf: $(VENV)/.base
 	$(INSTALL) --group $(subst .,,$(@F))
 	touch $@

@@ -1,16 +1,13 @@
 """Finding and reading files over HTTP, from a server on the loopback address."""
 
 import functools
-import http.server
-import pickle
-import re
 import threading
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, sample_rows, write
+from web_server import rows_at
 
 import padwise
 from padwise import DataError, _files
@@ -24,62 +21,6 @@ FORMATS = {
     "json lines": json_lines(MANY.to_pylist()),
     "zstd": pa.compress(json_lines(MANY.to_pylist()).encode(), "zstd", asbytes=True),
 }
-
-
-class Handler(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, *arguments):
-        pass
-
-    def send_head(self):
-        server = self.server
-        server.requests += 1
-        if status := server.refuse(self):
-            return self.send_error(status)
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if not (wanted and server.ranges):
-            return super().send_head()
-        content = Path(self.translate_path(self.path)).read_bytes()
-        body = content[int(wanted[1]) : int(wanted[2]) + 1]
-        self.send_response(206)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if server.drop() else body)
-        server.sent += len(body)
-        return None
-
-
-class Server(http.server.ThreadingHTTPServer):
-    ranges = True
-    requests = sent = 0
-
-    def refuse(self, request):
-        return None
-
-    def drop(self):
-        return False
-
-    def handle_error(self, request, address):
-        """Clients hang up on replies that they do not need."""
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(_retry, "_FIRST_DELAY", 0.001)
-    with Server(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
-
-
-def rows_at(url, columns=None, retries=0, **options):
-    return [
-        row
-        for file in _files.find([url], retries=retries, **options)
-        for part in pickle.loads(pickle.dumps(_files.parts(file, columns, retries=retries)))
-        for batch in _files.read_part(part, columns, retries=retries)
-        for row in batch.to_pylist()
-    ]
 
 
 def test_a_url_is_cached_until_its_content_changes(server, tmp_path):
@@ -109,17 +50,14 @@ def test_a_server_without_ranges(server, tmp_path, kind):
 def test_a_lasting_failure_is_not_taken_for_damage_or_the_end(server, tmp_path, kind):
     write(tmp_path / "a.data", FORMATS[kind])
     part = _files.parts(*_files.find([f"{server.url}/a.data"]), None)[-1]
-    before = server.requests
-    list(_files.read_part(part, None))
-    last = 2 * server.requests - before
-    server.drop = lambda: server.requests >= last
+    server.drop = lambda: True
     with pytest.raises(OSError, match="could not read .*a.data in 3 attempt") as caught:
         list(_files.read_part(part, None, retries=2))
     assert caught.value.__cause__ is not None
 
 
 def test_a_retry_goes_on_from_where_it_stopped(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(_remote, "_LARGEST_REQUEST", 1000)
+    monkeypatch.setattr(_remote, "LARGEST_REQUEST", 1000)
     size = write(tmp_path / "a.arrow", FORMATS["arrow stream"]).stat().st_size
     server.drop = lambda: server.requests % 20 == 0
     assert rows_at(f"{server.url}/a.arrow", retries=1) == MANY.to_pylist()

@@ -1,10 +1,26 @@
 """Tiny random models, random rows, and the comparison of batches."""
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
 VOCABULARY = 200
+
+
+def trl():
+    """It needs a later `datasets` than the oldest that padwise does."""
+    return pytest.importorskip("trl")
+
+
+def sft_collator(*arguments, **options):
+    module = pytest.importorskip("trl.trainer.sft_trainer")
+    return module.DataCollatorForLanguageModeling(*arguments, **options)
+
+
+def preference_collator(*arguments, **options):
+    module = pytest.importorskip("trl.trainer.dpo_trainer")
+    return module.DataCollatorForPreference(*arguments, **options)
 
 
 def tiny(model_type, auto_class, seed=0, attention=None, **overrides):

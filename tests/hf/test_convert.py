@@ -6,13 +6,14 @@ import itertools
 import pickle
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import datasets
 import numpy as np
 import pytest
 import torch
 import transformers
-from hf_support import assert_same_batch, like, tiny, token_lists
+from hf_support import assert_same_batch, like, preference_collator, sft_collator, tiny, token_lists
 from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorForMultipleChoice,
@@ -24,8 +25,6 @@ from transformers import (
 )
 from transformers.data import data_collator
 from transformers.utils import PaddingStrategy
-from trl.trainer.dpo_trainer import DataCollatorForPreference
-from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as DataCollatorForSFT
 
 import padwise
 from padwise.hf import convert
@@ -295,7 +294,7 @@ SFT_OPTIONS = grid(
 
 @pytest.mark.parametrize("options", SFT_OPTIONS)
 def test_sft(options, rng):
-    stock = DataCollatorForSFT(pad_token_id=7, **options)
+    stock = sft_collator(pad_token_id=7, **options)
     lengths = [rng.integers(1, 5, rng.integers(1, 4)).tolist() for _ in range(ROWS)]
     ids = [rng.integers(0, 9, sum(row)).tolist() for row in lengths]
     ignored = {"attention_mask": like(rng, ids), "completion_mask": like(rng, ids)}
@@ -309,7 +308,7 @@ def test_sft(options, rng):
 def test_packed_views(boundaries, rng):
     packs = padwise.Dataset({"input_ids": token_lists(rng, ROWS)})
     packs = packs.pack(20, separator=2, boundaries=boundaries)
-    for stock in DataCollatorForSFT(pad_token_id=0), DataCollatorWithFlattening():
+    for stock in sft_collator(pad_token_id=0), DataCollatorWithFlattening():
         assert_same_batch(convert(stock)(packs), stock(list(packs)))
 
 
@@ -322,7 +321,7 @@ def test_packed_views(boundaries, rng):
     ),
 )
 def test_preference(options, rng):
-    stock = DataCollatorForPreference(pad_token_id=7, **options)
+    stock = preference_collator(pad_token_id=7, **options)
     columns = {
         "prompt_ids": token_lists(rng, ROWS, shortest=0),
         "chosen_ids": token_lists(rng, ROWS),
@@ -348,7 +347,7 @@ def test_on_plain_data_the_padwise_forms_give_the_stock_tensors(bert, rng):
         (DataCollatorForMultipleChoice(bert), {}, choices),
         (DataCollatorForLanguageModeling(bert, mlm=False), causal, ids),
         (flattening, causal | {"padding_free": True}, ids),
-        (DataCollatorForSFT(bert.pad_token_id), causal, tagged),
+        *([(sft_collator(bert.pad_token_id), causal, tagged)] if find_spec("trl") else []),
     ]:
         batch = padwise.Collator(bert, **options)(columns)
         batch.pop("use_cache", None)
@@ -360,7 +359,7 @@ def every_kind(bert, rng):
     """Stock collators, each with rows that it takes."""
     ids = {"input_ids": token_lists(rng, ROWS)}
     pairs = {name: token_lists(rng, ROWS) for name in ("prompt_ids", "chosen_ids", "rejected_ids")}
-    return [
+    kinds = [
         (DataCollatorWithPadding(bert, pad_to_multiple_of=8), ids),
         (DataCollatorWithPadding(bert, padding="max_length", max_length=30), ids),
         (
@@ -369,9 +368,11 @@ def every_kind(bert, rng):
         ),
         (DataCollatorForLanguageModeling(bert, seed=0), ids),
         (DataCollatorWithFlattening(), ids),
-        (DataCollatorForSFT(0, padding_free=True, pad_to_multiple_of=8), ids),
-        (DataCollatorForPreference(0, max_length=14, pad_to_multiple_of=4), pairs),
     ]
+    if find_spec("trl"):
+        kinds.append((sft_collator(0, padding_free=True, pad_to_multiple_of=8), ids))
+        kinds.append((preference_collator(0, max_length=14, pad_to_multiple_of=4), pairs))
+    return kinds
 
 
 def test_used_collators_pickle(every_kind):
@@ -488,9 +489,9 @@ def test_settings_that_cannot_work_are_refused(gpt2):
     with pytest.raises(ValueError, match="pad token"):
         convert(DataCollatorWithPadding(gpt2))
     with pytest.raises(ValueError, match="return_tensors"):
-        convert(DataCollatorForSFT(0, return_tensors="np"))
+        convert(sft_collator(0, return_tensors="np"))
     with pytest.raises(ValueError, match="truncation_mode"):
-        convert(DataCollatorForPreference(0, max_length=4, truncation_mode="middle"))
+        convert(preference_collator(0, max_length=4, truncation_mode="middle"))
 
 
 def test_the_module_loads_on_first_use_and_needs_no_trl():

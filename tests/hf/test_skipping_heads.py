@@ -7,10 +7,8 @@ import warnings
 
 import numpy as np
 import pytest
-import sentence_transformers
 import torch
 import transformers
-from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from skipping_support import (
     DEVICE,
     assert_same_step,
@@ -242,6 +240,9 @@ def test_a_loss_outside_the_model_is_caught_by_its_gradient(auto_class):
 
 
 def test_a_contrastive_loss_under_sentence_transformers(bert, tmp_path):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
     model_of("bert", "AutoModel", vocab_size=len(bert)).save_pretrained(tmp_path)
     bert.save_pretrained(tmp_path)
     stock = sentence_transformers.SentenceTransformer(str(tmp_path), device=DEVICE)

@@ -9,8 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
-import trl
-from hf_support import VOCABULARY
+from hf_support import VOCABULARY, trl
 from skipping_support import DEVICE, gradient_error, model_of, places_seen
 
 import padwise
@@ -77,9 +76,9 @@ def seq2seq(tokenizer, folder, **options):
 
 
 def sft(tokenizer, folder, model_type="llama", lora=False, **options):
-    data, settings = table(input_ids=rows()), arguments(folder, trl.SFTConfig, **options)
+    data, settings = table(input_ids=rows()), arguments(folder, trl().SFTConfig, **options)
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False) if lora else None
-    return trl.SFTTrainer(
+    return trl().SFTTrainer(
         model_of(model_type), settings, None, data, data, tokenizer, peft_config=adapter
     )
 
@@ -87,8 +86,8 @@ def sft(tokenizer, folder, model_type="llama", lora=False, **options):
 def dpo(tokenizer, folder, **options):
     prompts, chosen, rejected = (tokenizer.batch_decode(rows(seed)) for seed in range(3))
     data = table(prompt=[f"{it.split()[0]} " for it in prompts], chosen=chosen, rejected=rejected)
-    model, settings = model_of("llama"), arguments(folder, trl.DPOConfig, **options)
-    return trl.DPOTrainer(model, copy.deepcopy(model), settings, None, data, data, tokenizer)
+    model, settings = model_of("llama"), arguments(folder, trl().DPOConfig, **options)
+    return trl().DPOTrainer(model, copy.deepcopy(model), settings, None, data, data, tokenizer)
 
 
 def trained(trainer, **options):
@@ -157,7 +156,9 @@ def test_the_reference_model_of_dpo_skips_it_too(tokenizer, tmp_path):
 def test_a_model_that_was_patched_before_trl_fused_its_head(tokenizer, tmp_path):
     stock, data = sft(tokenizer, tmp_path), table(input_ids=rows())
     model = padwise.hf.skip_padding(model_of("llama"))
-    changed = trl.SFTTrainer(model, arguments(tmp_path, trl.SFTConfig), None, data, data, tokenizer)
+    changed = trl().SFTTrainer(
+        model, arguments(tmp_path, trl().SFTConfig), None, data, data, tokenizer
+    )
     assert assert_trains_alike(stock, fast(changed)) < 0.5
 
 

@@ -12,8 +12,15 @@ import pytest
 import tokenizers
 import torch
 import transformers
-import trl
-from hf_support import VOCABULARY, assert_same_batch, like, tiny, token_lists
+from hf_support import (
+    VOCABULARY,
+    assert_same_batch,
+    like,
+    preference_collator,
+    tiny,
+    token_lists,
+    trl,
+)
 from transformers import DataCollatorWithPadding, Trainer, TrainingArguments
 
 import padwise
@@ -124,9 +131,9 @@ def seq2seq(words, folder):
 
 def sft(words, folder, names=("text",), **arguments):
     rng = np.random.default_rng(0)
-    return trl.SFTTrainer(
+    return trl().SFTTrainer(
         tiny("llama", "AutoModelForCausalLM"),
-        trl.SFTConfig(folder, **ARGUMENTS | {"max_length": 20} | arguments),
+        trl().SFTConfig(folder, **ARGUMENTS | {"max_length": 20} | arguments),
         processing_class=words,
         **split({name: sentences(rng) for name in names}),
     )
@@ -134,10 +141,10 @@ def sft(words, folder, names=("text",), **arguments):
 
 def dpo(words, folder, **arguments):
     rng = np.random.default_rng(0)
-    return trl.DPOTrainer(
+    return trl().DPOTrainer(
         tiny("llama", "AutoModelForCausalLM"),
         tiny("llama", "AutoModelForCausalLM", seed=1),
-        args=trl.DPOConfig(folder, max_length=18, **ARGUMENTS | arguments),
+        args=trl().DPOConfig(folder, max_length=18, **ARGUMENTS | arguments),
         processing_class=words,
         **split({name: sentences(rng) for name in ("prompt", "chosen", "rejected")}),
     )
@@ -395,7 +402,7 @@ def fixed_width(trainer):
         ("data_collator", fixed_width, ValueError, "exceed max_length=5"),
         (
             "data_collator",
-            lambda _: trl.trainer.dpo_trainer.DataCollatorForPreference(0),
+            lambda _: preference_collator(0),
             ValueError,
             "prompt_ids",
         ),

@@ -39,6 +39,12 @@ def lines(summary: Summary) -> Iterator[str]:
         yield f"  {summary.truncated_rows:,} longer rows count as truncated"
 
 
+def verified(matching: int, files: int) -> str:
+    if not matching:
+        return "No checksums to verify"
+    return f"Checksums match for {matching:,} of {files:,} file{'s' * (files != 1)}"
+
+
 def _columns(summary: Summary) -> Iterator[str]:
     """A struct has no role, and its members have no line in the schema."""
     table = []

@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--length", type=_positive, metavar="N", help="fixed width (default: the longest row)")
     add("--json", action="store_true", help="print one JSON object")
     add("--plot", metavar="FILE", help="also draw it, as PNG, SVG or PDF")
+    add("--verify", action="store_true", help="first check a saved folder against its checksums")
 
     _add_token_files(inspect)
 

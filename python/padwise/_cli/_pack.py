@@ -30,7 +30,7 @@ def run(options: Namespace) -> None:
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))
-    _files.warn_of_lost_boundaries(files, columns)
+    _files.warn_of_lost_columns(files, columns)
     data = _mapped(files, columns, destination.parent, options.progress)
     packed = data.pack(**packing)
     packed.save(

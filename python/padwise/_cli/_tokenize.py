@@ -26,7 +26,7 @@ def run(options: Namespace) -> None:
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))
-    texts = Stream([file.name for file in files], columns=columns, batch_size=_ROWS_READ_AT_ONCE)
+    texts = Stream([file.url for file in files], columns=columns, batch_size=_ROWS_READ_AT_ONCE)
     tokenize = texts.tokenize_chat if options.chat else texts.tokenize
     column = options.column or ("messages" if options.chat else _columns.TEXT)
     tokenized = tokenize(_load(options.tokenizer), column, max_length=options.max_length)

@@ -27,8 +27,9 @@ def folder(cache_dir: str | os.PathLike[str] | None) -> str | None:
     if cache_dir is None:
         return None
     name = os.fsdecode(cache_dir)
-    if not name or "://" in name:
-        raise ValueError(f"cache_dir must name a local folder, not {name!r}")
+    if not name or _files.is_url(name):
+        shown = _files.without_secrets(name)
+        raise ValueError(f"cache_dir must name a local folder, not {shown!r}")
     return os.path.realpath(os.path.expanduser(name))
 
 

@@ -94,7 +94,8 @@ def _open(
     item: Any, columns: Sequence[str] | None, split: str | None, cache_dir: str | None = None
 ) -> View:
     if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
-        files = _files.find(item if isinstance(item, tuple) else [item], split=split)
+        paths = item if isinstance(item, tuple) else [item]
+        files = _files.find(paths, split=split, retries=_files.RETRIES)
         return open_files(files, columns, cache_dir)
     if _datasets.is_a(item, "DatasetDict"):
         item = _datasets.choose_split(item, split)
@@ -117,7 +118,7 @@ def open_files(
     files: Sequence[_files.File], columns: Sequence[str] | None, cache_dir: str | None
 ) -> View:
     fragments = [_open_file(file, columns, cache_dir) for file in files]
-    _files.warn_of_lost_boundaries(files, columns)
+    _files.warn_of_lost_columns(files, columns)
     return SourceView.of(Source(fragments))
 
 

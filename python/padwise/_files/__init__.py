@@ -2,6 +2,7 @@
 
 from padwise._files._file import File, Part, TokenLayout
 from padwise._files._find import find, find_tokens
+from padwise._files._paths import is_url
 from padwise._files._read import (
     RETRIES,
     can_map,
@@ -11,9 +12,10 @@ from padwise._files._read import (
     read,
     read_part,
     schema_of,
-    warn_of_lost_boundaries,
+    warn_of_lost_columns,
 )
-from padwise._files.storage._stamp import stamp
+from padwise._files._route import without_secrets
+from padwise._files.storage._stamp import checksum, stamp
 
 __all__ = [
     "RETRIES",
@@ -21,14 +23,17 @@ __all__ = [
     "Part",
     "TokenLayout",
     "can_map",
+    "checksum",
     "counted_parts",
     "find",
     "find_tokens",
     "is_mapped",
+    "is_url",
     "parts",
     "read",
     "read_part",
     "schema_of",
     "stamp",
-    "warn_of_lost_boundaries",
+    "warn_of_lost_columns",
+    "without_secrets",
 ]

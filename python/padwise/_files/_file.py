@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from padwise._errors import DataError
+from padwise._files._paths import is_url
+from padwise._files._route import Route, is_http
 from padwise._util import _arguments
 from padwise._util._messages import columns_option
 
@@ -51,7 +54,7 @@ class File:
     """A file as it was when it was found."""
 
     name: str
-    """An absolute path or a URL."""
+    """An absolute path, or a URL without its secrets."""
     size: int
     modified: int | None = None
     """Nanoseconds. Known for local files."""
@@ -64,6 +67,14 @@ class File:
     """The second file of a format that has one."""
     layout: TokenLayout | None = None
     """Set for a flat file of tokens, whose bytes need not show what it is."""
+    checksum: str | None = None
+    """Known where a manifest records it."""
+    route: Route = field(default=Route(), compare=False, repr=False)
+
+    @property
+    def url(self) -> str:
+        """To open it by, and never to show."""
+        return self.route.url(self.name)
 
     @property
     def whole_size(self) -> int:
@@ -96,8 +107,9 @@ class MissingFiles(DataError, FileNotFoundError):
     """A set of files is incomplete or empty. That is both bad data and a missing file."""
 
 
-def is_url(name: str) -> bool:
-    return "://" in name and not name.startswith("/")
+def readable(name: str, piece: str) -> str:
+    """A piece of `name` as its author spelled it. Only HTTP escapes names."""
+    return unquote(piece) if is_http(name) else piece
 
 
 def part_size(file: File) -> int:

@@ -13,12 +13,15 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from padwise._errors import DataError
-from padwise._files import _manifest, _names, _pairs
-from padwise._files._file import File, MissingFiles, TokenLayout, cut_off, is_url
+from padwise._files import _manifest, _names, _pairs, _paths, _tables
+from padwise._files._file import File, MissingFiles, TokenLayout, cut_off, readable
 from padwise._files._manifest import INFO, MANIFEST, SPLITS, STATE, Shard
+from padwise._files._paths import is_url
+from padwise._files._route import is_http, routed
+from padwise._files.storage._filesystems import HubCommits
 from padwise._files.storage._retry import Retry
 from padwise._files.storage._store import Entry, Store
-from padwise._util._messages import option
+from padwise._util._messages import Warnings, option
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -45,12 +48,13 @@ def find(
     retries: int = 0,
 ) -> list[File]:
     """The data files of all the sources, in order. Each source has at least one."""
-    store = Store(dict(storage_options or {}), Retry(retries))
-    names = [_absolute(source) for source in sources]
+    base = Store(dict(storage_options or {}), Retry(retries), warnings=Warnings())
+    names, commits = list(map(_paths.resolved, sources)), HubCommits(base.options)
     remote = any(map(is_url, names))
-    groups = _map(lambda name: _expand(store, name, split), names, remote)
-    files = _map(lambda found: _checked(store, *found), list(chain(*groups)), remote)
-    files = _pairs.paired(store, files, lambda function, items: _map(function, items, remote))
+    located = [_locate(base, commits, name) for name in names]
+    groups = _map(lambda it: [(it[0], *each) for each in _expand(*it, split)], located, remote)
+    files = _map(lambda found: _checked(*found), list(chain(*groups)), remote)
+    files = _pairs.paired(base.retry, files, lambda function, items: _map(function, items, remote))
     # Some shards may be empty, but nothing at all is what a failed export leaves.
     if files and all(file.is_local and not file.size for file in files):
         raise cut_off(files[0], "it is empty")
@@ -62,9 +66,10 @@ def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) 
     store, files = Store({}, Retry()), []
     if not sources:
         raise ValueError("path is an empty list; give at least one")
-    for name in map(_absolute, sources):
+    for name in map(_paths.resolved, sources):
         if is_url(name):
-            raise ValueError(f"token files are mapped, so {name} must be downloaded first")
+            shown = routed(name)[0]
+            raise ValueError(f"token files are mapped, so {shown} must be downloaded first")
         entries = _token_entries(store, name)
         if not entries:
             raise MissingFiles(f"{name} holds no .bin or .npy file; check the path")
@@ -81,7 +86,7 @@ def _token_entries(store: Store, name: str) -> list[Entry]:
     if entry:
         below = (each for each, _ in _walk(store, name, store.children(name)))
         entries = [each for each in below if _names.is_flat_tokens(each.base)]
-        splits = set(_names.splits_of([each.name.removeprefix(f"{name}/") for each in entries]))
+        splits = set(_names.splits_of([each.below(name) for each in entries]))
         if len(splits) > 1:
             listing = ", ".join(sorted(repr(split) for split in splits if split))
             raise DataError(f"{name} holds several splits ({listing}); pass the files of one")
@@ -98,15 +103,16 @@ def _map(function: Callable[[T], U], items: Sequence[T], remote: bool) -> list[U
         return list(pool.map(function, items))
 
 
-def _absolute(source: str | os.PathLike[str]) -> str:
-    name = os.fsdecode(source).removeprefix("file://")
-    if not name:
-        raise FileNotFoundError("the path is empty")
-    if is_url(name):
-        return name.rstrip("/")
-    name = os.path.expanduser(name)
-    # After a symbolic link, ".." cannot be resolved from the text alone.
-    return os.path.realpath(name) if ".." in name.split("/") else os.path.abspath(name)
+def _locate(base: Store, commits: HubCommits, source: str) -> tuple[Store, str]:
+    """The store that reaches a source, and the name that it has there."""
+    if not is_url(source):
+        return base, source
+    name, route = routed(source)
+    if name.startswith("hf://"):
+        route = base.retry.run(name, lambda: commits.route(name))
+    elif route.may_be_glob and replace(base, route=route).entry(name) is None:
+        name, route = routed(source, is_glob=True)
+    return replace(base, route=route, listings={}), name
 
 
 def _expand(store: Store, name: str, split: str | None) -> list[Found]:
@@ -118,7 +124,7 @@ def _expand(store: Store, name: str, split: str | None) -> list[Found]:
     if entry is None:
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
     if entry.is_folder:
-        return _from_folder(store, name, split)
+        return _from_folder(store, entry.name, split)
     return (
         [(entry, None)] if split is None else _of_split(name, entry.parent, [(entry, None)], split)
     )
@@ -136,16 +142,19 @@ def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
     found = _of_split(folder, folder, _data(store, folder, _walk(store, folder, children)), split)
     _refuse_copies(folder, found)
     _require_all_shards(found, lambda name: True)
+    _tables.warn_of_dead_files(store, folder, (entry for entry, shard in found if not shard))
     return found
 
 
 def _matches(store: Store, pattern: str) -> tuple[str, list[Entry]]:
     """The folder that a glob starts in, and what it matches."""
-    pieces = pattern.split("/")
-    fixed = next(at for at, piece in enumerate(pieces) if _WILDCARD.search(piece))
-    root = "/".join(pieces[:fixed])
-    exists = not root or store.entry(root) is not None
-    matches = dict.fromkeys(_glob(store, root, pieces[fixed:]) if exists else ())
+    pieces = _paths.pieces(pattern)
+    # Neither a drive nor a host is a pattern: "?" starts a long path, and "[" an IPv6 address.
+    first = 3 if is_http(pattern) else 1
+    fixed = next((at for at in range(first, len(pieces)) if _WILDCARD.search(pieces[at])), None)
+    root, rest = "/".join(pieces[:fixed]), [readable(pattern, it) for it in pieces[fixed:]]
+    exists = fixed is not None and (not root or store.entry(root) is not None)
+    matches = dict.fromkeys(_glob(store, root, rest) if exists else ())
     if not matches:
         raise MissingFiles(f"no file matches {pattern}; check the pattern and the working folder")
     return root, list(matches)
@@ -172,10 +181,11 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
 
     def is_wanted(name: str) -> bool:
         """A shard that the glob leaves out on purpose is not missing."""
-        folder, _, base = name.rpartition("/")
-        return folder not in by_folder or fnmatchcase(base, pattern.rpartition("/")[2])
+        shard = Entry(name, False)
+        return shard.parent not in by_folder or fnmatchcase(shard.base, Entry(pattern, False).base)
 
     _require_all_shards(found, is_wanted)
+    _tables.warn_of_dead_files(store, root, (entry for entry, shard in found if not shard))
     return found
 
 
@@ -286,7 +296,7 @@ def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
 
 
 def _of_split(source: str, root: str, found: list[Found], split: str | None) -> list[Found]:
-    splits = _names.splits_of([entry.name.removeprefix(root + "/") for entry, _ in found])
+    splits = _names.splits_of([entry.below(root) for entry, _ in found])
     by_split: dict[str | None, list[Found]] = defaultdict(list)
     for name, each in zip(splits, found, strict=True):
         by_split[name].append(each)
@@ -308,7 +318,7 @@ def _pattern(split: str, own: list[Found], found: list[Found]) -> str | None:
     depth = None if any(entry.parent != folder for entry, _ in own) else 1
 
     def picks(pattern: str, file: Entry) -> bool:  # by its own name, or by a folder's
-        names = file.name.removeprefix(folder + "/").split("/")
+        names = file.below(folder).split("/")
         return any(fnmatchcase(name, pattern) for name in names[:depth])
 
     for pattern in (f"{split}*", f"{split}.*", f"{split}-*", f"*{split}*"):
@@ -355,7 +365,7 @@ def _require_all_shards(found: list[Found], is_wanted: Callable[[str], bool]) ->
 
 
 def _checked(store: Store, entry: Entry, shard: Shard | None) -> File:
-    file = store.file(entry)
+    file = store.file(entry, shard.bytes if shard else None)
     if shard is None or shard.bytes is None:
         return file
     if file.size != shard.bytes:
@@ -364,4 +374,4 @@ def _checked(store: Store, entry: Entry, shard: Shard | None) -> File:
             f"off or was replaced; copy or save the dataset again, or remove {MANIFEST} if the "
             "change was meant"
         )
-    return replace(file, rows=shard.rows)
+    return replace(file, rows=shard.rows, checksum=shard.xxh3_64)

@@ -21,6 +21,7 @@ class Shard:
     name: str
     rows: int | None = None
     bytes: int | None = None
+    xxh3_64: str | None = None
 
 
 def shard_name(index: int, count: int, format: str) -> str:
@@ -66,7 +67,12 @@ def parse_manifest(name: str, text: bytes) -> list[Shard]:
         )
     try:
         return [
-            Shard(_plain_name(name, each["name"]), int(each["rows"]), int(each["bytes"]))
+            Shard(
+                _plain_name(name, each["name"]),
+                int(each["rows"]),
+                int(each["bytes"]),
+                each.get("xxh3_64"),
+            )
             for each in manifest["shards"]
         ]
     except (KeyError, TypeError, ValueError, OverflowError) as error:

@@ -14,7 +14,8 @@ _OF_A_COPY = re.compile(
 )
 _BESIDE_DATA = re.compile(
     rf"(readme|license|licence|notice|citation)((?!{_FORMAT}$)\.\w+)?|dataset_(infos?|dict)\.json"
-    r"|cache-[0-9a-f]{8,}.*\.arrow|thumbs\.db|desktop\.ini|.*\.(md|crc|lock|py|ya?ml)",
+    r"|cache-[0-9a-f]{8,}.*\.arrow|thumbs\.db|desktop\.ini|.*\.(md|crc|lock|py|ya?ml)"
+    r"|.*_\$folder\$",  # how Hadoop marks a folder in a bucket
     re.IGNORECASE,
 )
 _SPLIT_WORD = re.compile(
@@ -32,10 +33,9 @@ def is_data(name: str) -> bool:
     return _DATA.fullmatch(name) is not None
 
 
-def text_extension(name: str) -> str | None:
-    """One of csv, tsv and txt. A URL may go on after it."""
-    found = _TEXT.search(name)
-    return found and found[1].lower()
+def text_extension(*spellings: str) -> str | None:
+    """One of csv, tsv and txt. A URL may have it before its query, or at the end of that."""
+    return next((found[1].lower() for it in spellings if (found := _TEXT.search(it))), None)
 
 
 def is_flat_tokens(name: str) -> bool:

@@ -8,17 +8,20 @@ from padwise._files import _names
 from padwise._files._file import File, MissingFiles
 from padwise._files.formats._megatron import Megatron
 from padwise._files.storage._content import opened
+from padwise._files.storage._retry import Retry
 from padwise._files.storage._store import Store
 
 Map = Callable[[Callable[[File], File], Sequence[File]], list[File]]
 
 
-def paired(store: Store, files: list[File], map: Map) -> list[File]:
+def paired(retry: Retry, files: list[File], map: Map) -> list[File]:
     """Each pair as its index, with the tokens for a sidecar, and once where both were named."""
     if not any(_names.partner(file.name) for file in files):
         return files
     named, seen, result = Counter(file.name for file in files), Counter[str](), []
-    for file, pair in zip(files, map(lambda it: _pair(store, it), files), strict=True):
+    for file, pair in zip(
+        files, map(lambda it: _pair(Store.of(it, retry), it), files), strict=True
+    ):
         seen[file.name] += 1
         if pair.name == file.name or seen[file.name] > named[pair.name]:
             result.append(pair)

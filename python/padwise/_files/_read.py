@@ -8,11 +8,13 @@ from contextlib import suppress
 import pyarrow as pa
 
 from padwise._errors import DataError
+from padwise._files import _tables
 from padwise._files._file import File, Part, require_rows
 from padwise._files.formats import FORMATS, format_of
 from padwise._files.storage._content import opened
 from padwise._files.storage._retry import Retry
 from padwise._schema import _columns, _types, _widening
+from padwise._util._messages import columns_option, warn
 
 #: For reads where the user has no `retries` to set.
 RETRIES = 5
@@ -20,7 +22,7 @@ RETRIES = 5
 
 def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
     """All of a file, mapped if its format allows. One with columns has at least one batch."""
-    with opened(file, Retry()) as content:
+    with opened(file, Retry(RETRIES)) as content:
         schema, stream = format_of(content).read_all(content, columns)
         batches = list(stream)
     require_rows(file, file.rows, sum(map(len, batches)))
@@ -95,16 +97,29 @@ def schema_of(file: File, *, retries: int = 0) -> pa.Schema:
         return format_of(content).schema(content)
 
 
-def warn_of_lost_boundaries(files: Sequence[File], columns: Sequence[str] | None) -> None:
-    """Looks at one file of each folder, unless that would take a whole download."""
-    if columns is None or _columns.SEQ_LENGTHS in columns:
-        return
-    for file in {os.path.dirname(file.name): file for file in reversed(files)}.values():
-        if file.is_local or file.seekable:
-            # Reading the rows will report any error.
-            with suppress(DataError, OSError), opened(file, Retry()) as content:
-                if _columns.SEQ_LENGTHS in (names := format_of(content).names(content)):
-                    return _columns.warn_of_lost_boundaries(names, columns)
+def warn_of_lost_columns(files: Sequence[File], columns: Sequence[str] | None) -> None:
+    """Of the boundaries of packs that `columns` leaves out, and of values in folder names."""
+    if columns is None:
+        by_name = {file.name: file for file in files}
+        for key, name in _tables.partition_keys(by_name).items():
+            if key not in (_column_names(by_name[name]) or ()):
+                warn(
+                    f"{name} lies in a folder that gives the column {key!r}, which is not read; "
+                    "to keep it, pass pyarrow.parquet.read_table(folder), "
+                    f"or else name the others with {columns_option()}"
+                )
+    elif _columns.SEQ_LENGTHS not in columns:
+        for file in {os.path.dirname(file.name): file for file in reversed(files)}.values():
+            if _columns.SEQ_LENGTHS in (names := _column_names(file) or []):
+                return _columns.warn_of_lost_boundaries(names, columns)
+
+
+def _column_names(file: File) -> list[str] | None:
+    """None if that would take a whole download, or fails. Reading the rows will report why."""
+    if file.is_local or file.seekable:
+        with suppress(DataError, OSError), opened(file, Retry()) as content:
+            return format_of(content).names(content)
+    return None
 
 
 def can_map(file: File) -> bool:

@@ -61,7 +61,9 @@ def save(
 
         widened = not all(is_same(shard.schema, common.schema) for shard in shards)
         if widened or (num_shards is not None and rows is None):
-            batches = (_widening.conform(batch, common.schema) for batch in _consume(shards))
+            batches = (
+                _widening.conform(batch, common.schema) for batch in _consume(shards, format)
+            )
             total = sum(shard.rows for shard in shards)
             shards = write_shards(batches, folder, "second", format, limit(total))
         if not shards:  # one empty shard keeps the schema
@@ -105,11 +107,16 @@ def _stored(
         yield stored
 
 
-def _consume(shards: list[Written]) -> Iterator[pa.RecordBatch]:
+def _consume(shards: list[Written], format: str) -> Iterator[pa.RecordBatch]:
     """Reads shards back, and deletes each when it is done, so that the disk holds one copy."""
     for shard in shards:
-        (file,) = _files.find([shard.path])
-        yield from _files.read_part(_files.Part(file, file.size, shard.rows), shard.schema.names)
+        if format == "arrow":  # Not mapped, since Windows would then refuse to delete it.
+            with pa.OSFile(str(shard.path)) as stored:
+                yield from pa.ipc.open_stream(stored)
+        else:
+            (file,) = _files.find([shard.path])
+            part = _files.Part(file, file.size, shard.rows)
+            yield from _files.read_part(part, shard.schema.names)
         shard.path.unlink()
 
 
@@ -117,7 +124,7 @@ def _list_shards(folder: Path, written: list[Written], format: str) -> None:
     shards = []
     for index, shard in enumerate(written):
         path = shard.path.rename(folder / _manifest.shard_name(index, len(written), format))
-        shards.append(_manifest.Shard(path.name, shard.rows, path.stat().st_size))
+        shards.append(_manifest.Shard(path.name, shard.rows, path.stat().st_size, shard.checksum))
     (folder / _manifest.MANIFEST).write_text(_manifest.manifest_text(format, shards))
     if format == "arrow":
         # `datasets` keys its caches on the fingerprint, and takes the features from the shards.

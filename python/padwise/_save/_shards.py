@@ -1,6 +1,7 @@
 """Writing record batches into shard files of a given size or number of rows."""
 
 import bisect
+import io
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from padwise._save._staging import sync
 from padwise._schema._separators import is_same
@@ -25,6 +27,22 @@ class Written:
     path: Path
     schema: pa.Schema
     rows: int
+    checksum: str
+
+
+class _HashingSink(io.RawIOBase):
+    """Takes the checksum of the bytes on their way to a file, while they are in the CPU's cache."""
+
+    def __init__(self, file: pa.NativeFile) -> None:
+        self.digest = xxhash.xxh3_64()
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        return int(self._file.write(data))
 
 
 class ShardWriter:
@@ -44,7 +62,8 @@ class ShardWriter:
         self._pending_bytes = 0
         self._synced_bytes = 0
         self._open = ExitStack()
-        sink = self._open.enter_context(pa.OSFile(str(path), "wb"))
+        self._sink = _HashingSink(self._open.enter_context(pa.OSFile(str(path), "wb")))
+        sink = pa.PythonFile(self._sink, "w")
         self._writer: Any
         if format == "arrow":
             self._writer = pa.ipc.new_stream(sink, schema)
@@ -73,7 +92,7 @@ class ShardWriter:
         self._writing.result()
         self._syncing.result()
         self._open.close()
-        return Written(self.path, self.schema, self.rows)
+        return Written(self.path, self.schema, self.rows, self._sink.digest.hexdigest())
 
     def abandon(self) -> None:
         with suppress(OSError, pa.ArrowException):  # the disk may be full

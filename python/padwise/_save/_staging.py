@@ -11,6 +11,7 @@ import ctypes
 import errno
 import os
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -19,20 +20,22 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
+from padwise import _files
 from padwise._errors import DataError
 from padwise._files import _manifest
 from padwise._util._messages import option
 
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY)
 
 
 def prepare(path: str | os.PathLike[str], overwrite: bool) -> Path:
     """The real path to save to, once it is clear that a save may go there."""
     name = os.fsdecode(path)
-    if not name or "://" in name:
-        raise ValueError(f"path must name a local folder, not {name!r}; save, then upload")
+    if not name or _files.is_url(name):
+        shown = _files.without_secrets(name)
+        raise ValueError(f"path must name a local folder, not {shown!r}; save, then upload")
     destination = Path(name).expanduser().resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
     _clear_leftovers(destination)
@@ -53,22 +56,30 @@ def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
         _require_replaceable(destination, overwrite)  # hours may have passed
         _publish(stage, destination, overwrite)
     finally:
-        try:
-            _discard(stage, destination)
-        finally:
-            lock.release()
+        _discard(stage, lock, destination)
 
 
 def sync(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    is_windows = sys.platform == "win32"
+    if is_windows and path.is_dir():  # It cannot be opened there, and NTFS journals its names.
+        return
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
     finally:
         os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, the bytes have only reached the drive's own cache.
+        import fcntl
+
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def _require_replaceable(destination: Path, overwrite: bool) -> None:
@@ -125,15 +136,25 @@ def _claim_stage(destination: Path) -> tuple[Path, BaseFileLock]:
 def _clear_leftovers(destination: Path) -> None:
     """Removes the stages of killed saves. That of a live save is locked."""
     for stage in destination.parent.glob(_stage_prefix(destination) + "*"):
-        with suppress(OSError, NotImplementedError), FileLock(stage / "lock", blocking=False):
-            _discard(stage, destination)
+        with suppress(OSError, NotImplementedError):
+            lock = FileLock(stage / "lock")
+            lock.acquire(blocking=False)
+            _discard(stage, lock, destination)
 
 
-def _discard(stage: Path, destination: Path) -> None:
-    if (stage / "old").exists():
-        # Renamed before it is deleted, so that half of it can never be put back.
-        (stage / "old").rename(stage / "replaced" if destination.exists() else destination)
-    shutil.rmtree(stage, ignore_errors=True)
+def _discard(stage: Path, lock: BaseFileLock, destination: Path) -> None:
+    try:
+        if (stage / "old").exists():
+            # Renamed before it is deleted, so that half of it can never be put back.
+            (stage / "old").rename(stage / "replaced" if destination.exists() else destination)
+        shutil.rmtree(stage, ignore_errors=True)
+    finally:
+        lock.release()
+    # NFS and Windows keep a file while it is open, and so its folder.
+    with suppress(OSError):
+        if sys.platform == "win32":
+            (stage / "lock").unlink(missing_ok=True)
+        stage.rmdir()
 
 
 def _publish(stage: Path, destination: Path, overwrite: bool) -> None:
@@ -141,6 +162,8 @@ def _publish(stage: Path, destination: Path, overwrite: bool) -> None:
     if destination.exists():
         shutil.copymode(destination, new)
     if not (overwrite and destination.exists()):
+        if sys.platform == "win32" and destination.exists():
+            destination.rmdir()  # Only POSIX renames onto an empty folder.
         new.rename(destination)  # fails, and replaces nothing, if another save has just finished
     elif not _swap(new, destination):
         destination.rename(stage / "old")
@@ -150,6 +173,8 @@ def _publish(stage: Path, destination: Path, overwrite: bool) -> None:
 
 def _swap(first: Path, second: Path) -> bool:
     """Exchanges two folders in one step. False where the file system cannot, as on NFS."""
+    if sys.platform == "win32":
+        return False
     libc = ctypes.CDLL(None, use_errno=True)
     one, other = os.fsencode(first), os.fsencode(second)
     if hasattr(libc, "renameat2"):

@@ -19,6 +19,7 @@ from padwise._data._dataset import with_views
 from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema import _columns
+from padwise._util import _versions
 from padwise._util._messages import Warnings
 from padwise._util._threads import Prefetcher, ThreadGroup
 
@@ -93,9 +94,10 @@ def open_shards(
         raise ValueError("source is an empty list; give at least one path")
     if all(isinstance(path, str | os.PathLike) for path in paths):
         files = _files.find(paths, storage_options=storage_options, retries=retries)
-        _files.warn_of_lost_boundaries(files, columns)
+        _files.warn_of_lost_columns(files, columns)
         return ShardedFiles(files, columns, retries)
     if _datasets.is_a(source, "IterableDataset"):
+        _versions.require("datasets", "a Stream over an IterableDataset")
         _columns.warn_of_lost_boundaries(source.column_names or (), columns)
         return ShardedIterable(source, columns, batch_size)
     if _datasets.is_a(source, "IterableDatasetDict") or (

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from padwise._collate._collator import Collator
+from padwise._util import _versions
 from padwise.hf import _padded, _trl, _unpadded
 from padwise.hf._converted import Converted
 
@@ -28,6 +29,10 @@ _FUNCTIONS = {
     "torch_default_data_collator": "pt",
     "numpy_default_data_collator": "np",
 }
+#: The second applies only to TensorFlow's tensors, which are refused.
+_ALWAYS_KNOWN = ("return_tensors", "tf_experimental_compile")
+#: A release without one of these behaves as its default does.
+_LATER_OPTIONS = ("position_ids_start", "return_position_ids")
 
 
 def convert(collator: Any) -> Collator:
@@ -36,8 +41,11 @@ def convert(collator: Any) -> Collator:
     It reads the settings of `collator` and its tokenizer now, and does not follow later changes.
 
     Raises:
-        TypeError: If `collator` is of any other class, a subclass included.
+        TypeError: If `collator` is of any other class, a subclass included, or of a release
+            that builds other batches than padwise would.
     """
+    if _TRANSFORMERS in sys.modules:
+        _versions.require("transformers", "padwise.hf.convert")
     for name, return_tensors in _FUNCTIONS.items():
         if collator is _loaded(_TRANSFORMERS, name):
             return _unpadded.Default(SimpleNamespace(return_tensors=return_tensors))
@@ -64,12 +72,18 @@ def _loaded(module: str, name: str) -> object:
 
 def _check_is_plain(collator: Any, converted: type[Converted]) -> None:
     """Another release's options, or a replaced method, would change batches unnoticed."""
-    kind, known = type(collator), (*converted.settings, "return_tensors")
+    kind, known = type(collator), (*converted.settings, *_ALWAYS_KNOWN)
     for name, option in inspect.signature(kind).parameters.items():
         if name not in known and option.kind not in (option.VAR_POSITIONAL, option.VAR_KEYWORD):
             raise TypeError(
                 f"cannot convert this release's {kind.__name__}: "
                 f"padwise does not know its option {name!r}"
+            )
+    for name in converted.settings:
+        if not hasattr(collator, name) and name not in _LATER_OPTIONS:
+            raise TypeError(
+                f"cannot convert this release's {kind.__name__}, which lacks the option {name!r}; "
+                f"upgrade {kind.__module__.partition('.')[0]}"
             )
     for name in vars(collator):
         if name not in known and callable(getattr(kind, name, None)):

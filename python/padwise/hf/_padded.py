@@ -23,7 +23,7 @@ from padwise._schema._columns import (
     SPECIAL_TOKENS_MASK,
     TOKEN_TYPE_IDS,
 )
-from padwise._util import _arguments
+from padwise._util import _arguments, _versions
 from padwise.hf._converted import Converted, StockBuilder
 
 _LABEL = LABEL_ALIASES[0]
@@ -129,13 +129,22 @@ class WithPadding(_TokenizerPadded):
 
 class ForTokenClassification(_TokenizerPadded):
     settings = (*_TokenizerPadded.settings, "label_pad_token_id")
+    _takes_only_integers = False
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
         self._label_pad = stock.label_pad_token_id
+        is_old = _versions.is_before("transformers", "5.16")
+        self._takes_only_integers = is_old and stock.return_tensors == "np"
 
     def _add_outputs(self, builder: StockBuilder) -> None:
         name = _label_name(builder.found)
+        for other, leaf in builder.found.items() if name and self._takes_only_integers else ():
+            if other == _LABEL or (other != name and leaf.kind != "int"):
+                raise DataError(
+                    'before transformers 5.16, return_tensors="np" casts or repeats the column '
+                    f"{other!r}; rename or remove it, or upgrade transformers"
+                )
         self._pad(builder, without=[name])
         if name:
             # A grid of their own, because a row may have fewer labels than tokens.

@@ -17,9 +17,10 @@ from padwise._data import _datasets
 from padwise._data._dataset import Dataset, view_of
 from padwise._schema import _columns
 from padwise._schema._types import Leaf
+from padwise._util import _versions
 from padwise._util._arguments import flag
 from padwise.hf._convert import convert
-from padwise.hf._unpadded import Default
+from padwise.hf._unpadded import Default, takes_numpy_ints_for_floats
 
 Trainer = TypeVar("Trainer")
 
@@ -81,6 +82,7 @@ def _check(trainer: object) -> None:
 def _check_loads_plainly(trainer: object) -> None:
     import transformers
 
+    _versions.require("transformers", "speed_up")
     kind = type(trainer)
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"speed_up needs a transformers.Trainer, not {kind.__name__}")
@@ -223,7 +225,7 @@ def _retypes_label(format_type: str, field: Any) -> bool:
         return False
     leaf, usual_depth = Leaf.of((field.name,), field.type), _columns.LABEL_ALIASES.index(field.name)
     if format_type == "numpy":
-        return leaf.kind == "bool"
+        return leaf.kind == "bool" or (leaf.kind == "int" and takes_numpy_ints_for_floats())
     return leaf.depth > usual_depth or (leaf.kind == "bool" and usual_depth > 0)
 
 

@@ -1,17 +1,42 @@
 """The collators of `transformers` that do not pad: they stack rows, or join them."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
 
+import numpy as np
 import pyarrow as pa
 
 from padwise._collate._batch import Batch
+from padwise._data.views import View
 from padwise._errors import DataError
 from padwise._schema._columns import INPUT_IDS, LABEL_ALIASES, LABELS
-from padwise._util import _arguments
+from padwise._util import _arguments, _versions
 from padwise.hf._converted import Converted, StockBuilder
 
 
+def takes_numpy_ints_for_floats() -> bool:
+    """Whether the stock default collator does, in `label` and `label_ids`."""
+    return _versions.is_before("transformers", "5.22")
+
+
+def _has_numpy_int_label(row: object) -> bool:
+    if type(row) is not dict:
+        return False
+    label, label_ids = map(row.get, LABEL_ALIASES)
+    has_ids = isinstance(label_ids, list | np.ndarray) and np.size(label_ids)
+    return isinstance(label_ids[0] if label is None and has_ids else label, np.integer)  # type: ignore[index]
+
+
 class Default(Converted):
+    def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
+        first = data[0] if isinstance(data, list) and data else None
+        if _has_numpy_int_label(first) and takes_numpy_ints_for_floats():
+            raise DataError(
+                "before transformers 5.22, the default collator makes floats of labels that are "
+                "NumPy integers; name the column 'labels', or upgrade transformers"
+            )
+        return super()._run_on(data, indices)
+
     def _add_outputs(self, builder: StockBuilder) -> None:
         found = {name: leaf for name, leaf in builder.found.items() if name not in builder.unset}
         # `label` counts as a class if it is one integer, and `label_ids` if it is a list of them.
@@ -34,6 +59,7 @@ class WithFlattening(Converted):
         "return_seq_idx",
         "return_flash_attn_kwargs",
     )
+    _refuses_empty_rows = False
 
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
@@ -45,6 +71,20 @@ class WithFlattening(Converted):
         )
         self._has_seq_idx = stock.return_seq_idx
         self._has_flash_attn_kwargs = stock.return_flash_attn_kwargs
+        self._refuses_empty_rows = _versions.is_before("transformers", "5.24")
+
+    def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
+        if not self._refuses_empty_rows:
+            return super()._run(view, indices, seed)
+        positions = view.positions(indices)
+        batch = super()._run(view, positions, seed)
+        if not (lengths := view.select(positions).lengths(view.fields[INPUT_IDS])).all():
+            raise DataError(
+                f"column {INPUT_IDS!r}, {view.describe_position(positions[lengths.argmin()])}: is "
+                "empty, and before transformers 5.24 the stock collator gives it a label all the "
+                "same; filter out empty rows, or upgrade transformers"
+            )
+        return batch
 
     def _add_outputs(self, builder: StockBuilder) -> None:
         group = builder.group(self._padding)

@@ -29,7 +29,7 @@ class Csv(Format):
     goes_by_name = True
 
     def recognizes(self, content: Content) -> bool:
-        return _names.text_extension(content.file.name) in ("csv", "tsv")
+        return _names.text_extension(content.file.name, content.file.url) in ("csv", "tsv")
 
     def parts(self, content: Content, columns: Columns) -> list[Part]:
         # Within a file, there is no telling whether a line break is quoted.
@@ -64,7 +64,7 @@ class Csv(Format):
 
 def _is_tsv(content: Content, layout: Layout) -> bool:
     if len(layout.names) == 1:
-        return _names.text_extension(content.file.name) == "tsv"
+        return _names.text_extension(content.file.name, content.file.url) == "tsv"
     return layout.separator == "\t"
 
 

@@ -124,7 +124,7 @@ class JsonLines(_Json):
         if text := first_text(content):
             return text.startswith("{")
         # No other format has an empty form, but a failed copy of any is empty too.
-        return len(content.head) >= 16 or _NAMED_AS_JSON.search(content.file.name) is not None
+        return len(content.head) >= 16 or _NAMED_AS_JSON.search(content.file.url) is not None
 
     def parts(self, content: Content, columns: Columns) -> list[Part]:
         parts = byte_ranges(content.file, self.name, _SMALLEST_PART)
@@ -145,7 +145,7 @@ class JsonLines(_Json):
 
 def _may_be_a_table(content: Content) -> bool:
     """By default, pandas writes a whole frame as one object of objects."""
-    if _NAMED_AS_LINES.search(content.file.name):
+    if _NAMED_AS_LINES.search(content.file.url):
         # The name says that the object is a row, unless it is spelled exactly as pandas would.
         return re.fullmatch(rb'\{"[^"]*":\{"[^\n]*', content.head) is not None
     return re.match(r'\{\s*"[^"]*"\s*:\s*\{', first_text(content)) is not None

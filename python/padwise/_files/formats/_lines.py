@@ -53,6 +53,8 @@ def chunks_within(content: Content, span: range) -> Iterator[bytes]:
     stream.seek(position)
     skipping = span.start > 0
     overrun = 2**14
+    later = range(span.stop - 1, content.file.size)
+    content.expect([range(position, span.stop + 2 * overrun)], [later])
     while not (skipping and position >= span.stop):
         wanted = span.stop - position
         if wanted <= 0:

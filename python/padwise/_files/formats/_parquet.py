@@ -1,13 +1,14 @@
 """Parquet, by row group."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from padwise._files._file import Part, part_size, require_columns, require_rows, runs
 from padwise._files.formats._format import Columns, Format, Rows
+from padwise._files.storage._blocks import LARGEST_REQUEST
 from padwise._files.storage._content import Content
 
 _BATCH_BYTES = 4 * 2**20
@@ -44,6 +45,8 @@ class Parquet(Format):
         if columns is not None:
             schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
         groups = range(reader.num_row_groups) if span is None else span
+        if not content.file.is_local:
+            _announce(content, reader.metadata, columns, groups)
         return schema, _batches(content, reader, columns, groups)
 
 
@@ -54,6 +57,22 @@ def _open(content: Content, columns: Columns) -> pq.ParquetFile:
     )
     require_columns(content.file, columns, reader.schema_arrow.names)
     return reader
+
+
+def _announce(content: Content, metadata: pq.FileMetaData, columns: Columns, groups: range) -> None:
+    def extents(index: int) -> list[range]:
+        return list(map(_extent, _chunks(metadata.row_group(index), columns)))
+
+    own = list(map(extents, groups))
+    later = chain.from_iterable(map(extents, range(groups.stop, metadata.num_row_groups)))
+    # A row group's columns are read side by side, but small ones share a block.
+    readers = (min(len(it), 1 + sum(map(len, it)) // LARGEST_REQUEST) for it in own)
+    content.expect(list(chain.from_iterable(own)), later, max(readers, default=1))
+
+
+def _extent(chunk: pq.ColumnChunkMetaData) -> range:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return range(start, start + chunk.total_compressed_size)
 
 
 def _batches(
@@ -72,14 +91,14 @@ def _batches(
 
 
 def _batch_rows(group: pq.RowGroupMetaData, columns: Columns) -> int:
-    prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
-    decoded = sum(
-        max(chunk.total_uncompressed_size, 8 * chunk.num_values)
-        for chunk in _chunks(group)
-        if f"{chunk.path_in_schema}.".startswith(prefixes)
-    )
+    chunks = _chunks(group, columns)
+    decoded = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
     return int(max(1, min(group.num_rows * _BATCH_BYTES // max(decoded, 1), _BATCH_ROWS)))
 
 
-def _chunks(group: pq.RowGroupMetaData) -> Iterator[pq.ColumnChunkMetaData]:
-    return (group.column(at) for at in range(group.num_columns))
+def _chunks(
+    group: pq.RowGroupMetaData, columns: Columns = None
+) -> Iterator[pq.ColumnChunkMetaData]:
+    prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
+    chunks = map(group.column, range(group.num_columns))
+    return (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))

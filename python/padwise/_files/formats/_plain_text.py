@@ -23,7 +23,7 @@ class PlainText(Format):
     goes_by_name = True
 
     def recognizes(self, content: Content) -> bool:
-        return _names.text_extension(content.file.name) == "txt"
+        return _names.text_extension(content.file.name, content.file.url) == "txt"
 
     def parts(self, content: Content, columns: Columns) -> list[Part]:
         require_columns(content.file, columns, _SCHEMA.names)

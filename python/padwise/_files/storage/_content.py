@@ -1,11 +1,12 @@
 """The bytes of one file, wherever it is and however it is compressed."""
 
+import errno
 import io
 import lzma
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import IO, Any
@@ -13,13 +14,15 @@ from typing import IO, Any
 import pyarrow as pa
 
 from padwise._errors import DataError
-from padwise._files._file import File, cut_off
+from padwise._files._file import File
 from padwise._files.storage import _remote
+from padwise._files.storage._blocks import HEAD_BYTES, LARGEST_REQUEST
+from padwise._files.storage._failures import explained
 from padwise._files.storage._retry import Retry
 from padwise._util._cached import cached_property
 
-_HEAD_BYTES = 4096
 _BUFFER_BYTES = 2**20
+_FAILURES = pa.ArrowException, OSError, MemoryError, EOFError, UnicodeError, lzma.LZMAError
 _CODECS = {
     b"\x1f\x8b": "gzip",
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -35,10 +38,12 @@ class Content:
 
     def __init__(self, file: File, retry: Retry, stack: ExitStack) -> None:
         self.file = file
-        self.connection = _remote.Connection(file, retry)
+        self.connection: _remote.Connection | None = None
         self._retry = retry
         self._stack = stack
-        stack.callback(self.connection.close)
+        if not file.is_local and file.seekable:
+            self.connection = _remote.Connection(file, retry)
+            stack.callback(self.connection.close)
 
     @cached_property
     def codec(self) -> str | None:
@@ -48,7 +53,7 @@ class Content:
     @cached_property
     def head(self) -> bytes:
         """The first bytes, decompressed."""
-        return self.stream().read(_HEAD_BYTES) if self.codec else self._stored_head
+        return self.stream().read(HEAD_BYTES) if self.codec else self._stored_head
 
     @cached_property
     def sidecar(self) -> "Content":
@@ -60,7 +65,7 @@ class Content:
         """To read from start to end."""
         stream = self.stored()
         if not self.file.is_local:
-            stream = pa.BufferedInputStream(stream, _BUFFER_BYTES)
+            stream = pa.BufferedInputStream(stream, LARGEST_REQUEST)
         if self.codec == "xz":
             return pa.PythonFile(io.BufferedReader(_Xz(stream)), "r")
         return pa.CompressedInputStream(stream, self.codec) if self.codec else stream
@@ -82,13 +87,18 @@ class Content:
             handle = self._local(self.file.name)
             require_unchanged(self.file)
             return handle
-        if not self.file.seekable:
+        if self.connection is None:
             return self._local(self._downloaded)
         return pa.PythonFile(_remote.RemoteFile(self.connection), "r")
 
+    def expect(self, ranges: Sequence[range], later: Iterable[range], readers: int = 1) -> None:
+        """Announces reads, so that those of a remote file take few requests."""
+        if self.connection and not self.codec:
+            self.connection.blocks.expect(ranges, later, readers)
+
     @cached_property
     def _stored_head(self) -> bytes:
-        return bytes(self.stored().read(_HEAD_BYTES))
+        return bytes(self.stored().read(HEAD_BYTES))
 
     @cached_property
     def _downloaded(self) -> str:
@@ -150,16 +160,15 @@ def opened(file: File, retry: Retry) -> Iterator[Content]:
         content = Content(file, retry, stack)
         try:
             yield content
-        except (pa.ArrowException, OSError, EOFError, UnicodeError, lzma.LZMAError) as error:
-            if failure := content.connection.failure:
+        except _FAILURES as error:
+            if failure := content.connection and content.connection.failure:
                 raise failure from failure.__cause__
             # pyarrow also raises a bare OSError, with no errno, for bytes that it cannot decode.
-            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            is_systems = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
+            if is_systems and getattr(error, "errno", None) != errno.ENOMEM:
                 raise
             if file.is_local:
                 require_unchanged(file)
-            if isinstance(error, MemoryError):
-                raise MemoryError(f"{file.name} is damaged, or too large: {error}") from error
-            raise cut_off(file, str(error).strip().partition("\n")[0]) from error
+            raise explained(file, error) from error
         if file.is_local:
             require_unchanged(file)

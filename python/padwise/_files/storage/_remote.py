@@ -1,75 +1,66 @@
-"""Reaching URLs: the file system for each, and reads that outlast a failing network."""
+"""Reads of a remote file that outlast a failing network, and never mix two versions of it."""
 
 import functools
-import os
 from collections.abc import Mapping
 from typing import IO, Any
 
 import fsspec
 
 from padwise._files._file import File
-from padwise._files.storage._retry import Retry
+from padwise._files._route import is_http
+from padwise._files.storage._blocks import LARGEST_REQUEST, Blocks
+from padwise._files.storage._filesystems import locate
+from padwise._files.storage._retry import Replaced, Retry
 
-_LARGEST_REQUEST = 4 * 2**20  # also the most that a failure makes us fetch again
-
-# `datasets` users write S3 options the way s3fs and boto name them.
-_S3_OPTIONS = {
-    "key": "access_key",
-    "aws_access_key_id": "access_key",
-    "secret": "secret_key",
-    "aws_secret_access_key": "secret_key",
-    "token": "session_token",
-    "aws_session_token": "session_token",
-    "anon": "anonymous",
-    "endpoint_url": "endpoint_override",
-    "region_name": "region",
-}
+# What stores call a digest of the content. A time in seconds would miss a quick second write.
+_DIGESTS = ("etag", "blob_id", "md5hash", "content-md5", "digest")
 
 
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
-def locate(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The fsspec file system that serves `url`, and the path within it."""
-    scheme, _, path = url.partition("://")
-    if scheme in ("s3", "s3a"):
-        flat = {**options, **options.get("client_kwargs", {})}
-        flat.pop("client_kwargs", None)
-        settings = tuple((_S3_OPTIONS.get(key, key), value) for key, value in flat.items())
-        return _s3(os.getpid(), path.partition("/")[0], _Settings(settings)), path
-    if is_http(url):
-        # Sizes and ranges must count the stored bytes, not a compressed reply.
-        headers = {**options.get("headers", {}), "Accept-Encoding": "identity"}
-        return fsspec.filesystem("http", **{**options, "headers": headers}), url
-    filesystem, path = fsspec.core.url_to_fs(url, **options)
-    return filesystem, path
-
-
-class _Settings(tuple[tuple[str, Any], ...]):
-    """Hashable even when a value, such as `proxy_options`, is a dict."""
-
-    def __hash__(self) -> int:
-        return hash(repr(self))
-
-
-@functools.lru_cache(maxsize=16)
-def _s3(process: int, bucket: str, settings: _Settings) -> Any:
-    """Cached by process, because a forked child must not share its parent's connections."""
-    from fsspec.implementations.arrow import ArrowFSWrapper
-    from pyarrow import fs
-
-    options = dict(settings)
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-        options.setdefault("endpoint_override", endpoint)
-    if not options.get("region") and not options.get("endpoint_override"):
-        options["region"] = fs.resolve_s3_region(bucket)
-    return ArrowFSWrapper(fs.S3FileSystem(**options), skip_instance_cache=True)
+def digests(info: Mapping[str, Any]) -> list[str]:
+    return sorted(str(it) for key, it in info.items() if it and key.lower() in _DIGESTS)
 
 
 def _open(file: File, **how: Any) -> Any:
-    filesystem, path = locate(file.name, file.storage_options)
+    filesystem, path = locate(file.url, file.storage_options)
+    if is_http(file.name):
+        # Given a size, fsspec does not ask for it. aiohttp shows each reply to this callback.
+        how.update(size=file.size or 1, raise_for_status=functools.partial(_check_reply, file))
     return filesystem.open(path, "rb", **how)
+
+
+async def _check_reply(file: File, reply: Any) -> None:
+    headers = reply.headers
+    if reply.status == 416:
+        raise Replaced("size")
+    reply.raise_for_status()
+    size = headers.get("Content-Range", "").rpartition("/")[2]
+    # A server that makes its replies up says that each was modified just now.
+    time = headers.get("Last-Modified") != headers.get("Date") and headers.get("Last-Modified")
+    tag = headers.get("ETag", "").removeprefix("W/")
+    try:
+        _require_same(file, int(size) if size.isdecimal() else file.size, tag or time)
+    except Replaced:
+        reply.close()
+        raise
+
+
+def _check_store(file: File) -> None:
+    """For stores whose replies cannot be seen. Asked after a read, it also vouches for that."""
+    filesystem, path = locate(file.url, file.storage_options)
+    if file.name.startswith(("s3://", "s3a://")):
+        with filesystem.fs.open_input_file(path) as handle:
+            _require_same(file, handle.size(), handle.metadata().get("ETag", b"").decode())
+    else:
+        filesystem.invalidate_cache(path)
+        info = filesystem.info(path)
+        _require_same(file, info["size"], " ".join(digests(info)))
+
+
+def _require_same(file: File, size: int, version: str | None) -> None:
+    if size != file.size:
+        raise Replaced("size")
+    if version and file.route.versions.setdefault(file.name, version) != version:
+        raise Replaced("content")
 
 
 def serves_ranges(file: File) -> bool:
@@ -90,7 +81,7 @@ def download(file: File, target: IO[bytes], retry: Retry) -> None:
         target.seek(0)
         target.truncate()
         with _open(file, block_size=0) as handle:
-            while chunk := handle.read(_LARGEST_REQUEST):
+            while chunk := handle.read(LARGEST_REQUEST):
                 retry.check(file.name)
                 target.write(chunk)
         if file.size and target.tell() != file.size:
@@ -104,15 +95,16 @@ class Connection:
 
     def __init__(self, file: File, retry: Retry) -> None:
         self.file = file
+        self.blocks = Blocks(file, self._fetch)
         self.failure: Exception | None = None
         """Kept because a reader in C++ may report it as damage to the file."""
         self._retry = retry
         self._handle: Any = None
 
-    def fetch(self, start: int, stop: int) -> bytes:
+    def _fetch(self, span: range) -> bytes:
         requests = (
-            functools.partial(self._request, at, min(_LARGEST_REQUEST, stop - at))
-            for at in range(start, stop, _LARGEST_REQUEST)
+            functools.partial(self._request, at, min(LARGEST_REQUEST, span.stop - at))
+            for at in span[::LARGEST_REQUEST]
         )
         try:
             return b"".join(self._retry.run(self.file.name, request) for request in requests)
@@ -121,25 +113,31 @@ class Connection:
             raise
 
     def _request(self, start: int, length: int) -> bytes:
+        asks_store = not (is_http(self.file.name) or self.file.route.is_pinned)
         try:
             if self._handle is None:
+                if asks_store:
+                    _check_store(self.file)
                 self._handle = _open(self.file, cache_type="none")
-                self._handle.seek(0, os.SEEK_END)
-                if self._handle.tell() != self.file.size:
-                    raise ValueError("its size has changed since it was found")
             self._handle.seek(start)
             data: bytes = self._handle.read(length)
+            if asks_store:
+                _check_store(self.file)
             if len(data) != length:
                 raise OSError(f"{len(data)} of {length} bytes arrived from byte {start}")
         except Exception:
-            self.close()
+            self._disconnect()
             raise
         return data
 
-    def close(self) -> None:
+    def _disconnect(self) -> None:
         handle, self._handle = self._handle, None
         if handle is not None:
             handle.close()
+
+    def close(self) -> None:
+        self.blocks.close()
+        self._disconnect()
 
 
 class RemoteFile(fsspec.spec.AbstractBufferedFile):  # type: ignore[misc]
@@ -147,7 +145,7 @@ class RemoteFile(fsspec.spec.AbstractBufferedFile):  # type: ignore[misc]
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(None, connection.file.name, cache_type="none", size=connection.file.size)
-        self._connection = connection
+        self._blocks = connection.blocks
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        return self._connection.fetch(start, min(end, self.size))
+        return self._blocks.read(start, min(end, self.size))

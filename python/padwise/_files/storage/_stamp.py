@@ -1,23 +1,27 @@
-"""What stands for a file's content in the key of a cache."""
+"""What stands for a file's content: in the key of a cache, and in a manifest."""
 
 import hashlib
 import json
 import os
+from collections.abc import Iterator
+
+import xxhash
 
 from padwise._files._file import File
+from padwise._files.storage import _remote
 from padwise._files.storage._content import opened, require_unchanged
 from padwise._files.storage._retry import Retry
 from padwise._files.storage._store import Store
 
-# What stores call a digest of the content. A time in seconds would miss a quick second write.
-_VERSIONS = ("etag", "blob_id", "md5hash", "content-md5", "digest")
-_BYTES_HASHED_AT_ONCE = 2**20
+_BYTES_HASHED_AT_ONCE = 4 * 2**20
 
 
 def stamp(file: File, *, retries: int = 0) -> str:
     """It changes whenever the content may have."""
     sidecar = file.sidecar and stamp(file.sidecar, retries=retries)
-    return json.dumps([file.name, file.size, _version(file, Retry(retries)), sidecar])
+    return json.dumps(
+        [file.name + file.route.query, file.size, _version(file, Retry(retries)), sidecar]
+    )
 
 
 def _version(file: File, retry: Retry) -> object:
@@ -25,12 +29,24 @@ def _version(file: File, retry: Retry) -> object:
         require_unchanged(file)
         # `cp -p`, rsync and archives set the time of modification, but cannot set that of change.
         return file.modified, os.stat(file.name).st_ctime_ns
-    info = Store(file.storage_options, retry).ask("info", file.name)
-    if versions := [str(it) for key, it in info.items() if it and key.lower() in _VERSIONS]:
-        return sorted(versions)
+    if digests := _remote.digests(Store.of(file, retry).ask("info", file.name)):
+        return digests
     digest = hashlib.sha256()
+    for block in _stored_blocks(file, retry):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def checksum(file: File, *, retries: int = 0) -> str:
+    """What a manifest records of a shard."""
+    digest = xxhash.xxh3_64()
+    for block in _stored_blocks(file, Retry(retries)):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def _stored_blocks(file: File, retry: Retry) -> Iterator[bytes]:
     with opened(file, retry) as content:
         stored = content.stored()
         while block := stored.read(_BYTES_HASHED_AT_ONCE):
-            digest.update(block)
-    return digest.hexdigest()
+            yield block

@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from padwise._util import _versions
 from padwise._util._arguments import flag
 
 Model = TypeVar("Model")
@@ -17,6 +18,7 @@ def skip_padding(model: Model, enabled: bool = True) -> Model:
     Raises:
         TypeError: If `model` holds no `transformers` model that takes `input_ids` and a mask.
     """
+    _versions.require("transformers", "skip_padding")
     from padwise.hf._skipping import _install  # which imports torch
 
     if flag("enabled", enabled):

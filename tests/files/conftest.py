@@ -1,0 +1,11 @@
+import pytest
+from web_server import serving
+
+from padwise._files.storage import _retry
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(_retry, "_FIRST_DELAY", 0.001)
+    with serving(tmp_path) as server:
+        yield server
