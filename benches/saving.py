@@ -7,6 +7,7 @@ shown by writing and syncing as many bytes from one buffer, with no other work.
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,11 @@ def write_plain(folder: Path, size: int) -> None:
         os.fsync(file.fileno())
 
 
+def save_without_checksums(view: padwise.Dataset, target: Path) -> None:
+    with mock.patch.object(pa, "PythonFile", lambda sink, mode: sink._file):
+        view.save(target, progress=False)
+
+
 def copy_out(view: padwise.Dataset) -> None:
     for _batch in pa.RecordBatchReader.from_stream(view):
         pass
@@ -80,6 +86,7 @@ def main(folder: Path) -> None:
             "disk": lambda: write_plain(target, size),
             "disk, a tenth": lambda: write_plain(target, size // 10),
             "save": lambda: view.save(target, progress=False),
+            "no checksums": lambda: save_without_checksums(view, target),
             "save, a tenth": lambda: tenth.save(target, progress=False),
             "copy": lambda: copy_out(view),
             "copy, a tenth": lambda: copy_out(tenth),
@@ -96,6 +103,7 @@ def main(folder: Path) -> None:
     ]:
         report(label, seconds[name], "s")
         report("  over that of a tenth", seconds[name] / seconds[f"{name}, a tenth"], "x")
+    report("time over no checksums", seconds["save"] / seconds["no checksums"], "x", at_most=1.1)
     report("save_to_disk, not synced", seconds["stock"], "s")
     report("speed over save_to_disk", seconds["stock"] / seconds["save"], "x", at_least=3)
     report("the disk's share of padwise's time", 100 * seconds["disk"] / seconds["save"], "%")

@@ -30,7 +30,8 @@ jobs:
       - name: Test the installed wheel
         run: |
           python -m pip install dist/*.whl pytest pytest-timeout
-          python -m pytest tests/collate/test_padding.py tests/collate/test_properties.py tests/data/test_packing.py
+          python -m pytest tests/collate/test_padding.py tests/collate/test_properties.py tests/data/test_packing.py \
+            tests/save/test_checksums.py
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}

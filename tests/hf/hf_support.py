@@ -6,6 +6,22 @@ import torch
 import transformers
 
 VOCABULARY = 200
+IS_VERSION_4 = transformers.__version__.startswith("4.")
+CACHE = "past_key_values" if IS_VERSION_4 else "cache"
+
+
+def needs_version_5(why):
+    return pytest.mark.skipif(IS_VERSION_4, reason=f"in transformers 4, {why}")
+
+
+needs_keywords = needs_version_5("most models refuse keywords that they do not know")
+
+
+def sampling(strategy):
+    """As training arguments."""
+    if not IS_VERSION_4:
+        return {"train_sampling_strategy": strategy}
+    return {"group_by_length": True} if strategy == "group_by_length" else pytest.skip(strategy)
 
 
 def trl():

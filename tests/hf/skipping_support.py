@@ -5,7 +5,7 @@ import copy
 
 import numpy as np
 import torch
-from hf_support import VOCABULARY, tiny
+from hf_support import CACHE, VOCABULARY, tiny
 
 import padwise
 
@@ -95,7 +95,8 @@ def batch_of(model, side="right", lengths=LENGTHS, labels="tokens", seed=0, **op
 def places_seen(model):
     """The shape of the ids in each call of the first embedding, while gradients are on."""
     shapes = []
-    backbone = model.get_encoder() if model.config.is_encoder_decoder else model
+    has_encoder = model.config.is_encoder_decoder and hasattr(model, "get_encoder")
+    backbone = model.get_encoder() if has_encoder else model
 
     def note(module, args):
         if torch.is_grad_enabled():
@@ -130,7 +131,7 @@ def assert_same_step(stock, fast, batch, tolerance=1e-4):
     expected, expected_gradients = step(stock, batch)
     with places_seen(fast) as shapes:
         got, got_gradients = step(fast, batch)
-    assert [*got] in ([*expected], [*expected, "cache"])
+    assert [*got] in ([*expected], [*expected, CACHE])
     torch.testing.assert_close(got.loss, expected.loss, rtol=tolerance, atol=0)
     assert gradient_error(got_gradients, expected_gradients) < tolerance
     if "logits" in expected:

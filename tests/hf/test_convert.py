@@ -13,7 +13,16 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hf_support import assert_same_batch, like, preference_collator, sft_collator, tiny, token_lists
+from hf_support import (
+    IS_VERSION_4,
+    assert_same_batch,
+    like,
+    needs_version_5,
+    preference_collator,
+    sft_collator,
+    tiny,
+    token_lists,
+)
 from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorForMultipleChoice,
@@ -155,7 +164,8 @@ def test_token_classification(tokenizer, return_tensors, rng):
         stock = DataCollatorForTokenClassification(
             tokenizer, label_pad_token_id=-number, return_tensors=return_tensors, **options
         )
-        for columns, name in zip(encoded(rng), ["labels", "label"], strict=True):
+        other = "labels" if IS_VERSION_4 and return_tensors == "np" else "label"
+        for columns, name in zip(encoded(rng), ["labels", other], strict=True):
             tags = like(rng, columns["input_ids"], 9)
             check(stock, columns | {name: tags if number % 2 else [row[2:] for row in tags]})
     check(stock, columns)
@@ -275,11 +285,12 @@ def test_a_seed_fixes_the_masks_but_they_differ_by_batch(bert, rng):
 
 def test_flattening(rng):
     ids = token_lists(rng, ROWS)
-    ids[np.random.default_rng(1).permutation(ROWS)[5]] = []
+    if not IS_VERSION_4:
+        ids[np.random.default_rng(1).permutation(ROWS)[5]] = []
     flags = [False, True]
     for options in [
         *grid(return_position_ids=flags, return_flash_attn_kwargs=flags, return_seq_idx=flags),
-        {"separator_id": -1, "position_ids_start": 2},
+        {"separator_id": -1} | ({} if IS_VERSION_4 else {"position_ids_start": 2}),
         {"return_tensors": "np", "return_flash_attn_kwargs": True, "return_seq_idx": True},
     ]:
         stock = DataCollatorWithFlattening(**options)
@@ -427,7 +438,12 @@ def test_the_tokenizer_is_kept(bert):
             [{"input_ids": [1], "labels": [1, 2]}, {"input_ids": [1], "labels": [1]}],
             "longer than any",
         ),
-        (lambda _: DataCollatorWithFlattening(), [{"input_ids": []}], "empty in every row"),
+        pytest.param(
+            lambda _: DataCollatorWithFlattening(),
+            [{"input_ids": []}],
+            "empty in every row",
+            marks=needs_version_5("it takes them"),
+        ),
         (lambda _: DefaultDataCollator(), [{"input_ids": [1], "x": object()}], "'x' holds"),
         (lambda _: DefaultDataCollator(), [{"input_ids": [1], "label": "a"}], "'label' holds"),
     ],
@@ -435,7 +451,7 @@ def test_the_tokenizer_is_kept(bert):
 def test_rows_that_the_stock_collator_refuses(bert, kind, rows, message):
     stock = kind(bert)
     with pytest.raises((ValueError, TypeError, IndexError, RuntimeError)):
-        stock(rows)
+        stock(copy.deepcopy(rows))
     with pytest.raises(padwise.DataError, match=message):
         convert(stock)(rows)
 
@@ -479,8 +495,10 @@ def test_an_option_of_another_release_is_refused(monkeypatch):
         convert(stock)
 
 
-def test_what_pads_by_its_own_rules_is_refused():
-    for padder in transformers.Wav2Vec2FeatureExtractor(), transformers.LayoutLMv2Tokenizer():
+def test_what_pads_by_its_own_rules_is_refused(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n")
+    layout = transformers.LayoutLMv2Tokenizer(str(tmp_path / "vocab.txt"))
+    for padder in transformers.Wav2Vec2FeatureExtractor(), layout:
         with pytest.raises(TypeError, match="rules of its own"):
             convert(DataCollatorWithPadding(padder))
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from hf_support import needs_keywords
 from torch.nn.utils.rnn import pad_sequence
 
 from padwise import Collator, Dataset
@@ -67,6 +68,7 @@ def test_layoutlm(rng):
     assert_same_loss(model, batch, by_hand)
 
 
+@needs_keywords
 def test_whisper(rng):
     features, labels = rng.normal(size=(2, 8, 20)), [rng.integers(3, 50, n) for n in LENGTHS]
     batch = collated({"input_features": features, "labels": labels}, max_length=4, truncation=True)
@@ -96,6 +98,7 @@ def test_wav2vec2(rng):
     assert_same_loss(hf.Wav2Vec2ForCTC(config), batch, by_hand)
 
 
+@needs_keywords
 def test_clip(rng):
     ids, images = [rng.integers(3, 50, n) for n in LENGTHS], rng.normal(size=(2, 3, 16, 16))
     batch = collated({"input_ids": ids, "pixel_values": images}, max_length=5, truncation=True)

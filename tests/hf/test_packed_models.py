@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hf_support import tiny, token_lists
+from hf_support import IS_VERSION_4, needs_keywords, needs_version_5, tiny, token_lists
 
 import padwise
 
@@ -70,27 +70,29 @@ CAUSAL = [
     ("olmo2", {}, True),
     ("gpt_neox", {}, True),
     ("mixtral", {}, True),
-    ("falcon", {}, True),
-    ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16, "init_std": 0.2}, True),
-    ("bloom", {}, False),
+    ("falcon", {}, not IS_VERSION_4),
+    ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16, "init_std": 0.2}, not IS_VERSION_4),
+    pytest.param("bloom", {}, False, marks=needs_keywords),
     ("mpt", {}, False),
     ("mamba", {}, False),
 ]
 
 
-@pytest.mark.parametrize(("model_type", "settings", "apart"), CAUSAL, ids=[it[0] for it in CAUSAL])
+@pytest.mark.parametrize(("model_type", "settings", "apart"), CAUSAL)
 def test_other_causal_models(model_type, settings, apart):
     model = tiny(model_type, "AutoModelForCausalLM", **settings)
     assert [stays_apart(model, packed_batch(it)) for it in ("packs", "padding-free")] == [apart] * 2
     assert not stays_apart(model, {"input_ids": packed_batch()["input_ids"]})
 
 
+@needs_version_5("it takes them")
 def test_lfm2_refuses_packs_without_its_kernel():
     model = tiny("lfm2", "AutoModelForCausalLM", layer_types=["conv", "full_attention"])
     with pytest.raises(ValueError, match="causal_conv1d"):
         model(**packed_batch())
 
 
+@needs_keywords
 @pytest.mark.parametrize(
     ("model_type", "start", "apart"),
     [

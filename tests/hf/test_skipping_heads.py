@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hf_support import IS_VERSION_4, needs_keywords
 from skipping_support import (
     DEVICE,
     assert_same_step,
@@ -90,7 +91,7 @@ def test_question_answering_spreads_its_softmax_over_the_padding():
     assert assert_same_step(stock, fast, batch, tolerance=1e-9) == 1
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bert"])
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("bert", marks=needs_keywords)])
 def test_the_head_of_a_language_model_gets_only_real_tokens(model_type):
     stock, fast = pair_of(model_of(model_type))
     batch, seen = batch_of(stock), []
@@ -138,8 +139,7 @@ def test_a_module_that_pools_with_the_mask():
     batch = batch_of(stock.encoder)
     with places_seen(fast.encoder) as shapes:
         assert gradient_error(own_step(fast, batch), own_step(stock, batch)) < 1e-4
-    assert len(shapes) == 1
-    assert shapes[0][0] < 6
+    assert IS_VERSION_4 or (len(shapes) == 1 and shapes[0][0] < 6)  # There, BERT cannot fold.
     torch.testing.assert_close(fast.norm.state_dict(), stock.norm.state_dict())
 
 

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from hf_support import CACHE, IS_VERSION_4, needs_version_5
 from skipping_support import (
     DEVICE,
     assert_same_step,
@@ -86,7 +87,8 @@ def test_torch_compile_compiles_the_layers_a_few_times(model_type, auto_class, l
         got = {name: it.grad for name, it in fast.named_parameters()}
         assert gradient_error(got, expected) < 1e-4
     assert 1 <= len(graphs) <= 4
-    assert not compiled(**batch, output_hidden_states=True).hidden_states[0][1, -1].any()
+    if not IS_VERSION_4:  # whose Llama cannot collect them when it is compiled
+        assert not compiled(**batch, output_hidden_states=True).hidden_states[0][1, -1].any()
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
@@ -105,18 +107,25 @@ def test_generating_after_training(model_type, side, use_cache):
 def test_a_cache_is_computed_only_when_it_is_asked_for_or_passed_back():
     stock, fast = pair_of(model_of("llama").eval())
     batch = batch_of(stock, "left", labels=None)
-    got, expected = (model(**batch, use_cache=True).cache for model in (fast, stock))
+    got, expected = (model(**batch, use_cache=True)[CACHE] for model in (fast, stock))
     assert torch.equal(got.layers[1].keys, expected.layers[1].keys)
     mask = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
     got, expected = (
-        it(batch["input_ids"][:, -1:], mask, cache=it(**batch).cache).logits for it in (fast, stock)
+        it(batch["input_ids"][:, -1:], mask, **{CACHE: it(**batch)[CACHE]}).logits
+        for it in (fast, stock)
     )
     assert torch.equal(got, expected)
     with pytest.raises(AttributeError, match="use_cache=True"):
-        fast(**batch).cache.get_seq_length()
+        fast(**batch)[CACHE].get_seq_length()
 
 
-@pytest.mark.parametrize(("model_type", "task"), [("llama", "CAUSAL_LM"), ("t5", "SEQ_2_SEQ_LM")])
+@pytest.mark.parametrize(
+    ("model_type", "task"),
+    [
+        ("llama", "CAUSAL_LM"),
+        pytest.param("t5", "SEQ_2_SEQ_LM", marks=needs_version_5("PEFT fails on T5")),
+    ],
+)
 def test_prefix_tuning_is_not_idle_in_silence(model_type, task):
     config = peft.PrefixTuningConfig(task_type=task, num_virtual_tokens=3)
     stock, fast = pair_of(peft.get_peft_model(model_of(model_type), config))
@@ -132,6 +141,7 @@ def test_an_adapter_for_each_row():
         torch.testing.assert_close(fast(**batch).loss, stock(**batch).loss)
 
 
+@pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="needs torch 2.7")
 def test_export_sees_the_model_as_it_was():
     stock, fast = pair_of(model_of("bert", "AutoModelForSequenceClassification").eval())
     batch = batch_of(stock, labels=None)
@@ -198,6 +208,7 @@ def test_inference_mode_and_then_training():
     assert assert_same_step(stock, fast, batch) < 0.6
 
 
+@needs_version_5("only the trainer can switch NEFTune on")
 def test_neftune_keeps_the_width_that_scales_its_noise():
     from transformers.integrations.neftune import activate_neftune
 
@@ -214,6 +225,7 @@ def test_what_holds_no_model_is_refused(model):
         padwise.hf.skip_padding(model)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard needs a GPU there")
 def test_two_ranks_whose_batches_differ(tmp_path):
     results = run_on_ranks(Path(__file__).with_name("skip_on_ranks.py"), tmp_path)
     assert max(results.pop("a module that communicates")) < 1e-4

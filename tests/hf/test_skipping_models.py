@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hf_support import IS_VERSION_4, needs_keywords, needs_version_5
 from skipping_support import (
     LENGTHS,
     SETTINGS,
@@ -23,25 +24,38 @@ pytestmark = pytest.mark.filterwarnings("error:padwise")
 
 CANNOT_FOLD = {"distilbert", "deberta-v2", "modernbert", "mpnet", "albert", "bloom", "mpt", "mamba"}
 CANNOT_FOLD |= {"t5", "bart"}
+# Their positions are their columns, and they take none.
+CANNOT_PAD_LEFT = {"bart"}
+if IS_VERSION_4:
+    CANNOT_FOLD |= {"bert", "roberta", "xlm-roberta", "electra", "falcon", "opt"}
+    CANNOT_PAD_LEFT |= {"distilbert"}
 WIDE = (150, 3, 17, 90, 2, 5, 23, 11, 4, 70, 6, 13)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("model_type", SETTINGS)
 def test_the_gradient_is_the_same(model_type, side, prefer):
+    if IS_VERSION_4 and model_type == "bart":
+        stock = model_of(model_type)
+        with pytest.warns(UserWarning, match="depend on the padding"):
+            assert assert_same_step(*pair_of(stock), batch_of(stock, side)) >= 1
+        return
+    # In transformers 4, T5's decoder calls the encoder's embedding.
+    of_decoder = IS_VERSION_4 and model_type == "t5"
     stock, fast = pair_of(model_of(model_type))
     batch = batch_of(stock, side)
-    if (model_type, side) == ("bart", "left"):  # Its positions are its columns, and it takes none.
+    if side == "left" and model_type in CANNOT_PAD_LEFT:
         with pytest.warns(UserWarning, match="pad on the right"):
             assert assert_same_step(stock, fast, batch) == 1
         return
     for layout in "groups", "fold":
         prefer(layout)
         with places_seen(fast) as shapes:
-            assert assert_same_step(stock, fast, batch) < 0.5
+            assert assert_same_step(stock, fast, batch) - of_decoder < 0.5
         assert (len(shapes) == 1) == (layout == "fold" and model_type not in CANNOT_FOLD)
 
 
+@needs_version_5("other models take positions")
 @pytest.mark.parametrize("model_type", ["distilbert", "modernbert", "mpnet", "bloom", "roberta"])
 def test_without_the_probe_a_fold_would_be_wrong(model_type, prefer, monkeypatch):
     monkeypatch.setattr(_probe, "are_close", lambda *_: True)
@@ -61,6 +75,8 @@ def test_without_the_probe_a_fold_would_be_wrong(model_type, prefer, monkeypatch
 @pytest.mark.parametrize("model_type", ["bert", "llama", "distilbert"])
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_random_batches(model_type, side):
+    if side == "left" and model_type in CANNOT_PAD_LEFT:
+        pytest.skip("it computes on left padding")
     stock, fast = pair_of(model_of(model_type))
     rng = np.random.default_rng(0)
     for seed in range(12):
@@ -88,7 +104,8 @@ def test_a_model_that_depends_on_its_padding_computes_as_before(model_type, sett
 
 def test_rope_that_scales_with_the_width_is_found_when_it_starts_to():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
-    stock, fast = pair_of(model_of("llama", max_position_embeddings=100, rope_parameters=rope))
+    setting = {"rope_scaling" if IS_VERSION_4 else "rope_parameters": rope}
+    stock, fast = pair_of(model_of("llama", max_position_embeddings=100, **setting))
     assert assert_same_step(stock, fast, batch_of(stock)) < 0.5
     with pytest.warns(UserWarning, match="width of 150"):
         assert assert_same_step(stock, fast, batch_of(stock, lengths=WIDE)) == 1
@@ -108,6 +125,7 @@ def test_windows_wider_than_the_first_probe(model_type, settings, side, prefer):
     assert assert_same_step(stock, fast, batch_of(stock, side, WIDE)) < 0.5
 
 
+@needs_version_5("ESM depends on its padding")
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_model_that_counts_a_special_token_in_each_row(side, prefer):
     prefer("fold")
@@ -118,6 +136,7 @@ def test_a_model_that_counts_a_special_token_in_each_row(side, prefer):
     assert assert_same_step(stock, fast, batch) < 0.5
 
 
+@needs_version_5("a decoder cannot be")
 @pytest.mark.parametrize("through", ["argument", "config"])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_a_decoder_that_is_made_bidirectional_later(model_type, through, prefer):
@@ -149,7 +168,15 @@ def test_a_real_token_with_robertas_pad_id(prefer):
 
 
 @pytest.mark.parametrize("layout", ["groups", "fold"])
-@pytest.mark.parametrize("given", ["token_type_ids", "position_ids", "inputs_embeds", "weights"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        "token_type_ids",
+        "position_ids",
+        "inputs_embeds",
+        pytest.param("weights", marks=needs_keywords),
+    ],
+)
 def test_other_inputs_move_with_their_tokens(given, layout, prefer):
     prefer(layout)
     stock, fast = pair_of(model_of("bert"))

@@ -20,7 +20,7 @@ BATCH_SIZE = 8
 
 
 @pytest.fixture(scope="module")
-def tokenizer():
+def tokenizer(tmp_path_factory):
     words = [
         "[PAD]",
         "[CLS]",
@@ -29,8 +29,9 @@ def tokenizer():
         "[UNK]",
         *(f"w{it}" for it in range(5, VOCABULARY)),
     ]
-    vocabulary = {word: number for number, word in enumerate(words)}
-    return transformers.BertTokenizer(vocabulary, eos_token="[SEP]", bos_token="[CLS]")
+    path = tmp_path_factory.mktemp("words") / "vocab.txt"
+    path.write_text("\n".join(words))
+    return transformers.BertTokenizerFast(str(path), eos_token="[SEP]", bos_token="[CLS]")
 
 
 def rows(seed=0):

@@ -13,10 +13,14 @@ import tokenizers
 import torch
 import transformers
 from hf_support import (
+    IS_VERSION_4,
     VOCABULARY,
     assert_same_batch,
     like,
+    needs_keywords,
+    needs_version_5,
     preference_collator,
+    sampling,
     tiny,
     token_lists,
     trl,
@@ -152,7 +156,7 @@ def dpo(words, folder, **arguments):
 
 TRAINERS = {
     "classifier": (classifier, {}),
-    "grouped": (classifier, {"train_sampling_strategy": "group_by_length"}),
+    "grouped": (classifier, sampling("group_by_length")),
     "causal": (causal, {}),
     "seq2seq": (seq2seq, {}),
     "sft": (sft, {}),
@@ -256,7 +260,7 @@ def test_length_grouping_keeps_its_order(strategy, keeps_length, words, tmp_path
             words,
             tmp_path,
             columns={"length": np.random.default_rng(2).permutation(ROWS + 7)},
-            train_sampling_strategy=strategy,
+            **sampling(strategy),
             remove_unused_columns=not keeps_length,
         )
         trainer.train_dataset = trainer.train_dataset.remove_columns("note")
@@ -329,7 +333,10 @@ def test_formatted_labels_are_the_same_or_refused(form, name, words, tmp_path):
             assert_same_batch(next(iter(speed_up(trainer).get_eval_dataloader())), expected)
         except ValueError:
             refused.append(repr(label))
-    assert not {"1", "0.5"} & set(refused)
+    assert "0.5" not in refused
+    if form == "numpy" and IS_VERSION_4:  # which makes floats of NumPy's integers
+        return
+    assert "1" not in refused
     assert name == "label" or "[1]" not in refused
 
 
@@ -435,7 +442,7 @@ def test_the_private_method_that_is_replaced_has_not_moved():
     assert names[:5] == ["self", "dataset", "description", "batch_size", "sampler_fn"]
 
 
-@pytest.mark.parametrize("build", [classifier, causal])
+@pytest.mark.parametrize("build", [pytest.param(classifier, marks=needs_keywords), causal])
 def test_a_plain_trainer_takes_a_dataset_and_a_collator(build, words, tmp_path, python_rows):
     stock = build(words, tmp_path)
     expected = losses(stock), stock.predict(stock.eval_dataset)
@@ -458,7 +465,10 @@ def test_a_plain_trainer_takes_a_dataset_and_a_collator(build, words, tmp_path, 
 
 @pytest.mark.parametrize(
     ("model_type", "auto_class"),
-    [("llama", "AutoModelForCausalLM"), ("t5", "AutoModelForSeq2SeqLM")],
+    [
+        ("llama", "AutoModelForCausalLM"),
+        pytest.param("t5", "AutoModelForSeq2SeqLM", marks=needs_keywords),
+    ],
 )
 def test_leftover_columns_do_not_change_the_loss(model_type, auto_class, tmp_path):
     ids = token_lists(np.random.default_rng(0), 5, shortest=2)
@@ -469,6 +479,7 @@ def test_leftover_columns_do_not_change_the_loss(model_type, auto_class, tmp_pat
     assert untidy["eval_loss"] == plain["eval_loss"]
 
 
+@needs_version_5("evaluation counts each row's first label, which packs leave out")
 def test_a_plain_trainer_keeps_packed_documents_apart(tmp_path, python_rows):
     documents = padwise.Dataset({"input_ids": token_lists(np.random.default_rng(0), 9, shortest=2)})
     trainer = Trainer(
@@ -477,7 +488,7 @@ def test_a_plain_trainer_keeps_packed_documents_apart(tmp_path, python_rows):
             tmp_path,
             use_cpu=True,
             per_device_eval_batch_size=9,
-            train_sampling_strategy="group_by_length",
+            **sampling("group_by_length"),
         ),
         padwise.Collator(objective="causal"),
     )

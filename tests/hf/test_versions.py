@@ -105,3 +105,20 @@ def test_a_trl_with_other_columns_or_fewer_options_is_refused(monkeypatch):
     del stock.max_length
     with pytest.raises(TypeError, match="lacks the option 'max_length'; upgrade trl"):
         convert(stock)
+
+
+def test_packs_that_would_leak_are_warned_of(monkeypatch, recwarn):
+    for number, (versions, leaks) in enumerate(
+        [
+            ({"transformers": "4.57.1", "torch": "2.5.1+cpu"}, True),
+            ({"transformers": "4.53.0", "torch": "2.10.0"}, True),
+            ({"transformers": "4.57.1", "torch": "2.6.0"}, False),
+            ({"transformers": "5.0.0", "torch": "2.5.1"}, False),
+        ]
+    ):
+        recwarn.clear()
+        monkeypatch.setattr(_versions, "installed", versions.get)
+        collator = padwise.Collator(objective="causal", padding_free=True, pad_value=9000 + number)
+        for _ in range(2):
+            collator({"input_ids": IDS})
+        assert ["attend to each other" in str(it.message) for it in recwarn] == [True] * leaks

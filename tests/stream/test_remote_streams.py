@@ -12,6 +12,7 @@ import threading
 import time
 import urllib.parse
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +31,9 @@ from loading_samples import (
     threads_end,
     write_files,
 )
-from padwise import Loader, Stream
+from padwise import Loader, Stream, _files
 from padwise._files.storage import _retry
+from padwise._files.storage._filesystems import locate
 
 REPOSITORY = "datasets/someone/corpus"
 
@@ -49,6 +51,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body[:sent])
 
+    def head(self):
+        """Each commit is a folder, and the last by name is the head."""
+        return max((it.name for it in self.server.folder.iterdir() if it.is_dir()), default="")
+
+    def folder(self):
+        commit = re.search("[0-9a-f]{40}", self.path)
+        return self.server.folder / (commit[0] if commit else self.head())
+
     def describe(self, paths):
         files = [
             {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0"} for p in paths
@@ -57,15 +67,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         asked = urllib.parse.unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
-        self.describe(path for path in self.server.folder.iterdir() if path.name in asked)
+        self.describe(path for path in self.folder().iterdir() if path.name in asked)
 
     def do_GET(self):
         server, route = self.server, self.path.partition("?")[0]
         if route.startswith(f"/api/{REPOSITORY}/tree/"):
-            return self.describe(sorted(server.folder.iterdir()))
+            return self.describe(sorted(self.folder().iterdir()))
         if route.startswith(f"/api/{REPOSITORY}"):
-            return self.reply(b'{"id": "someone/corpus"}')
-        path = server.folder / route.rpartition("/")[2]
+            return self.reply(json.dumps({"id": "someone/corpus", "sha": self.head()}).encode())
+        path = self.folder() / route.rpartition("/")[2]
         if not path.is_file():
             return self.send_error(404)
         time.sleep(0.002)
@@ -144,14 +154,20 @@ def test_only_the_chosen_columns_are_fetched(server):
     assert server.sent < 10**6
 
 
-def test_the_hub(server, tmp_path_factory):
+def test_the_hub_is_listed_afresh_and_read_at_one_commit(server, tmp_path_factory):
     code = """
-        import json, sys, padwise
-        options = {"endpoint": sys.argv[2], "token": False}
-        stream = padwise.Stream(sys.argv[1], storage_options=options)
-        print(json.dumps([row["input_ids"] for row in stream]))
+        import json, os, sys, padwise
+        url, endpoint, pushed, commit = sys.argv[1:]
+        options = {"endpoint": endpoint, "token": False}
+        first = padwise.Stream(url, storage_options=options)
+        os.rename(pushed, commit)
+        second = padwise.Stream(url, storage_options=options)
+        print(json.dumps([[row["input_ids"] for row in it] for it in (first, second)]))
     """
-    serve(server, [30, 12])
+    old, pushed = server.folder / ("a" * 40), tmp_path_factory.mktemp("pushed")
+    old.mkdir()
+    write_files(old, [30, 12], ".parquet")
+    write_files(pushed, [10, 40, 5], ".parquet")
     environment = {
         "HF_ENDPOINT": server.url,
         "HF_HOME": str(tmp_path_factory.mktemp("home")),
@@ -160,8 +176,9 @@ def test_the_hub(server, tmp_path_factory):
         "HF_HUB_DISABLE_XET": "1",
         "HF_HUB_OFFLINE": "0",
     }
-    output = run_python(code, f"hf://{REPOSITORY}/*.parquet", server.url, **environment)
-    assert json.loads(output) == documents(42)
+    arguments = server.url, str(pushed), str(server.folder / ("b" * 40))
+    output = run_python(code, f"hf://{REPOSITORY}/*.parquet", *arguments, **environment)
+    assert json.loads(output) == [documents(42), documents(55)]
 
 
 def is_ready(endpoint):
@@ -236,3 +253,56 @@ def test_a_process_can_exit_while_it_reads_from_s3(s3):
 def test_s3_with_the_wrong_key_raises(s3):
     with pytest.raises(PermissionError, match="storage_options"):
         Stream("s3://corpus/0000.parquet", storage_options={**s3, "secret_key": "wrong"})
+
+
+def test_an_object_that_is_replaced_in_mid_read(s3):
+    def upload(word):
+        with store.open_output_stream("corpus/words/a.txt") as target:
+            target.write(f"{word * 100}\n".encode() * 50_000)
+
+    store = pyarrow.fs.S3FileSystem(**s3)
+    upload("old")
+    (file,) = _files.find(["s3://corpus/words"], storage_options=s3)
+    first, *_, last = _files.parts(file, None)
+    assert next(_files.read_part(first, None))["text"][0].as_py() == "old" * 100
+    upload("new")
+    with pytest.raises(OSError, match="a.txt was replaced: its content has changed"):
+        next(_files.read_part(last, None, retries=5))
+
+
+@pytest.mark.parametrize("variable", ["AWS_REGION", "AWS_DEFAULT_REGION"])
+@pytest.mark.parametrize("home", ["eu-west-1", "ap-south-1"])
+def test_the_region_of_the_environment_is_asked_and_not_the_world(monkeypatch, variable, home):
+    class Bucket(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            regions.append(self.headers["Authorization"].split("/")[2])
+            self.send_response(200 if regions[-1] == home else 301)
+            self.send_header("x-amz-bucket-region", home)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    regions, real = [], pyarrow.fs.S3FileSystem
+    for name in [it for it in os.environ if it.startswith(("AWS_ENDPOINT", "AWS_REGION"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv(variable, "eu-west-1")
+    monkeypatch.delattr(pyarrow.fs, "resolve_s3_region")
+    with Server(("127.0.0.1", 0), Bucket) as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(pyarrow.fs, "S3FileSystem", partial(real, endpoint_override=endpoint))
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            found, _ = locate(f"s3://{variable}-{home}/a", {"key": "dummy", "secret": "dummy"})
+        finally:
+            server.shutdown()
+    assert (regions, found.fs.region) == (["eu-west-1"], home)
+
+
+def test_s3_goes_through_the_proxy_of_the_environment(server, monkeypatch):
+    targets = []
+    monkeypatch.setattr(Handler, "do_HEAD", lambda it: targets.append(it.path) or it.reply(b"1"))
+    for name in ("http_proxy", "no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HTTP_PROXY", server.url)
+    options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy", "region": "us-east-1"}
+    _files.find(["s3://corpus/a.txt"], storage_options=options)
+    assert targets == [f"{server.url}/corpus/a.txt"]

@@ -8,6 +8,7 @@ from importlib import resources
 import datasets
 import pyarrow as pa
 import pytest
+import transformers
 from text_support import load, random_texts, shared
 
 import padwise
@@ -48,9 +49,19 @@ def tokenize_chat(tokenizer, chats, **options):
     return data.to_arrow().to_pydict()
 
 
+needs_version_5 = pytest.mark.skipif(
+    transformers.__version__.startswith("4."),
+    reason="transformers 4 loses a turn that starts or ends with a space",
+)
+
+
 def stock(tokenizer, chats, template, **options):
     made = tokenizer.apply_chat_template(
-        chats, chat_template=template, return_assistant_tokens_mask=True, **options
+        chats,
+        chat_template=template,
+        return_assistant_tokens_mask=True,
+        return_dict=True,
+        **options,
     )
     return {name: made[name] for name in ("input_ids", "assistant_masks")}
 
@@ -67,7 +78,13 @@ def template_of_trl(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["smollm2", "gpt2", "roberta", "byte-fallback", "t5", "bert-cased"]
+    "name",
+    [
+        "smollm2",
+        "gpt2",
+        "byte-fallback",
+        *(pytest.param(it, marks=needs_version_5) for it in ("roberta", "t5", "bert-cased")),
+    ],
 )
 def test_masks_are_the_stock_ones(name):
     tokenizer = load(name)
@@ -77,6 +94,7 @@ def test_masks_are_the_stock_ones(name):
     assert tokenize_chat(tokenizer, CHATS, chat_template=UNMARKED) == expected
 
 
+@needs_version_5
 @pytest.mark.parametrize("name", ["t5", "xlm-r", "byte-fallback", "roberta", "gpt2"])
 def test_a_turn_that_starts_or_ends_at_a_token_of_spaces(name):
     template = (
@@ -112,7 +130,7 @@ def test_integers_that_became_floats_give_a_warning(tmp_path):
 def test_a_template_that_marks_nothing():
     smollm2 = shared("smollm2")
     got = tokenize_chat(smollm2, CHATS)
-    assert got["input_ids"] == smollm2.apply_chat_template(CHATS)["input_ids"]
+    assert got["input_ids"] == smollm2.apply_chat_template(CHATS, return_dict=False)
     assert targets(smollm2, got, 2) == "<|im_end|>Why?<|im_end|>"
 
 

@@ -66,7 +66,7 @@ def test_a_fault_with_one_character_costs_only_its_rows(gpt2, texts, monkeypatch
     assert_exact(gpt2, [*texts[:2000], "a ☃ once"])
 
 
-class Shouting(transformers.GPT2Tokenizer):
+class Shouting(transformers.GPT2TokenizerFast):
     def __call__(self, texts, *arguments, **options):
         return super().__call__([text.upper() for text in texts], *arguments, **options)
 

@@ -52,6 +52,8 @@ def test_code_points(tokenizer):
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "bert-cased"])
 def test_added_tokens_of_each_kind(name):
     tokenizer, added = load(name), []
+    if type(tokenizer).__name__ == "RobertaTokenizerFast":
+        pytest.skip("in transformers 4, its <mask> among such tokens sends all rows the slow way")
     for number in range(32):
         flags = [bool(number >> bit & 1) for bit in range(5)]
         kinds = dict(

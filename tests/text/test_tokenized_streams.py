@@ -116,7 +116,7 @@ def test_the_command_on_chats(tmp_path, capsys):
     assert main(command) == 1
     assert capsys.readouterr().err.endswith("no column 'text'; the columns are: 'messages'\n")
     assert main([*command, "--chat"]) == 0
-    ids = shared("smollm2").apply_chat_template(CHAT)["input_ids"]
+    ids = shared("smollm2").apply_chat_template(CHAT, return_dict=False)
     assert Dataset(tmp_path / "out")[0]["input_ids"] == ids
 
 

@@ -1,5 +1,6 @@
 """The checks that a recipe makes of each batch, for what may be wrong but is no error."""
 
+import sys
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from padwise._data.views import View
 from padwise._schema._columns import ATTENTION_MASK, INPUT_VALUES, WORD_IDS
 from padwise._schema._roles import Column
 from padwise._schema._types import Path
-from padwise._util._messages import Warnings
+from padwise._util import _versions
+from padwise._util._messages import Warnings, warn
 
 NO_TARGET = (
     "a batch has no target at all, so the model learns nothing from it, and its loss may be NaN; "
@@ -170,3 +172,18 @@ class _Doubts:
             groups = list(dict.fromkeys(text.group.number for text in texts))
             change = Change(input=own.input, effects=effects, texts=groups, unless=unless)
             own.group.check({"change": change}, warning)
+
+
+def warn_if_packs_leak() -> None:
+    """Earlier releases pass over the `position_ids` when they build an attention mask."""
+    if not {"transformers", "torch"} <= sys.modules.keys():
+        return
+    if _versions.is_before(
+        "transformers", "5.0" if _versions.is_before("torch", "2.6") else "4.54"
+    ):
+        transformers, torch = map(_versions.installed, ("transformers", "torch"))
+        warn(
+            f"with transformers {transformers} and torch {torch}, packed documents attend to each "
+            "other unless the model uses FlashAttention; upgrade to transformers 4.57 and "
+            "torch 2.6, or later"
+        )

@@ -196,6 +196,7 @@ class Rules:
         if self.is_packed and self.options.objective == "causal":
             # With the cache on, transformers ignores the positions when it builds its mask.
             self.builder.entry((_columns.USE_CACHE,), False)
+            _doubts.warn_if_packs_leak()
         _doubts.add_checks(self.options, self.placed)
         return self.builder
 

@@ -19,11 +19,14 @@ from padwise._util._messages import warn
 
 Chat = list[dict[str, Any]]
 
+_SHOWS_KEY = "{% if 'key' in messages[0] %}key{% endif %}"
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _ADVICE = "pass a chat_template that puts {% generation %} around the assistant's turns"
 
 
 class Renderer:
+    _drops_nulls = True
+
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
         if tokenizer.is_bare:
             raise TypeError("tokenize_chat needs a transformers tokenizer, which has the template")
@@ -52,6 +55,10 @@ class Renderer:
         self._added_tokens = tokenizer.added_tokens
         self._turns: dict[str, Turns] = {}
         self._has_warned = False
+        # Only later releases of `apply_chat_template` do.
+        trial = [{"role": "user", "content": "", "key": None}]
+        shown = given.apply_chat_template(trial, chat_template=_SHOWS_KEY, tokenize=False)
+        self._drops_nulls = not shown
 
     def rows(self, names: Sequence[str], columns: Sequence[pa.Array]) -> Rows:
         """From the messages, and perhaps the tools."""
@@ -66,8 +73,8 @@ class Renderer:
         for row, chat in enumerate(chats):
             if problem := _problem_with(chat):
                 raise RowError(names[0], row, problem)
-            if any(None in message.values() for message in chat):
-                chats[row] = list(map(_without_nulls, chat))  # as apply_chat_template does
+            if self._drops_nulls and any(None in message.values() for message in chat):
+                chats[row] = list(map(_without_nulls, chat))
         all_tools = rest[0] if rest else [None] * len(chats)
         rendered: list[tuple[str, Spans]] = []
         for tools, rows in itertools.groupby(range(len(chats)), all_tools.__getitem__):

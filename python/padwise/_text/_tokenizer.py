@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,11 @@ _ever_called = threading.Event()
 
 _LARGE_TABLE = 1000
 _STEPS_OF_A_CALL = ("__call__", "_call_one", "_encode_plus", "_batch_encode_plus")
+#: transformers' base classes, and those of version 4 that only refuse words split in advance.
+_PLAIN_MODULES = re.compile(
+    r"transformers\.(tokenization_utils.*|models\.(bart|blenderbot|bloom|codegen|cohere|deberta"
+    r"|gpt2|led|longformer|mvp|roberta|whisper)\.tokenization_\w+_fast)"
+)
 
 
 def _in_forked_child() -> None:
@@ -82,10 +88,10 @@ class Tokenizer:
         return [token.content for token in by_id.values()]
 
     def has_own(self, *methods: str) -> bool:
-        """Whether any of the methods is another than that of transformers' base classes."""
+        """Whether any of the methods does other work than that of transformers' base classes."""
         found = (getattr(self.given, name) for name in methods if hasattr(self.given, name))
         homes = (getattr(method, "__module__", None) or "" for method in found)
-        return not all(home.startswith("transformers.tokenization_utils") for home in homes)
+        return not all(map(_PLAIN_MODULES.fullmatch, homes))
 
     def serialized(self) -> str:
         """The JSON that says all that a call does. A `ValueError` says why there is none."""

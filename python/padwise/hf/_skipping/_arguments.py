@@ -17,10 +17,11 @@ from padwise._schema._columns import (
 from padwise.hf._skipping._layout import CannotLayOut, Rows
 from padwise.hf._skipping._patch import Arguments, uncompiled
 
-CACHE = "cache"
+#: What outputs call the cache, now and in earlier releases of `transformers`.
+CACHE_FIELDS = ("cache", "past_key_values")
 EMBEDS = "inputs_embeds"
 
-_CACHES = (CACHE, "past_key_values", "cache_params")
+_CACHES = (*CACHE_FIELDS, "cache_params")
 _PER_TOKEN = (INPUT_IDS, ATTENTION_MASK, EMBEDS, TOKEN_TYPE_IDS, POSITION_IDS)
 
 

@@ -9,7 +9,7 @@ import torch
 from padwise._schema._columns import INPUT_IDS, USE_CACHE
 from padwise.hf._skipping import _ranks
 from padwise.hf._skipping._arguments import (
-    CACHE,
+    CACHE_FIELDS,
     check_movable,
     check_no_prefix,
     is_learning,
@@ -29,8 +29,8 @@ _NO_CACHE = "with skip_padding, pass use_cache=True to get a cache that you can 
 class LateCache:
     """Stands for a cache that the caller did not ask for. It is computed if it is passed back."""
 
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self._compute = functools.cache(lambda: call()[CACHE])
+    def __init__(self, call: Callable[[], Any], field: str) -> None:
+        self._compute = functools.cache(lambda: call()[field])
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(_NO_CACHE)
@@ -142,9 +142,10 @@ class Backbone(Patch):
         self.watch(module, output, rows.mask, self.ZEROS_WERE_READ)
         verdict = self._verdicts[Conditions.of(module, arguments, rows.pads_left)]
         if verdict.caches and arguments.get(USE_CACHE) is None:
-            cache = LateCache(functools.partial(self._forward(module), **arguments))
             fields = {name: output.get(name) for name in output.__dataclass_fields__}
-            output = type(output)(**fields | {CACHE: cache})
+            field = next(name for name in CACHE_FIELDS if name in fields)
+            cache = LateCache(functools.partial(self._forward(module), **arguments), field)
+            output = type(output)(**fields | {field: cache})
         return_dict = module.config.return_dict if return_dict is None else return_dict
         return output if return_dict else output.to_tuple()
 

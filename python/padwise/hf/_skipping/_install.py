@@ -85,7 +85,8 @@ def _backbones(module: Any) -> list[nn.Module]:
     """The innermost models that take tokens. Of an encoder-decoder model, only the encoder."""
     is_model = isinstance(module, PreTrainedModel)
     has_decoder = is_model and getattr(module.config, "is_encoder_decoder", False)
-    if has_decoder and module.get_encoder() is not module:
+    # In transformers 4, an encoder has its whole model's config, but not that method.
+    if has_decoder and hasattr(module, "get_encoder") and module.get_encoder() is not module:
         inner = _backbones(module.get_encoder())
         if inner or not _takes_tokens(module):
             return inner

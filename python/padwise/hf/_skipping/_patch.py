@@ -12,7 +12,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from transformers.utils.import_utils import is_torchdynamo_exporting
 
 from padwise.hf._skipping._layout import Rows
 from padwise.hf._skipping._tensors import map_per_token, tensors_in
@@ -20,6 +19,8 @@ from padwise.hf._skipping._tensors import map_per_token, tensors_in
 Arguments = dict[str, Any]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # new in torch 2.7
 
 _ATTRIBUTE = "_padwise_patch"
 _PICKLE_VERSION = 1
@@ -138,7 +139,7 @@ class Patch:
     @property
     def __call__(self) -> Callable[..., Any]:
         """A property, because `torch.export` refuses to enter a function that is passed through."""
-        is_recorded = torch.jit.is_tracing() or is_torchdynamo_exporting()  # type: ignore[attr-defined, no-untyped-call]
+        is_recorded = torch.jit.is_tracing() or _is_exporting()  # type: ignore[attr-defined, no-untyped-call]
         return self._intercepted if self._is_attached and not is_recorded else self._stock
 
     @passed_through

@@ -13,7 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from transformers.pytorch_utils import Conv1D
 
 from padwise._schema._columns import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, USE_CACHE
-from padwise.hf._skipping._arguments import CACHE, EMBEDS
+from padwise.hf._skipping._arguments import CACHE_FIELDS, EMBEDS
 from padwise.hf._skipping._layout import CannotLayOut, Cost, Layout, Method, Rows
 from padwise.hf._skipping._patch import Arguments
 from padwise.hf._skipping._run import run, uses_flash_attention
@@ -120,6 +120,8 @@ def undisturbed(module: nn.Module, evaluate: bool) -> Iterator[None]:
         with torch.no_grad(), torch.random.fork_rng(accelerators, device_type=device.type):
             yield
     finally:
+        # Or earlier releases of torch train on the weights that were cast here, and skip them.
+        torch.clear_autocast_cache()
         for part, was_training in modes:
             part.training = was_training
         for norm in norms:
@@ -182,7 +184,8 @@ class _Probe:
             raise self.refusal()
         fold = next(filter(self.holds, _FOLDS), None)
         fold = fold if fold and self.keeps_apart(fold) else None
-        return Verdict(self.rows.width, groups, fold, CACHE in self.expected, reads_pad_ids)
+        caches = any(name in self.expected for name in CACHE_FIELDS)
+        return Verdict(self.rows.width, groups, fold, caches, reads_pad_ids)
 
     def again(self, known: Verdict) -> Verdict:
         if not (known.groups and self.holds(known.groups)):
