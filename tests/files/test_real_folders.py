@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,12 @@ def test_a_glob_beside_the_log(tmp_path):
     write(tmp_path / "a.parquet", ROWS)
     with pytest.warns(UserWarning, match="Delta"):
         padwise.Stream(tmp_path / "*.parquet")
+
+
+def test_a_file_within_an_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("in/a.jsonl", json_lines())
+    assert rows_at(f"zip://in/a.jsonl::{tmp_path}/a.zip") == ROWS
 
 
 def test_ordinary_folders_are_no_tables(tmp_path):

@@ -7,6 +7,7 @@ import pickle
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -51,7 +52,15 @@ def test_a_question_mark_is_a_wildcard_or_starts_a_query(server, tmp_path):
     write(tmp_path / "part-1.parquet", ROWS)
     write(tmp_path / "a.csv", "text\nword\n")
     write(tmp_path / "download", "text\nword\n")
+    for name in ("d/1.parquet", "d/10.parquet", "e/shard/z.parquet", "e/shard1/a.parquet"):
+        write(tmp_path / name, ROWS[: len(name)])
     assert rows_at(f"{server.url}/part-?.parquet") == ROWS
+    assert rows_at(f"{server.url}/d/?.parquet") == ROWS[: len("d/1.parquet")]
+    assert rows_at(f"{server.url}/e/shard?/a.parquet") == ROWS[: len("e/shard1/a.parquet")]
+    for name in ("d/?.jsonl", "absent?SECRET", "d/*.parquet?SECRET", "absent?a/b=SECRET"):
+        with pytest.raises(FileNotFoundError) as caught:
+            rows_at(f"{server.url}/{name}")
+        assert "SECRET" not in str(caught.value)
     for name in ("a.csv?sig=a/b", "download?file=a.csv"):
         assert rows_at(f"{server.url}/{name}") == [{"text": "word"}]
 
@@ -276,7 +285,7 @@ def index_page(tmp_path, *links):
 
 
 def test_an_index_page_gives_only_the_files_of_its_folder(server, tmp_path):
-    others = ["mailto:me", "javascript:up", "#top", "?C=N;O=D", "?sort=size&amp;order=asc", "../"]
+    others = ["mailto:me", "javascript:up", "#top", "?C=N;O=D", "?sort=size&amp;offset=0", "../"]
     others += ["/about", "../other/c.parquet", "ftp://127.0.0.1/data/c", "http://[bad", "."]
     files = ["./a%3D1.parquet", "a=1.parquet#top", f"{server.url}/data/b.parquet?download=1"]
     index_page(tmp_path, *(f'href="{it}"' for it in others + files))
@@ -285,7 +294,15 @@ def test_an_index_page_gives_only_the_files_of_its_folder(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "link", ['href="?page=2"', "href=/data?offset=50", 'rel="next" href="more.html"']
+    "link",
+    [
+        'href="?Page=2"',
+        "href=/data?offset=50",
+        'rel="next" href="more.html"',
+        "href=page/2/",
+        "href=?x=2>Next</a><a",
+        "href=sub/c.parquet",
+    ],
 )
 @pytest.mark.parametrize("source", ["data", "data/**/*.parquet"])
 def test_an_index_of_several_pages_is_warned_of(server, tmp_path, link, source):
@@ -330,3 +347,25 @@ def test_the_command_line_keeps_secrets_and_uses_them(server, tmp_path):
     assert "b.txt" in printed
     assert "secret" not in printed
     assert len(padwise.Dataset(tmp_path / "out")) == 1
+
+
+def test_each_link_of_an_index_keeps_its_signature(server, tmp_path):
+    index_page(tmp_path, "href=a=1.parquet?sig=a", "href=b.parquet?sig=b")
+    signed = ("/data", "/data/", "/data/a=1.parquet?sig=a", "/data/b.parquet?sig=b", "/")
+    server.refuse = lambda request: request.path not in signed and 403
+    assert rows_at(f"{server.url}/data") == ROWS
+
+
+def test_mirrors_that_disagree_on_a_version(server, tmp_path):
+    write(tmp_path / "a.parquet", ROWS)
+    server.validators = lambda path: {"ETag": f'"{server.requests % 2}"'}
+    with pytest.raises(OSError, match='"check_version": False'):
+        rows_at(f"{server.url}/a.parquet")
+    assert rows_at(f"{server.url}/a.parquet", storage_options={"check_version": False}) == ROWS
+
+
+def test_a_url_in_another_spelling(server, tmp_path):
+    write(tmp_path / "a.parquet", ROWS)
+    assert rows_at(f" {server.url.upper()}/a.parquet?sig=a") == ROWS
+    with pytest.raises(ValueError, match="pass the URL as a str"):
+        rows_at(Path(f"{server.url}/a.parquet"))

@@ -4,6 +4,7 @@ import http.server
 import itertools
 import json
 import os
+import pickle
 import re
 import shutil
 import socket
@@ -263,11 +264,14 @@ def test_an_object_that_is_replaced_in_mid_read(s3):
     store = pyarrow.fs.S3FileSystem(**s3)
     upload("old")
     (file,) = _files.find(["s3://corpus/words"], storage_options=s3)
+    in_worker = pickle.dumps(file)
     first, *_, last = _files.parts(file, None)
     assert next(_files.read_part(first, None))["text"][0].as_py() == "old" * 100
     upload("new")
     with pytest.raises(OSError, match="a.txt was replaced: its content has changed"):
         next(_files.read_part(last, None, retries=5))
+    with pytest.raises(OSError, match="was replaced"):
+        _files.parts(pickle.loads(in_worker), None)
 
 
 @pytest.mark.parametrize("variable", ["AWS_REGION", "AWS_DEFAULT_REGION"])
@@ -305,4 +309,4 @@ def test_s3_goes_through_the_proxy_of_the_environment(server, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", server.url)
     options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy", "region": "us-east-1"}
     _files.find(["s3://corpus/a.txt"], storage_options=options)
-    assert targets == [f"{server.url}/corpus/a.txt"]
+    assert set(targets) == {f"{server.url}/corpus/a.txt"}

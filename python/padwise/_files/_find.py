@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain
@@ -18,6 +19,7 @@ from padwise._files._file import File, MissingFiles, TokenLayout, cut_off, reada
 from padwise._files._manifest import INFO, MANIFEST, SPLITS, STATE, Shard
 from padwise._files._paths import is_url
 from padwise._files._route import is_http, routed
+from padwise._files.storage import _remote
 from padwise._files.storage._filesystems import HubCommits
 from padwise._files.storage._retry import Retry
 from padwise._files.storage._store import Entry, Store
@@ -29,6 +31,8 @@ Name = TypeVar("Name", bound=str | None)
 
 _WILDCARD = re.compile(r"[*?[]")
 _REQUESTS_AT_ONCE = 8
+#: Of more files, each process notes the versions as it reads, so that opening stays quick.
+_MOST_VERSIONS_ASKED = 1000
 
 # Folders whose presence means that the files beside them are not simply the table's rows.
 _NOT_PLAIN_FILES = {
@@ -55,6 +59,8 @@ def find(
     groups = _map(lambda it: [(it[0], *each) for each in _expand(*it, split)], located, remote)
     files = _map(lambda found: _checked(*found), list(chain(*groups)), remote)
     files = _pairs.paired(base.retry, files, lambda function, items: _map(function, items, remote))
+    if remote and len(files) <= _MOST_VERSIONS_ASKED:
+        _map(lambda file: _remote.note_version(file, base.retry), files, remote)
     # Some shards may be empty, but nothing at all is what a failed export leaves.
     if files and all(file.is_local and not file.size for file in files):
         raise cut_off(files[0], "it is empty")
@@ -110,12 +116,20 @@ def _locate(base: Store, commits: HubCommits, source: str) -> tuple[Store, str]:
     name, route = routed(source)
     if name.startswith("hf://"):
         route = base.retry.run(name, lambda: commits.route(name))
-    elif route.may_be_glob and replace(base, route=route).entry(name) is None:
-        name, route = routed(source, is_glob=True)
-    return replace(base, route=route, listings={}), name
+    store = replace(base, route=route, listings={})
+    if not route.may_be_glob or ((entry := store.entry(name)) and not entry.is_folder):
+        return store, name
+    pattern, route = routed(source, is_glob=True)
+    store = replace(store, route=route)
+    with suppress(MissingFiles):  # whose message would show what may be a secret after all
+        _matches(store, pattern)
+        return store, pattern
+    raise MissingFiles(f"no file is or matches {name}?...; check the URL")
 
 
 def _expand(store: Store, name: str, split: str | None) -> list[Found]:
+    if is_http(name) and "?" in name:  # A server would take the rest for a query.
+        return _from_glob(store, name, split)
     entry = store.entry(name)  # first taken literally, since names may hold brackets
     if entry is None and not _names.partner(name):
         entry = store.entry(f"{name}.idx")  # Megatron names a pair by what its files share.

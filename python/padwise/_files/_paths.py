@@ -19,6 +19,8 @@ def resolved(source: str | os.PathLike[str]) -> str:
         name = _from_uri(name[scheme.end() :])
     elif is_url(name):
         return name
+    elif not isinstance(source, str) and re.match(r"https?:/", _with_slashes(name)):
+        raise ValueError("a Path turns the // of a URL into /; pass the URL as a str")
     if not name:
         raise FileNotFoundError("the path is empty")
     name = _with_slashes(os.path.expanduser(name))

@@ -104,9 +104,9 @@ def warn_of_lost_columns(files: Sequence[File], columns: Sequence[str] | None) -
         for key, name in _tables.partition_keys(by_name).items():
             if key not in (_column_names(by_name[name]) or ()):
                 warn(
-                    f"{name} lies in a folder that gives the column {key!r}, which is not read; "
-                    "to keep it, pass pyarrow.parquet.read_table(folder), "
-                    f"or else name the others with {columns_option()}"
+                    f"{name} lies in a folder that gives the column {key!r}, and only the "
+                    "columns within files are read; to keep it, pass pyarrow.parquet."
+                    f"read_table(folder), or else name the others with {columns_option()}"
                 )
     elif _columns.SEQ_LENGTHS not in columns:
         for file in {os.path.dirname(file.name): file for file in reversed(files)}.values():

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
-_QUERY_IN_TEXT = re.compile(r"(https?://[^?\s]*)\?\S*")
+_QUERY_IN_TEXT = re.compile(r"(://[^?\s]*)\?\S*")
 _KEY_AND_VALUE = re.compile(r"\?[^/?]*=")
 
 
@@ -19,9 +19,14 @@ class Route:
     is_pinned: bool = False
     versions: dict[str, str] = field(default_factory=dict, repr=False)
     """By name, the version in which each file was first seen."""
+    own_queries: dict[str, str] = field(default_factory=dict, repr=False)
+    """By name, that of a link on an index page."""
 
     def url(self, name: str) -> str:
-        return self.real_root + name.removeprefix(self.shown_root) + self.query
+        query = self.query
+        if own := self.own_queries.get(name):
+            query = f"?{own}" if query[1:] in own else f"{query}&{own}"
+        return self.real_root + name.removeprefix(self.shown_root) + query
 
     @property
     def may_be_glob(self) -> bool:
@@ -35,6 +40,7 @@ def is_http(url: str) -> bool:
 
 def routed(url: str, is_glob: bool = False) -> tuple[str, Route]:
     """The name for a URL, without its password or query, and the way back."""
+    url = re.sub(r"(?i)^\s*https?:", lambda scheme: scheme[0].strip().lower(), url)
     mark = _KEY_AND_VALUE.search(url) if is_glob else re.search(r"\?", url)
     if mark and (is_http(url) or is_http(url.rpartition("::")[2])):
         name, query = url[: mark.start()], url[mark.start() :]

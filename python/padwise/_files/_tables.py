@@ -27,7 +27,7 @@ def warn_of_dead_files(store: Store, root: str, found: Iterable[Entry]) -> None:
     """`found` are the files that a folder or a glob at `root` gave."""
     # The folders above may be closed to the user, and are nothing that they asked to read.
     quiet = replace(store, retry=Retry(), warnings=None)
-    parents = {entry.parent for entry in found if ".parquet" in entry.base.lower()}
+    parents = {entry.parent for entry in found}
     for folder in sorted({above for parent in parents for above in _possible_tops(parent, root)}):
         with suppress(OSError):
             if kind := _kind_of_table(quiet, folder):

@@ -37,8 +37,8 @@ def explained(file: File, error: BaseException) -> Exception:
         )
     if isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError):
         return DataError(
-            f"{file.name} is beyond pyarrow {pa.__version__} ({detail}); "
-            "upgrade pyarrow, or write the file again with it"
+            f"{file.name} holds what pyarrow {pa.__version__} cannot read ({detail}); "
+            "upgrade pyarrow or, if no other reader opens it, copy or write it again"
         )
     return cut_off(file, detail)
 

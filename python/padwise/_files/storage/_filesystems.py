@@ -11,6 +11,8 @@ import fsspec
 
 from padwise._files._route import Route, is_http
 
+#: The one storage option that is padwise's own.
+CHECK_VERSION = "check_version"
 #: Seconds of silence after which a request fails. One that keeps receiving may take any time.
 _TIMEOUT = 30
 _HTTP_URL = re.compile(r"(https?://[^/?#]*)([^?#]*)([^#]*)")
@@ -32,6 +34,7 @@ _S3_OPTIONS = {
 
 def locate(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """The file system that serves `url`, and the path within it."""
+    options = {key: value for key, value in options.items() if key != CHECK_VERSION}
     scheme, _, path = url.partition("://")
     if scheme in ("s3", "s3a"):
         flat = {**options, **options.get("client_kwargs", {})}
@@ -51,7 +54,9 @@ def _http(url: str, options: Mapping[str, Any]) -> Any:
     headers = {**options.get("headers", {}), "Accept-Encoding": "identity"}
     own_client = options.get("client_kwargs") or {}
     # Trusting the environment also reads ~/.netrc, which aiohttp refuses beside this header.
-    is_authorized = "authorization" in map(str.lower, [*headers, *own_client.get("headers", ())])
+    is_authorized = "authorization" in map(
+        str.lower, [*headers, *(own_client.get("headers") or ())]
+    )
     client = {
         "timeout": aiohttp.ClientTimeout(sock_connect=_TIMEOUT, sock_read=_TIMEOUT),
         "requote_redirect_url": False,

@@ -6,13 +6,21 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
 # Other links to the page itself only sort it, or change its look.
-_PAGING_KEY = re.compile(r"^p$|page|offset|start|skip|marker|cursor|after|next|continu")
+_PAGING_KEY = re.compile(r"(?i)^pg?$|page|offset|start|skip|marker|cursor|after|next|continu")
+_PAGING_TEXT = re.compile(r"(?i)\W*(next|more|older)( page)?\W*")
+
+
+class Child(NamedTuple):
+    #: As the page spells it.
+    base: str
+    is_folder: bool
+    query: str
 
 
 class Index(NamedTuple):
-    #: By name, as the page spells it, whether each is a folder.
-    children: dict[str, bool]
-    has_more_pages: bool
+    children: list[Child]
+    #: Whether it links to further pages, or to what lies deeper than its children.
+    is_partial: bool
 
 
 def parse(folder: str, page: bytes) -> Index:
@@ -21,9 +29,9 @@ def parse(folder: str, page: bytes) -> Index:
     links.feed(page.decode(errors="replace"))
     here = urlsplit(folder)
     own_path = _steps(here.path)
-    children: dict[str, tuple[str, bool]] = {}
-    has_more_pages = links.has_next
-    for target in links.targets:
+    children: dict[str, Child] = {}
+    subfolders, is_partial = set(), False
+    for target, leads_on in links.found:
         try:
             link = urlsplit(urljoin(folder, target))
         except ValueError:
@@ -31,12 +39,19 @@ def parse(folder: str, page: bytes) -> Index:
         if link.scheme not in ("http", "https") or link.hostname != here.hostname:
             continue
         steps = _steps(link.path)
-        if steps == own_path:
-            has_more_pages |= any(_PAGING_KEY.search(key) for key, _ in parse_qsl(link.query))
-        elif steps[:-1] == own_path:
+        below = steps[len(own_path) :] if steps[: len(own_path)] == own_path else None
+        if leads_on:
+            is_partial = True
+        elif below == []:
+            pairs = parse_qsl(link.query)
+            is_partial |= any(_PAGING_KEY.search(key) and value != "0" for key, value in pairs)
+        elif below and len(below) > 1:
+            subfolders.add(below[0])
+        # Of several links to a file, those with a query are ways to view it.
+        elif below and (below[0] not in children or not link.query):
             base = link.path.rstrip("/").rpartition("/")[2]
-            children.setdefault(steps[-1], (base, link.path.endswith("/")))
-    return Index(dict(children.values()), has_more_pages)
+            children[below[0]] = Child(base, link.path.endswith("/"), link.query)
+    return Index(list(children.values()), is_partial or not subfolders <= children.keys())
 
 
 def _steps(path: str) -> list[str]:
@@ -46,13 +61,16 @@ def _steps(path: str) -> list[str]:
 class _Links(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
-        self.targets: list[str] = []
-        self.has_next = False
+        #: Each target, and whether it is marked as the next page.
+        self.found: list[tuple[str, bool]] = []
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         attributes = dict(attrs)
-        if target := attributes.get("href"):
-            if "next" in (attributes.get("rel") or "").lower().split():
-                self.has_next = True
-            elif tag == "a":
-                self.targets.append(target.strip())
+        is_next = "next" in (attributes.get("rel") or "").lower().split()
+        if (target := attributes.get("href")) and (tag == "a" or is_next):
+            self.found.append((target.strip(), is_next))
+
+    def handle_data(self, data: str) -> None:
+        if self.found and self.lasttag == "a" and _PAGING_TEXT.fullmatch(data):
+            target = self.found[-1][0]
+            self.found[-1] = target, not target.rstrip("/").endswith(data.strip(" /"))  # or a name

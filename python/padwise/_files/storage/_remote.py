@@ -1,7 +1,8 @@
 """Reads of a remote file that outlast a failing network, and never mix two versions of it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import fsspec
@@ -9,7 +10,7 @@ import fsspec
 from padwise._files._file import File
 from padwise._files._route import is_http
 from padwise._files.storage._blocks import LARGEST_REQUEST, Blocks
-from padwise._files.storage._filesystems import locate
+from padwise._files.storage._filesystems import CHECK_VERSION, locate
 from padwise._files.storage._retry import Replaced, Retry
 
 # What stores call a digest of the content. A time in seconds would miss a quick second write.
@@ -20,18 +21,21 @@ def digests(info: Mapping[str, Any]) -> list[str]:
     return sorted(str(it) for key, it in info.items() if it and key.lower() in _DIGESTS)
 
 
-def _open(file: File, **how: Any) -> Any:
+@contextmanager
+def _open(file: File, **how: Any) -> Iterator[Any]:
+    """Also holds the file system, since that of an archive closes its files when it goes."""
     filesystem, path = locate(file.url, file.storage_options)
     if is_http(file.name):
         # Given a size, fsspec does not ask for it. aiohttp shows each reply to this callback.
         how.update(size=file.size or 1, raise_for_status=functools.partial(_check_reply, file))
-    return filesystem.open(path, "rb", **how)
+    with filesystem.open(path, "rb", **how) as handle:
+        yield handle
 
 
 async def _check_reply(file: File, reply: Any) -> None:
     headers = reply.headers
     if reply.status == 416:
-        raise Replaced("size")
+        raise Replaced("its size has changed; open it again")
     reply.raise_for_status()
     size = headers.get("Content-Range", "").rpartition("/")[2]
     # A server that makes its replies up says that each was modified just now.
@@ -42,6 +46,16 @@ async def _check_reply(file: File, reply: Any) -> None:
     except Replaced:
         reply.close()
         raise
+
+
+def _needs_asking(file: File) -> bool:
+    return not (file.is_local or is_http(file.name) or file.route.is_pinned)
+
+
+def note_version(file: File, retry: Retry) -> None:
+    """So that all workers expect the same. Over HTTP, asking for a range has done this."""
+    if _needs_asking(file):
+        retry.run(file.name, lambda: _check_store(file))
 
 
 def _check_store(file: File) -> None:
@@ -58,9 +72,14 @@ def _check_store(file: File) -> None:
 
 def _require_same(file: File, size: int, version: str | None) -> None:
     if size != file.size:
-        raise Replaced("size")
+        raise Replaced("its size has changed; open it again")
+    if not file.storage_options.get(CHECK_VERSION, True):
+        return
     if version and file.route.versions.setdefault(file.name, version) != version:
-        raise Replaced("content")
+        raise Replaced(
+            "its content has changed; open it again or, if mirrors give one content different "
+            f'ETags, set "{CHECK_VERSION}": False in storage_options'
+        )
 
 
 def serves_ranges(file: File) -> bool:
@@ -100,6 +119,7 @@ class Connection:
         """Kept because a reader in C++ may report it as damage to the file."""
         self._retry = retry
         self._handle: Any = None
+        self._opened = ExitStack()
 
     def _fetch(self, span: range) -> bytes:
         requests = (
@@ -113,12 +133,12 @@ class Connection:
             raise
 
     def _request(self, start: int, length: int) -> bytes:
-        asks_store = not (is_http(self.file.name) or self.file.route.is_pinned)
+        asks_store = _needs_asking(self.file)
         try:
             if self._handle is None:
                 if asks_store:
                     _check_store(self.file)
-                self._handle = _open(self.file, cache_type="none")
+                self._handle = self._opened.enter_context(_open(self.file, cache_type="none"))
             self._handle.seek(start)
             data: bytes = self._handle.read(length)
             if asks_store:
@@ -131,9 +151,8 @@ class Connection:
         return data
 
     def _disconnect(self) -> None:
-        handle, self._handle = self._handle, None
-        if handle is not None:
-            handle.close()
+        self._handle = None
+        self._opened.close()
 
     def close(self) -> None:
         self.blocks.close()

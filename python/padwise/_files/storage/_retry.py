@@ -27,7 +27,7 @@ _log = logging.getLogger("padwise")
 
 
 class Replaced(Exception):
-    """Holds what has changed of a remote file."""
+    """Says what has changed of a remote file."""
 
 
 class ReadFailed(OSError):
@@ -126,7 +126,7 @@ def _refusal(url: str, error: BaseException) -> OSError | None:
     """The error to raise if the server's answer is final."""
     status = _reply(error)[0]
     if isinstance(error, Replaced):
-        return ReadFailed(f"{url} was replaced: its {error} has changed; open it again")
+        return ReadFailed(f"{url} was replaced: {error}")
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(f"{url} does not exist")
     if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):

@@ -80,12 +80,14 @@ class Store:
 
     def _linked(self, folder: str) -> list[Entry]:
         index = _index_page.parse(f"{folder}/", self.contents(f"{folder}/"))
-        if index.has_more_pages:
+        if index.is_partial:
             self.warn(
-                f"the index of {folder} has several pages, and only the first is read; "
-                "pass the URLs of the files as a list"
+                f"the index of {folder} has several pages, or links past its subfolders, and only "
+                "its own files are read; pass the URLs of all files as a list"
             )
-        return [Entry(f"{folder}/{base}", is_folder) for base, is_folder in index.children.items()]
+        signed = (it for it in index.children if it.query and not it.is_folder)
+        self.route.own_queries.update({f"{folder}/{it.base}": it.query for it in signed})
+        return [Entry(f"{folder}/{it.base}", it.is_folder) for it in index.children]
 
     def _listed(self, folder: str) -> list[Entry]:
         own_path = locate(self.route.url(folder), self.options)[1].rstrip("/")
