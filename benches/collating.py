@@ -3,19 +3,35 @@
 Every peer turns the same lists of indices into int64 ids and mask as torch tensors, and is checked
 against the stock collator first. `take` + NumPy and Numba read one chunk in memory, which suits
 them best. Each round takes batches that no earlier round took, so rows are never in the cache.
+
+Batches are timed back to back, and also between steps that empty the caches, as a model does.
 """
 
 import itertools
+import os
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numba
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from harness import BIG, WORKLOADS, Workload, in_turns, mapped_dataset, report, token_lists
+from harness import (
+    BERT,
+    BIG,
+    WORKLOADS,
+    Workload,
+    in_new_process,
+    in_turns,
+    mapped_dataset,
+    report,
+    token_lists,
+)
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, DataCollatorWithPadding
@@ -28,6 +44,8 @@ TOKENS = 40_000_000
 ROUNDS = 7
 #: How many tokens a round collates, for the slow peers and the fast ones.
 SLOW_TOKENS, FAST_TOKENS = 400_000, 8_000_000
+#: What a step writes, which is more than the caches hold, and how many steps each peer follows.
+STEP_BYTES, STEPS = 128 << 20, 60
 
 STOCK = "datasets + DataCollatorWithPadding"
 PAD_SEQUENCE = 'with_format("torch") + pad_sequence'
@@ -57,6 +75,16 @@ def numba_pad(offsets: Any, values: Any, indices: Any) -> tuple[Any, Any]:
 
 def tensors(ids: Any, mask: Any) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+
+
+def numba_on_buffers(batch: pa.RecordBatch) -> dict[str, torch.Tensor]:
+    """`buffers` is the quickest way from a record batch to NumPy."""
+    lists = batch.column(0)
+    _, offsets, _, values = lists.buffers()
+    rows = np.arange(lists.offset, lists.offset + len(lists))
+    return tensors(
+        *numba_pad(np.frombuffer(offsets, np.int32), np.frombuffer(values, np.int32), rows)
+    )
 
 
 def take_and_scatter(lists: pa.ListArray, indices: list[int]) -> dict[str, torch.Tensor]:
@@ -134,14 +162,61 @@ def compare(workload: Workload, tokenizer: Any, folder: Path) -> None:
     seconds = in_turns({name: runner(name) for name in counts}, ROUNDS)
     each = {name: seconds[name] / counts[name] for name in counts}
     print(f"{workload.name}: {size} rows a batch, median {workload.median}, cap {workload.cap}")
-    for name, time in each.items():
-        report(name, time * 1e6, "us")
+    for name, taken in each.items():
+        report(name, taken * 1e6, "us")
     small, ours = workload.name in ("short", "sft"), each[PADWISE]
     report("speed over the stock path", each[STOCK] / ours, "x", at_least=120 if small else 300)
     report("speed over take + NumPy", each[TAKE] / ours, "x", at_least=3)
-    report("speed over Numba", each[NUMBA] / ours, "x", at_least=0.9 if small else 1.3)
+    report("speed over Numba", each[NUMBA] / ours, "x", at_least=1.4 if small else 2)
     report("time over the fill", ours / each[FILL], "x", at_most=None if small else 2)
     report("swapping only the collate_fn, over the stock path", each[STOCK] / each[SWAPPED], "x")
+    between_steps({name: peers[name] for name in (STOCK, NUMBA, PADWISE)}, fresh)
+    record_batches(workload, lists)
+
+
+def between_steps(peers: dict[str, Collate], batches: Iterator[Any]) -> None:
+    memory, seconds = np.zeros(STEP_BYTES // 8), {name: [] for name in peers}
+    for _ in range(STEPS):
+        for name, peer in peers.items():
+            indices = next(batches).tolist()
+            memory += 1
+            start = time.perf_counter()
+            peer(indices)
+            seconds[name].append(time.perf_counter() - start)
+    each = {name: statistics.median(times) for name, times in seconds.items()}
+    for name, taken in each.items():
+        report(f"between steps: {name}", taken * 1e6, "us")
+    report("between steps: speed over the stock path", each[STOCK] / each[PADWISE], "x")
+    report("between steps: speed over Numba", each[NUMBA] / each[PADWISE], "x")
+
+
+def record_batches(workload: Workload, lists: pa.ListArray) -> None:
+    """Each call gets a record batch that is new, and so is its schema."""
+    size = workload.batch_size
+    count = FAST_TOKENS // (size * workload.median)
+    starts = itertools.cycle(range(0, len(lists) - size, size))
+    batches: list[pa.RecordBatch] = []
+
+    def renew() -> None:
+        slices = (lists.slice(start, size) for start in itertools.islice(starts, count))
+        batches[:] = (pa.record_batch({"input_ids": it}) for it in slices)
+
+    def runner(peer: Callable[[pa.RecordBatch], object]) -> Callable[[], None]:
+        def run() -> None:
+            for batch in batches:
+                peer(batch)
+
+        return run
+
+    renew()
+    peers = {NUMBA: numba_on_buffers, "pad_batch": padwise.pad_batch}
+    for batch in batches[:2]:
+        torch.testing.assert_close(*(dict(peer(batch)) for peer in peers.values()), rtol=0, atol=0)
+    seconds = in_turns({name: runner(peer) for name, peer in peers.items()}, ROUNDS, renew)
+    for name, taken in seconds.items():
+        report(f"a new record batch: {name}", taken / count * 1e6, "us")
+    ratio, target = seconds[NUMBA] / seconds["pad_batch"], 1.0 if size <= 32 else 1.3
+    report("a new record batch: speed over Numba", ratio, "x", at_least=target)
 
 
 class FrameDataset(torch.utils.data.Dataset[Any]):
@@ -189,8 +264,8 @@ def nested_job(folder: Path, rows: int = 100_000) -> None:
         rounds=3,
     )
     print(f"nested: an epoch of {rows:,} rows of one text and three more, through a DataLoader")
-    for name, time in seconds.items():
-        report(name, time * 1e3, "ms")
+    for name, taken in seconds.items():
+        report(name, taken * 1e3, "ms")
     ratio = seconds["pandas + pad_sequence"] / seconds[PADWISE]
     report("speed over pandas + pad_sequence", ratio, "x", at_least=15)
 
@@ -219,9 +294,16 @@ def worker_handover(folder: Path) -> None:
         report(f"{workload.name}: speed over a plain dict", seconds["dict"] / seconds["Batch"], "x")
 
 
-def main(folder: Path) -> None:
+def compare_all(workloads: tuple[Workload, ...], folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    for workload in WORKLOADS:
+    for workload in workloads:
         compare(workload, tokenizer, folder)
+
+
+def main(folder: Path) -> None:
+    compare_all(WORKLOADS, folder)
     nested_job(folder)
     worker_handover(folder)
+    print("With one thread. The targets are for two, which only large batches use.")
+    with mock.patch.dict(os.environ, PADWISE_NUM_THREADS="1"):
+        in_new_process(compare_all, (BERT, BIG), folder)

@@ -9,6 +9,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pyarrow as pa
+import seqpacker
 from harness import anonymous_growth, in_turns, mapped_dataset, report, token_lists
 from trl import pack_dataset
 
@@ -74,6 +75,29 @@ def best_fit(folder: Path, rows: int = 100_000, length: int = 2048) -> None:
         report(f"packs that {name} makes", len(peer()))
 
 
+def planning(rows: int = 2_000_000, length: int = 2048) -> None:
+    """From a column to the members of each pack. seqpacker is given the lengths ready."""
+    lengths = np.random.default_rng(0).lognormal(np.log(300), 0.7, rows).astype(np.int64)
+    lengths = lengths.clip(1, length)
+    data, packer = without_tokens(lengths), seqpacker.Packer(length, "obfd")
+    peers = {
+        "padwise": lambda: len(data.pack(length)),
+        "seqpacker": lambda: len(packer.pack_flat(lengths)[1]) + 1,
+    }
+    seconds = in_turns(peers)
+    print(f"planning best fit: {rows:,} rows of median 300 into packs of {length}")
+    for name, peer in peers.items():
+        report(f"{name}, making {peer():,} packs", seconds[name] * 1e3, "ms")
+    report("speed over seqpacker", seconds["seqpacker"] / seconds["padwise"], "x")
+
+
+def without_tokens(lengths: np.ndarray) -> padwise.Dataset:
+    """Planning reads no tokens, so the column needs none."""
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    tokens = pa.Array.from_buffers(pa.null(), offsets[-1], [None])
+    return padwise.Dataset(pa.LargeListArray.from_arrays(offsets, tokens))
+
+
 def histograms() -> None:
     if not os.environ.get("PADWISE_TEST_DATA"):
         print("published histograms: skipped, because PADWISE_TEST_DATA is not set")
@@ -81,10 +105,7 @@ def histograms() -> None:
     path = Path(os.environ["PADWISE_TEST_DATA"]) / "length-histograms.json"
     for name, histogram in json.loads(path.read_text()).items():
         lengths = np.repeat(np.arange(1, len(histogram["counts"]) + 1), histogram["counts"])
-        offsets = np.concatenate([[0], np.cumsum(np.random.default_rng(0).permutation(lengths))])
-        # Planning reads no tokens, so the column needs none.
-        tokens = pa.Array.from_buffers(pa.null(), offsets[-1], [None])
-        data = padwise.Dataset(pa.LargeListArray.from_arrays(offsets, tokens))
+        data = without_tokens(np.random.default_rng(0).permutation(lengths))
         with anonymous_growth() as growth:
             start = time.perf_counter()
             packed = data.pack(histogram["max_length"])
@@ -102,4 +123,5 @@ def main(folder: Path) -> None:
     datasets.disable_progress_bars()
     concat(folder)
     best_fit(folder)
+    planning()
     histograms()

@@ -15,6 +15,13 @@ os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 
+@pytest.fixture(autouse=True)
+def packs_meet_no_model(request, monkeypatch):
+    """On the oldest versions, each packed batch is rightly warned of. tests/hf has that test."""
+    if request.path.parent.name != "hf":
+        monkeypatch.setattr("padwise._collate._doubts.warn_if_packs_leak", lambda: None)
+
+
 @pytest.fixture(scope="session")
 def public_data():
     if not os.environ.get("PADWISE_TEST_DATA"):

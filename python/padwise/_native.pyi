@@ -35,6 +35,22 @@ class Recipe:
     ) -> Self: ...
 
 @final
+class KnownSchema:
+    @staticmethod
+    def of(
+        batch: pa.RecordBatch, recipe: Recipe, columns: Sequence[tuple[str, int]], owner: object
+    ) -> KnownSchema | None:
+        """`columns` has the name and the index of each that the recipe reads."""
+
+def collate_known(
+    known: list[KnownSchema],
+    batches: list[pa.RecordBatch],
+    indices: Iterable[Any] | None,
+    seed: int,
+) -> tuple[Any, list[int] | None, Any] | None:
+    """As `View.collate`, with the schema's owner. None for another schema, no rows or any fault."""
+
+@final
 class View:
     """`packs` is (offsets, rows, starts, sizes, separators). All arrays are int64."""
 

@@ -23,12 +23,18 @@ class Collator(ArrowBatchCollateFn):  # type: ignore[misc]
         self._collator = _collator.Collator(tokenizer, **options)
 
     def __call__(self, batch: pa.Table) -> Batch:
+        if not any(map(_is_rays, batch.schema.types)):
+            return self._collator(batch)
         return self._collator({name: _as_lists(batch[name]) for name in batch.column_names})
+
+
+def _is_rays(kind: pa.DataType) -> bool:
+    return str(getattr(kind, "extension_name", "")).startswith("ray.")
 
 
 def _as_lists(column: pa.ChunkedArray) -> Any:
     """Ray stores NumPy arrays in types of its own, which keep their shapes apart from them."""
-    if not getattr(column.type, "extension_name", "").startswith("ray."):
+    if not _is_rays(column.type):
         return column
     shape = getattr(column.type, "shape", None)
     if shape is None:

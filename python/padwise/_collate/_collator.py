@@ -1,16 +1,19 @@
 """`Collator` and `pad_batch`."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, SupportsIndex, TypeAlias, Unpack
 
 import numpy as np
+import pyarrow as pa
 
 from padwise import _native
 from padwise._collate import _advice, _doubts, _options
 from padwise._collate._batch import Batch
 from padwise._collate._builder import Builder
 from padwise._collate._cost import Cost, Costs
+from padwise._collate._known import known_schema
 from padwise._collate._masking import MaskedLM, Seeds
 from padwise._collate._options import Keywords
 from padwise._collate._recipe import Recipe
@@ -30,6 +33,8 @@ Data: TypeAlias = _inputs.ArrowArray | _inputs.ArrowStream | Mapping[str, Any] |
 #: Collators and schemas come in small numbers. These only bound a caller that makes them endlessly.
 _MAX_RECIPES = 256
 _MAX_PREPARED = 32
+_MAX_KNOWN = 8
+_SIMPLE_TYPES = frozenset({bool, int, str, type(None)})
 _recipes: dict[object, Recipe] = {}
 _NO_MISFITS: frozenset[str] = frozenset()
 
@@ -42,8 +47,10 @@ class Collator(Versioned):
     """
 
     __module__ = "padwise"
-    _not_pickled = ("_warnings",)
+    _not_pickled = ("_warnings", "_known")
     _masks_by_rank = True
+    #: Whether the schema alone decides what is made of a record batch.
+    _knows_by_schema = True
 
     def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:
         self.tokenizer = tokenizer
@@ -60,16 +67,39 @@ class Collator(Versioned):
         return self._run_on(data, None)
 
     @cached_property
+    def _known(self) -> list[_native.KnownSchema]:
+        return []
+
+    @cached_property
     def _warnings(self) -> Warnings:
         return Warnings()
 
     def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
-        if (columns := self._options.columns) is None:
-            view = _inputs.open_batch(with_views(data), None)
-        else:
+        seed = self._seeds.draw(self._masks_by_rank) if self._seeds else 0
+        columns, chunks = self._options.columns, None
+        if type(data) is pa.RecordBatch and columns is None:
+            chunks = [data]
+        elif type(data) in (pa.RecordBatch, pa.Table) or _inputs.is_polars_frame(data):
             with self._warnings.covering():
-                view = _inputs.open_batch(with_views(data), columns)
-        return self._run(view, np.arange(len(view)) if indices is None else view.positions(indices))
+                chunks = _inputs.arrow_batches(data, columns)
+        if chunks is not None:
+            if indices is not None and isinstance(indices, Iterator):  # which may be read twice
+                indices = list(indices)
+            # Without a result, a view finds the recipe, or names the fault.
+            if made := _native.collate_known(self._known, chunks, indices, seed):
+                return self._finished(*made, None, ())
+        with self._warnings.covering() if columns else nullcontext():
+            view = _inputs.open_batch(with_views(data), columns)
+        positions = np.arange(len(view)) if indices is None else view.positions(indices)
+        batch = self._run(view, positions, seed)
+        if chunks is not None and self._knows_by_schema:
+            self._learn(chunks[0], self._prepare(view)[2])
+        return batch
+
+    def _learn(self, chunk: pa.RecordBatch, recipe: Recipe) -> None:
+        if known := known_schema(chunk, recipe):
+            others = (it for it in self._known[: _MAX_KNOWN - 1] if it != known)
+            self._known = [known, *others]
 
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
         native, columns, recipe = view.prepared.get(self._token) or self._prepare(view)
@@ -90,9 +120,15 @@ class Collator(Versioned):
             _doubts.warn_of_misfits(
                 misfits - dict(self._options.pad_values).keys(), recipe, view, self._warnings
             )
-        if findings is not None:
-            for number in findings:
-                self._warnings.once(recipe.warnings[number])
+        if findings is None and recipe.assembly is None:
+            return batch  # type: ignore[no-any-return]
+        return self._finished(batch, findings, recipe, view, indices)
+
+    def _finished(
+        self, batch: Any, findings: list[int] | None, recipe: Recipe, view: Any, indices: Any
+    ) -> Batch:
+        for number in findings or ():
+            self._warnings.once(recipe.warnings[number])
         if recipe.assembly is not None:
             batch = recipe.assembly.batch(batch, view, indices, self._warnings)
         return batch  # type: ignore[no-any-return]
@@ -167,13 +203,19 @@ def pad_batch(
 ) -> Batch:
     """Pads the rows `indices` of `data`, or all of them. The options are those of `Collator`.
 
-    Each call imports the chunks of `data` anew. To take many batches from one large table, wrap
-    it in a `Dataset` first.
+    Each call imports the chunks of `data` anew, in one native call if their schema has been seen.
+    To take many batches from one large table, wrap it in a `Dataset` first.
     """
-    is_simple = all(type(value) in (bool, int, str, type(None)) for value in options.values())
-    collator = (_cached_collator if is_simple else Collator)(**options)
+    if not options:
+        collator = _cached_collator()
+    elif _SIMPLE_TYPES.issuperset(map(type, options.values())):
+        collator = _cached_collator(**options)
+    else:
+        collator = Collator(**options)
     collator._warnings.given.clear()  # Other callers share it. Python drops a line's repeats.
-    return collator(data) if indices is None else collator._run_on(data, indices)
+    if indices is None and isinstance(data, list):
+        return collator(data)
+    return collator._run_on(data, indices)
 
 
 _cached_collator: Callable[..., Collator] = functools.lru_cache(maxsize=32, typed=True)(Collator)

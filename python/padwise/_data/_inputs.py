@@ -66,6 +66,10 @@ def open_batch(data: Any, columns: Sequence[str] | None) -> View:
     return _open(data, columns, None)
 
 
+def is_polars_frame(value: object) -> bool:
+    return hasattr(value, "get_column") and not hasattr(value, "iloc")
+
+
 def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
@@ -138,7 +142,7 @@ def arrow_batches(
         if not data.columns.is_unique:
             raise DataError(f"two columns have the same name among {list(data.columns)}")
         data = {str(name): cells for name, cells in data.items()}
-    elif hasattr(data, "get_column") and columns is not None:
+    elif is_polars_frame(data) and columns is not None:
         _columns.warn_of_lost_boundaries(data.columns, columns)
         # polars has types that pyarrow cannot import.
         data = data[_columns.require(data.columns, columns)]

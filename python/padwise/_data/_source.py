@@ -163,8 +163,7 @@ class Source:
             if leaf.depth > 1 and isinstance(leaf.type, pa.FixedShapeTensorType):
                 array = _types.unflattened(_widening.cast(array, leaf.type, leaf.name), leaf.sizes)
             if last_type is None or array.type != last_type:
-                last_type, found = array.type, Leaf.of(leaf.path, array.type)
-                readable = found.depth == leaf.depth and (found.is_numeric or found.kind == "null")
+                last_type, readable = array.type, _is_readable(array.type, leaf)
             if not readable:
                 array = _widening.cast(array, leaf.type, leaf.name)
             yield _with_offsets(array) if leaf.depth > 1 or not len(array) else array
@@ -188,6 +187,16 @@ class Source:
         in_file = f"row {fragment.first_row + row} of {fragment.name}"
         is_whole_file = fragment.reopen is not None
         return f"row {given} ({in_file})" if is_whole_file and given != row else in_file
+
+
+def _is_readable(kind: pa.DataType, leaf: Leaf) -> bool:
+    found = Leaf.of(leaf.path, kind)
+    return found.depth == leaf.depth and (found.is_numeric or found.kind == "null")
+
+
+def is_read_as_stored(kind: pa.DataType, leaf: Leaf) -> bool:
+    """Whether the core gets `leaf` from arrays of this type as they are."""
+    return not isinstance(leaf.type, pa.FixedShapeTensorType) and _is_readable(kind, leaf)
 
 
 def _with_offsets(array: pa.Array) -> pa.Array:

@@ -83,6 +83,7 @@ class Converted(Collator):
 
     #: Stock collators draw the same masks on every rank, which tensor parallelism relies on.
     _masks_by_rank = False
+    _knows_by_schema = False
     #: The column that decides the grid, and how it is padded.
     _ids = INPUT_IDS
     _padding: Padding | None = None

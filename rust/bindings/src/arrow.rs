@@ -1,11 +1,14 @@
 //! Imports pyarrow arrays through the Arrow PyCapsule interface, without copying.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use arrow_array::Int64Array;
-use arrow_array::ffi::{FFI_ArrowArray, FFI_ArrowSchema, from_ffi};
+use arrow_array::ffi::{FFI_ArrowArray, FFI_ArrowSchema, from_ffi_and_data_type};
 use arrow_buffer::ScalarBuffer;
 use arrow_data::ArrayData;
-use arrow_schema::DataType;
+use arrow_schema::{ArrowError, DataType, Schema};
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -44,18 +47,68 @@ pub fn import(array: &Bound<PyAny>, name: &str) -> PyResult<ArrayData> {
             "column '{name}': the Arrow data is corrupt: {reason}"
         ))
     };
-    // The C interface carries no buffer sizes, so this is the last point where they can be checked.
-    (array.call_method0("validate")).map_err(|error| corrupt(&error.value(array.py())))?;
-    let (schema, array): (Bound<PyCapsule>, Bound<PyCapsule>) =
-        array.call_method0("__arrow_c_array__")?.extract()?;
-    let schema_pointer = schema.pointer_checked(Some(c"arrow_schema"))?;
-    let array_pointer = array.pointer_checked(Some(c"arrow_array"))?;
-    // SAFETY: capsules of these names hold these structs, and both capsules outlive this block.
-    // `from_raw` marks the original as released, so it is freed once. `validate` has checked that
-    // each buffer is as long as the array's length and offset imply.
-    let data = unsafe {
-        let array = FFI_ArrowArray::from_raw(array_pointer.cast().as_ptr());
-        from_ffi(array, schema_pointer.cast::<FFI_ArrowSchema>().as_ref())
-    };
-    data.map_err(|error| corrupt(&error))
+    let exported = Exported::new(array).map_err(|error| corrupt(&error.value(array.py())))?;
+    let data_type = DataType::try_from(&exported.schema).map_err(|error| corrupt(&error))?;
+    exported.import(data_type).map_err(|error| corrupt(&error))
+}
+
+/// An array or a record batch that pyarrow has validated and handed over.
+pub struct Exported {
+    schema: FFI_ArrowSchema,
+    array: FFI_ArrowArray,
+}
+
+impl Exported {
+    pub fn new(data: &Bound<PyAny>) -> PyResult<Self> {
+        let py = data.py();
+        // The C interface carries no buffer sizes, so this is the last point to check them.
+        data.call_method0(intern!(py, "validate"))?;
+        let (schema, array): (Bound<PyCapsule>, Bound<PyCapsule>) = data
+            .call_method0(intern!(py, "__arrow_c_array__"))?
+            .extract()?;
+        let schema = schema.pointer_checked(Some(c"arrow_schema"))?;
+        let array = array.pointer_checked(Some(c"arrow_array"))?;
+        // SAFETY: capsules of these names hold these structs, and both capsules outlive this block.
+        // `from_raw` marks the originals as released, so each is freed once.
+        Ok(unsafe {
+            Self {
+                schema: FFI_ArrowSchema::from_raw(schema.cast().as_ptr()),
+                array: FFI_ArrowArray::from_raw(array.cast().as_ptr()),
+            }
+        })
+    }
+
+    /// Of a record batch. `None` if arrow-rs cannot hold it: it panics on a name that is no UTF-8.
+    pub fn batch(self) -> Option<ExportedBatch> {
+        let parse = AssertUnwindSafe(|| Schema::try_from(&self.schema));
+        let schema = catch_unwind(parse).ok()?.ok()?;
+        Some(ExportedBatch {
+            schema,
+            exported: self,
+        })
+    }
+
+    /// `data_type` must have been read from `self.schema`.
+    fn import(self, data_type: DataType) -> Result<ArrayData, ArrowError> {
+        // SAFETY: both callers take the type from the array's own schema, and `validate` has checked
+        // that each buffer is as long as the array's type, length and offset imply.
+        unsafe { from_ffi_and_data_type(self.array, data_type) }
+    }
+}
+
+/// A record batch whose schema can be looked at before its arrays are imported.
+pub struct ExportedBatch {
+    schema: Schema,
+    exported: Exported,
+}
+
+impl ExportedBatch {
+    pub fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    /// As a struct of its columns.
+    pub fn import(self) -> Result<ArrayData, ArrowError> {
+        self.exported.import(DataType::Struct(self.schema.fields))
+    }
 }

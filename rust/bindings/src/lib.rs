@@ -7,6 +7,7 @@ mod arrow;
 mod cells;
 mod error;
 mod indices;
+mod known;
 mod output;
 mod planning;
 mod rows;
@@ -20,6 +21,7 @@ mod _native {
     use crate::{
         arrow::Column,
         cells::read_cells,
+        known::{KnownSchema, collate_known},
         planning::{
             best_fit, concat, cut_batches, gather_runs, group_by_length, interleave, line_widths,
             mix, permutation, shuffled_by_size, take_in_turn,

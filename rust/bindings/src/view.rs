@@ -15,6 +15,8 @@ use crate::indices::positions;
 use crate::output::{Integers, to_numpy};
 
 type Any<'py> = Bound<'py, PyAny>;
+/// A batch, and the checks that found something in it.
+type Collated<'py> = (Bound<'py, PyDict>, Option<Vec<usize>>);
 type PackArrays<'py> = (
     Any<'py>,
     Any<'py>,
@@ -25,7 +27,7 @@ type PackArrays<'py> = (
 
 #[pyclass(frozen, module = "padwise._native")]
 pub struct Recipe {
-    recipe: core::Recipe,
+    pub recipe: core::Recipe,
     keys: Vec<Py<PyAny>>,
     new_batch: Py<PyAny>,
     wrap: Option<Py<PyAny>>,
@@ -46,6 +48,23 @@ impl Recipe {
             new_batch,
             wrap,
         })
+    }
+}
+
+impl Recipe {
+    pub fn wrapped<'py>(&self, py: Python<'py>, batch: core::Batch) -> PyResult<Collated<'py>> {
+        let result = self.new_batch.bind(py).call0()?.cast_into::<PyDict>()?;
+        for (key, value) in self.keys.iter().zip(batch.values) {
+            let value = match (value, &self.wrap) {
+                (Value::Integer(value), _) => value.into_pyobject(py)?.into_any(),
+                (Value::Tensor(tensor), None) => to_numpy(py, tensor)?,
+                (Value::Tensor(tensor), Some(wrap)) => {
+                    wrap.bind(py).call1((to_numpy(py, tensor)?,))?
+                }
+            };
+            result.set_item(key, value)?;
+        }
+        Ok((result, Some(batch.findings).filter(|it| !it.is_empty())))
     }
 }
 
@@ -94,25 +113,13 @@ impl View {
         columns: Bound<'py, PyTuple>,
         indices: Any,
         seed: u64,
-    ) -> PyResult<(Bound<'py, PyDict>, Option<Vec<usize>>)> {
+    ) -> PyResult<Collated<'py>> {
         let (py, positions) = (columns.py(), positions(&self.0, &indices)?);
         let columns = borrowed(&columns)?;
         let batch = py
             .detach(|| core::collate(&recipe.recipe, &columns, &self.0, &positions, seed))
             .map_err(raise)?;
-
-        let result = recipe.new_batch.bind(py).call0()?.cast_into::<PyDict>()?;
-        for (key, value) in recipe.keys.iter().zip(batch.values) {
-            let value = match (value, &recipe.wrap) {
-                (Value::Integer(value), _) => value.into_pyobject(py)?.into_any(),
-                (Value::Tensor(tensor), None) => to_numpy(py, tensor)?,
-                (Value::Tensor(tensor), Some(wrap)) => {
-                    wrap.bind(py).call1((to_numpy(py, tensor)?,))?
-                }
-            };
-            result.set_item(key, value)?;
-        }
-        Ok((result, Some(batch.findings).filter(|it| !it.is_empty())))
+        recipe.wrapped(py, batch)
     }
 
     fn export<'py>(

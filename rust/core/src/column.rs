@@ -48,11 +48,11 @@ pub(crate) struct Leaf {
 }
 
 impl Column {
-    pub fn new(name: &str, chunks: &[ArrayData]) -> Result<Self> {
+    pub fn new<'a>(name: &str, chunks: impl IntoIterator<Item = &'a ArrayData>) -> Result<Self> {
         let mut column = Self {
             name: name.to_owned(),
             levels: Vec::new(),
-            leaves: Vec::with_capacity(chunks.len()),
+            leaves: Vec::new(),
             view: None,
         };
         for chunk in chunks {
