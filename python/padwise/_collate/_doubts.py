@@ -176,7 +176,7 @@ class _Doubts:
 
 def warn_if_packs_leak() -> None:
     """Earlier releases pass over the `position_ids` when they build an attention mask."""
-    if not {"transformers", "torch"} <= sys.modules.keys():
+    if not (sys.modules.get("transformers") and sys.modules.get("torch")):
         return
     if _versions.is_before(
         "transformers", "5.0" if _versions.is_before("torch", "2.6") else "4.54"
