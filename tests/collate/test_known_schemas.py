@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from padwise import Collator, DataError, Dataset, MaskedLM, pad_batch
-from padwise._data import _inputs
+from padwise._data.views import SourceView
 
 IDS = pa.list_(pa.int32())
 VALUES = pa.array([1, 2, 3], pa.int32())
@@ -53,7 +53,7 @@ def test_later_batches_need_no_view_and_equal_those_of_a_dataset(form, options, 
     batches = [batch_of(rng) for _ in range(5)]
     expected = [plain(collator(Dataset(batch))) for batch in batches]
     collator(FORMS[form](batches[0]))
-    monkeypatch.delattr(_inputs, "open_batch")
+    monkeypatch.delattr(SourceView, "of")
     assert [plain(collator(FORMS[form](batch))) for batch in batches] == expected
 
 

@@ -20,10 +20,12 @@ from padwise._collate._recipe import Recipe
 from padwise._collate._rules import Rules
 from padwise._data import _inputs
 from padwise._data._dataset import with_views
-from padwise._data.views import View
+from padwise._data._source import Fragment, Source
+from padwise._data.views import SourceView, View
 from padwise._errors import RowError
 from padwise._schema import _columns, _roles
 from padwise._schema._roles import Column
+from padwise._util import Integers
 from padwise._util._cached import cached_property
 from padwise._util._messages import Warnings
 from padwise._util._pickles import Versioned
@@ -76,25 +78,28 @@ class Collator(Versioned):
 
     def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
         seed = self._seeds.draw(self._masks_by_rank) if self._seeds else 0
-        columns, chunks = self._options.columns, None
-        if type(data) is pa.RecordBatch and columns is None:
-            chunks = [data]
-        elif type(data) in (pa.RecordBatch, pa.Table) or _inputs.is_polars_frame(data):
-            with self._warnings.covering():
-                chunks = _inputs.arrow_batches(data, columns)
-        if chunks is not None:
-            if indices is not None and isinstance(indices, Iterator):  # which may be read twice
-                indices = list(indices)
-            # Without a result, a view finds the recipe, or names the fault.
-            if made := _native.collate_known(self._known, chunks, indices, seed):
-                return self._finished(*made, None, ())
-        with self._warnings.covering() if columns else nullcontext():
-            view = _inputs.open_batch(with_views(data), columns)
-        positions = np.arange(len(view)) if indices is None else view.positions(indices)
-        batch = self._run(view, positions, seed)
-        if chunks is not None and self._knows_by_schema:
-            self._learn(chunks[0], self._prepare(view)[2])
+        columns = self._options.columns
+        is_arrow = type(data) in (pa.RecordBatch, pa.Table) or _inputs.is_polars_frame(data)
+        if not (is_arrow and self._knows_by_schema):
+            with self._warnings.covering() if columns else nullcontext():
+                view = _inputs.open_batch(with_views(data), columns)
+            return self._run(view, _positions(view, indices), seed)
+        if indices is not None and isinstance(indices, Iterator):  # which may be read twice
+            indices = list(indices)
+        # The core checks a record batch itself.
+        is_ready = type(data) is pa.RecordBatch and columns is None
+        chunks = [data] if is_ready else self._chunks(data)
+        if made := _native.collate_known(self._known, chunks, indices, seed):
+            return self._finished(*made, None, ())
+        # A view finds the recipe, or names the fault.
+        view = SourceView.of(Source([Fragment(self._chunks(data) if is_ready else chunks)]))
+        batch = self._run(view, _positions(view, indices), seed)
+        self._learn(chunks[0], self._prepare(view)[2])
         return batch
+
+    def _chunks(self, data: Any) -> list[pa.RecordBatch]:
+        with self._warnings.covering():
+            return _inputs.arrow_batches(data, self._options.columns)
 
     def _learn(self, chunk: pa.RecordBatch, recipe: Recipe) -> None:
         if known := known_schema(chunk, recipe):
@@ -198,6 +203,10 @@ class Collator(Versioned):
         return _roles.main_column(columns)
 
 
+def _positions(view: View, indices: Iterable[SupportsIndex] | None) -> Integers:
+    return np.arange(len(view)) if indices is None else view.positions(indices)
+
+
 def pad_batch(
     data: Data, indices: Iterable[SupportsIndex] | None = None, **options: Unpack[Keywords]
 ) -> Batch:
@@ -206,16 +215,10 @@ def pad_batch(
     Each call imports the chunks of `data` anew, in one native call if their schema has been seen.
     To take many batches from one large table, wrap it in a `Dataset` first.
     """
-    if not options:
-        collator = _cached_collator()
-    elif _SIMPLE_TYPES.issuperset(map(type, options.values())):
-        collator = _cached_collator(**options)
-    else:
-        collator = Collator(**options)
+    is_simple = _SIMPLE_TYPES.issuperset(map(type, options.values()))
+    collator = (_cached_collator if is_simple else Collator)(**options)
     collator._warnings.given.clear()  # Other callers share it. Python drops a line's repeats.
-    if indices is None and isinstance(data, list):
-        return collator(data)
-    return collator._run_on(data, indices)
+    return collator(data) if indices is None else collator._run_on(data, indices)
 
 
 _cached_collator: Callable[..., Collator] = functools.lru_cache(maxsize=32, typed=True)(Collator)
