@@ -22,7 +22,8 @@ test-oldest:
 	$(MAKE) VENV=.venv-oldest .venv-oldest/.oldest build
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile \
 		--ignore tests/frameworks --ignore tests/hf --ignore tests/text --ignore tests/test_ray.py \
-		-k "not (hugging-face or skipping-padding.md or tokenizing.md)"
+		--ignore tests/test_help.py \
+		-k "not (hugging-face or skipping-padding.md or tokenizing.md or recipes.md or README or demo)"
 	$(MAKE) VENV=.venv-oldest-hf .venv-oldest-hf/.oldest-hf build
 	.venv-oldest-hf/bin/pytest --numprocesses 2 --dist loadfile tests/hf tests/text
 

@@ -36,4 +36,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_demo(tmp_path):
     result = run(ROOT / "examples" / "demo.py", tmp_path)
-    assert "docstrings are equal" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    for line in ("batches are equal", "steps agree", "in all"):
+        assert line in result.stdout
+    assert "deprecated" not in result.stderr

@@ -1,4 +1,15 @@
-"""Padded tensors straight from Arrow lists."""
+"""From text or tokens in Arrow to padded or packed batches, without Python lists.
+
+Start with `Dataset` and `Collator`. `padwise.hf` speeds up the models and trainers of
+`transformers`, and `padwise.ray` serves Ray Data.
+
+Example:
+    >>> from torch.utils.data import DataLoader
+    >>> data = padwise.Dataset({"input_ids": [[5, 6, 7], [8]]})
+    >>> for batch in DataLoader(data, batch_size=2, collate_fn=padwise.Collator()):
+    ...     print(batch["input_ids"].tolist(), batch["attention_mask"].tolist())
+    [[5, 6, 7], [8, 0, 0]] [[1, 1, 1], [1, 0, 0]]
+"""
 
 import importlib as _importlib
 import types as _types

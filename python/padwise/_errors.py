@@ -4,7 +4,13 @@ from collections.abc import Callable
 
 
 class DataError(ValueError):
-    """The data cannot be used as asked. The message says where, and what would allow it."""
+    """The data cannot be used as asked. The message says where, and what would allow it.
+
+    Example:
+        >>> padwise.pad_batch({"input_ids": [[5, 6, 7]]}, max_length=2)
+        Traceback (most recent call last):
+        padwise.DataError: column 'input_ids', row 0: ...
+    """
 
     __module__ = "padwise"
 

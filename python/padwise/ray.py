@@ -13,9 +13,17 @@ __all__ = ["Collator"]
 
 
 class Collator(ArrowBatchCollateFn):  # type: ignore[misc]
-    """A `collate_fn` for `iter_torch_batches`, with the arguments of `padwise.Collator`.
+    """A `collate_fn` for `iter_torch_batches`, which has Ray hand it Arrow tables.
 
-    Ray hands Arrow tables to a `collate_fn` of this base class, and NumPy arrays to any other.
+    Args:
+        tokenizer: Gives the pad id, the two sides and the length to truncate to.
+        options: Those of `padwise.Collator`.
+
+    Example:
+        >>> import pyarrow as pa
+        >>> collate = padwise.ray.Collator()  # for data.iter_torch_batches(collate_fn=collate)
+        >>> collate(pa.table({"input_ids": [[5, 6], [7]]}))["input_ids"].tolist()
+        [[5, 6], [7, 0]]
     """
 
     def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:

@@ -44,8 +44,42 @@ _NO_MISFITS: frozenset[str] = frozenset()
 class Collator(Versioned):
     """A picklable `collate_fn` that pads Arrow data, light rows or Python rows.
 
-    Pad ids, sides and the length to truncate to come from `tokenizer` unless they are given.
-    docs/collating.md lists the options, and what each column becomes.
+    Args:
+        tokenizer: Gives the pad id, the two sides and the length to truncate to. It is read once.
+        columns: The columns to read. By default, all.
+        roles: `{column: role}`, where the name does not tell. A role is "tokens", "labels",
+            "per_token", "features" or "concat".
+        pad_value: The pad id, or `{column: value}`. By default the tokenizer's, else 0.
+        padding: "longest", the default, or "max_length".
+        max_length: One number, or `{column: number}`. Without `truncation`, a longer row raises.
+        truncation: Cut rows to `max_length`, or to the tokenizer's `model_max_length`.
+        keep_special_tokens: Make truncation keep the tokens around a text, such as `[SEP]`.
+        padding_side: "left" or "right". By default the tokenizer's, else "right".
+        truncation_side: The same, for the end that is cut.
+        pad_to_multiple_of: Round the width up to a multiple of this.
+        dtype: Of integers: "int64", the default, or "int32".
+        float_dtype: Of floats: "float32", the default, or "float64".
+        mask_dtype: Of masks: "int64", the default, "int32" or "bool".
+        mask_names: `{column: name}` names a column's mask, and `{column: None}` drops it.
+        stack: List columns to stack unpadded. Their rows must be equally long.
+        nulls: "raise", the default, or "pad" to treat them as padding.
+        objective: "causal" or a `MaskedLM`. Either adds `labels`.
+        padding_free: Join all rows into one, of shape `[1, T]`.
+        pack_rows: Pack the rows into fewer, of the width that the batch would have had.
+        return_position_ids: Add `position_ids`, which number the real tokens.
+        position_ids_start: The first position. By default 0, but RoBERTa needs 2.
+        return_flash_attn_kwargs: False leaves `cu_seq_lens_*` and `max_length_*` out of packs.
+        return_seq_idx: False leaves `seq_idx` out of packs.
+        return_tensors: "pt", the default, or "np" for NumPy arrays.
+        max_bytes: A larger batch is refused. By default, 4 GiB.
+
+    Example:
+        >>> collate = padwise.Collator(objective="causal", pad_to_multiple_of=4)
+        >>> batch = collate([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
+        >>> batch["input_ids"].tolist()
+        [[5, 6, 7, 0], [8, 9, 0, 0]]
+        >>> batch["labels"].tolist()
+        [[5, 6, 7, -100], [8, 9, -100, -100]]
     """
 
     __module__ = "padwise"
@@ -210,10 +244,18 @@ def _positions(view: View, indices: Iterable[SupportsIndex] | None) -> Integers:
 def pad_batch(
     data: Data, indices: Iterable[SupportsIndex] | None = None, **options: Unpack[Keywords]
 ) -> Batch:
-    """Pads the rows `indices` of `data`, or all of them. The options are those of `Collator`.
+    """Pads one batch. To take many from one large table, wrap it in a `Dataset` first.
 
-    Each call imports the chunks of `data` anew, in one native call if their schema has been seen.
-    To take many batches from one large table, wrap it in a `Dataset` first.
+    Args:
+        data: Arrow data, a frame, a `Dataset`, a dict of columns or a list of rows.
+        indices: The rows to take. By default, all.
+        options: Those of `Collator`.
+
+    Example:
+        >>> import pyarrow as pa
+        >>> rows = pa.record_batch({"input_ids": [[5, 6, 7], [8]]})
+        >>> padwise.pad_batch(rows, padding_side="left")["input_ids"].tolist()
+        [[5, 6, 7], [0, 0, 8]]
     """
     is_simple = _SIMPLE_TYPES.issuperset(map(type, options.values()))
     collator = (_cached_collator if is_simple else Collator)(**options)

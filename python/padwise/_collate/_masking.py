@@ -31,6 +31,14 @@ class MaskedLM:
         random_replace_prob: The share that become a random token. The rest stay as they are.
         whole_word: Whether to choose words rather than tokens.
         seed: Fixes the masks. By default they are drawn from torch's generator.
+
+    Example:
+        >>> from transformers import AutoTokenizer
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> collate = padwise.Collator(tokenizer, objective=padwise.MaskedLM(0.5, seed=0))
+        >>> batch = collate([tokenizer("Some of these words are hidden.")])
+        >>> tokenizer.decode(batch["input_ids"][0])
+        '[CLS] some of [MASK] words [MASK] [MASK]. [SEP]'
     """
 
     __module__ = "padwise"

@@ -20,7 +20,7 @@ _NO_MODEL_LIMIT = 10**12
 
 
 class Keywords(TypedDict, total=False):
-    """The options as users give them. docs/collating.md describes each."""
+    """The options as users give them. `Collator` describes each."""
 
     columns: Iterable[str] | None
     roles: Mapping[str, GivenRole] | None

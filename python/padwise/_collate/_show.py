@@ -56,7 +56,15 @@ def _counted(count: int, noun: str) -> str:
 
 
 class ShownBatch:
-    """What `show` returns. It prints in a terminal, and renders in a notebook."""
+    """What `show` returns. It prints in a terminal, and renders in a notebook.
+
+    Example:
+        >>> from transformers import AutoTokenizer
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> shown = padwise.show(padwise.pad_batch([tokenizer("Yes.")]), tokenizer)
+        >>> str(shown).splitlines()[0]
+        "row 0 of 'input_ids': 4 tokens, 0 padding"
+    """
 
     __module__ = "padwise"
 
@@ -99,6 +107,16 @@ def show(batch: Mapping[str, Any], tokenizer: Any, *, rows: int = 4) -> ShownBat
         batch: What a collator returned, padwise's or any other.
         tokenizer: A `transformers` tokenizer, or a `tokenizers.Tokenizer`.
         rows: How many rows to show.
+
+    Example:
+        >>> from transformers import AutoTokenizer
+        >>> tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+        >>> batch = padwise.pad_batch([tokenizer("Yes."), tokenizer("No, not yet.")])
+        >>> padwise.show(batch, tokenizer, rows=1)
+        row 0 of 'input_ids': 4 tokens, 3 padding
+          text        4  '[CLS] yes. [SEP]'
+          padding     3
+        1 of 2 rows shown
     """
     rows = _arguments.integer("rows", rows, 1)
     if not isinstance(batch, Mapping):

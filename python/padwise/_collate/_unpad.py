@@ -18,6 +18,11 @@ def unpad(values: Any, mask: Any) -> pa.Array:
     Args:
         values: A tensor or an array of shape `[B, L, ...]`. Further axes become fixed-size lists.
         mask: One of shape `[B, L]`, such as `batch["attention_mask"]`.
+
+    Example:
+        >>> batch = padwise.pad_batch({"input_ids": [[5, 6, 7], [8]]})
+        >>> padwise.unpad(batch["input_ids"] * 2, batch["attention_mask"]).to_pylist()
+        [[10, 12, 14], [16]]
     """
     kept = _numbers(mask, "mask") != 0
     values = values if hasattr(values, "detach") else _numbers(values, "values")

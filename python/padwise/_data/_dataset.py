@@ -29,6 +29,13 @@ class Dataset(Versioned):
         split: The split to read, where the source has several.
         cache_dir: A folder to decode into, once, the files that cannot be mapped as they are.
             Without it they are decoded into memory.
+
+    Example:
+        >>> data = padwise.Dataset({"input_ids": [[5, 6, 7], [8], [9, 10]], "label": [0, 1, 1]})
+        >>> data[1]
+        {'input_ids': [8], 'label': 1}
+        >>> data.filter(data.lengths() <= 2).remove_columns("label").shuffle(seed=0)
+        padwise.Dataset(2 rows, columns=['input_ids'])
     """
 
     __module__ = "padwise"
@@ -67,6 +74,12 @@ class Dataset(Versioned):
             dtype: The type of the ids, such as "uint16". Only a file without a header needs it.
             separator: A row ends with each of these.
             length: A row ends after this many tokens.
+
+        Example:
+            >>> import numpy as np
+            >>> np.array([5, 6, 0, 7, 0], np.uint16).tofile("train.bin")
+            >>> list(padwise.Dataset.from_tokens("train.bin", dtype="uint16", separator=0))
+            [{'input_ids': [5, 6, 0]}, {'input_ids': [7, 0]}]
         """
         paths = [path] if isinstance(path, str | os.PathLike) else list(path)
         files = _files.find_tokens(paths, _files.TokenLayout.checked(dtype, separator, length))
@@ -220,6 +233,12 @@ class Dataset(Versioned):
             cache_dir: A folder to keep the result in, and to take it from the next time. By
                 default the dataset's own. Without one, the result is held in memory.
             progress: Whether to show a progress bar.
+
+        Example:
+            >>> from transformers import AutoTokenizer
+            >>> tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+            >>> padwise.Dataset({"text": ["Hello world"]}).tokenize(tokenizer)[0]
+            {'input_ids': [15496, 995]}
         """
         task = _text.text_task(
             tokenizer, column, pair, completion, prefix, max_length, add_special_tokens, keep_text
@@ -245,6 +264,13 @@ class Dataset(Versioned):
             column: Lists of messages.
             tools: A column with the tools of each chat.
             chat_template: A template, or the name of one, in place of the tokenizer's own.
+
+        Example:
+            >>> from transformers import AutoTokenizer
+            >>> tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+            >>> padwise.Dataset({"messages": [chat]}).tokenize_chat(tokenizer).column_names
+            ['input_ids', 'assistant_masks']
         """
         task = _text.chat_task(tokenizer, column, tools, chat_template, max_length, keep_text)
         return self._tokenized(task, num_threads, cache_dir, progress)
@@ -277,11 +303,16 @@ class Dataset(Versioned):
         Args:
             length: The most tokens in a pack.
             strategy: "best_fit" keeps documents whole. "concat" joins them in order and cuts.
-            overflow: What "best_fit" does with a document longer than `length`.
+            overflow: What "best_fit" does with a document longer than `length`: "error",
+                "split", "truncate" or "drop".
             separator: A token to append to each document.
             boundaries: Whether to add `seq_lengths`. By default, only for "best_fit".
             drop_last: Whether "concat" drops the last pack if it is short.
             seed: Decides which documents meet under "best_fit", and the order of the packs.
+
+        Example:
+            >>> list(padwise.Dataset({"input_ids": [[5], [6, 7, 8]]}).pack(4))
+            [{'input_ids': [6, 7, 8, 5], 'seq_lengths': [3, 1]}]
         """
         options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
         return self._of(_packing.pack(self._view, options), self._cache_dir)
@@ -313,6 +344,11 @@ class Dataset(Versioned):
             num_shards: The number of files, in place of `max_shard_size`.
             overwrite: Whether to replace a dataset that is saved at `path`.
             progress: Whether to show a progress bar.
+
+        Example:
+            >>> padwise.Dataset({"input_ids": [[5, 6], [7]]}).save("saved")
+            >>> padwise.Dataset("saved")
+            padwise.Dataset(2 rows, columns=['input_ids'])
         """
         _save.save(
             lambda: self._view.batches(CACHED_BATCH_BYTES),

@@ -10,16 +10,25 @@ Name = str | int
 
 @dataclass(frozen=True)
 class SourceReport:
-    """What a mix took from one source."""
+    """What a mix took from one source.
+
+    Attributes:
+        rows: Repeats count too.
+        tokens: None if the rows hold no tokens.
+        share: Of the tokens, or under `by="rows"` of the rows.
+        passes: Its rows in the mix, over the rows that it has.
+
+    Example:
+        >>> web = padwise.Dataset({"input_ids": [[5, 6]] * 4})
+        >>> padwise.mix({"web": web}, {"web": 1}, size=12).report["web"]
+        SourceReport(rows=6, tokens=12, share=1.0, passes=1.5)
+    """
 
     __module__ = "padwise"
 
     rows: int
-    #: None if the rows hold no tokens.
     tokens: int | None
-    #: Of the tokens, or under `by="rows"` of the rows.
     share: float
-    #: Its rows in the mix, over the rows that it has.
     passes: float
 
 
@@ -35,7 +44,15 @@ class Bookmark(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class MixReport(Mapping[Name, SourceReport]):
-    """A `SourceReport` for each source, by its name or number. It prints as a table."""
+    """A `SourceReport` for each source, by its name or number. It prints as a table.
+
+    Example:
+        >>> data = padwise.Dataset({"input_ids": [[5, 6]] * 6})
+        >>> padwise.mix([data, data], [3, 1]).report
+        source  rows  tokens   share  passes
+        0          6      12  75.00%    1.00
+        1          2       4  25.00%    0.33
+    """
 
     __module__ = "padwise"
 

@@ -37,7 +37,19 @@ class PackOptions:
 
 @dataclass(frozen=True)
 class PackReport:
-    """What packing kept. `tokens_in` counts separators."""
+    """What packing kept.
+
+    Attributes:
+        rows_in: The documents.
+        rows_out: The packs.
+        tokens_in: Separators count too.
+        tokens_dropped: By `overflow` or `drop_last`.
+        fill: The tokens kept, over `rows_out * length`.
+
+    Example:
+        >>> padwise.Dataset({"input_ids": [[5], [6, 7]]}).pack(4).report
+        PackReport(rows_in=2, rows_out=1, tokens_in=3, tokens_dropped=0, fill=0.75)
+    """
 
     __module__ = "padwise"
 
@@ -45,7 +57,6 @@ class PackReport:
     rows_out: int
     tokens_in: int
     tokens_dropped: int
-    #: The tokens kept, over `rows_out * length`.
     fill: float
 
     @classmethod

@@ -54,6 +54,11 @@ def infer(
         device: Where to deliver the batches.
         path: A new folder to save the result in and map it from. Without it, it is in memory.
         progress: Whether to show a progress bar.
+
+    Example:
+        >>> data = padwise.Dataset({"input_ids": [[5], [6, 7]]})
+        >>> list(padwise.infer(data, lambda batch: {"total": batch["input_ids"].sum(1)}))
+        [{'input_ids': [5], 'total': 5}, {'input_ids': [6, 7], 'total': 13}]
     """
     if not isinstance(data, Dataset):
         raise TypeError(

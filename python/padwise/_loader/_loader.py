@@ -61,6 +61,13 @@ class Loader(Versioned):
         rank: Which share of the rows to yield. By default, the rank in that group.
         world_size: How many shares there are. By default, the size of that group.
         even_batches: Give every rank the same number of batches.
+
+    Example:
+        >>> data = padwise.Dataset({"input_ids": [[5, 6], [7], [8, 9, 10]]})
+        >>> loader = padwise.Loader(data, max_tokens=4)
+        >>> [batch["input_ids"].tolist() for batch in loader]
+        [[[5, 6], [7, 0]], [[8, 9, 10]]]
+        >>> loader.load_state_dict(loader.state_dict())  # through a checkpoint, to resume
     """
 
     __module__ = "padwise"

@@ -32,6 +32,10 @@ class BatchSampler(Versioned):
         drop_last: Leave out the last batch if it has fewer than `batch_size` rows.
 
     It yields the same batches on every rank, for `accelerate` to share out.
+
+    Example:
+        >>> list(padwise.BatchSampler([2, 1, 3, 1], max_tokens=4))
+        [[0, 1], [2], [3]]
     """
 
     __module__ = "padwise"

@@ -39,6 +39,13 @@ def mix(
         seed: Fixes the order in which each `Dataset` is read, which is new each time round.
         source_column: The name of a column to add, with the number of each row's source.
         after: The report of an earlier mix of `Dataset`s, to go on where it stopped in each.
+
+    Example:
+        >>> web = padwise.Dataset({"input_ids": [[1] * 10] * 80})
+        >>> books = padwise.Dataset({"input_ids": [[2] * 100] * 10})
+        >>> mixed = padwise.mix({"web": web, "books": books}, {"web": 0.8, "books": 0.2})
+        >>> mixed.report["web"].tokens, mixed.report["books"].tokens
+        (800, 200)
     """
     named = _by_name("sources", sources)
     if not 0 < len(named) <= _MOST_SOURCES:

@@ -50,6 +50,13 @@ class Stream(Versioned):
         lookahead: Reading pauses when this much output is waiting.
         storage_options: Credentials and settings for URLs.
         retries: How many times in a row a failed read is tried again.
+
+    Example:
+        >>> with open("corpus.jsonl", "w") as file:
+        ...     file.writelines(['{"input_ids": [5, 6]}\\n'] * 8)
+        >>> packs = padwise.Stream("*.jsonl").shuffle(seed=0).pack(4)
+        >>> [batch["input_ids"].shape for batch in padwise.Loader(packs, batch_size=2)]
+        [torch.Size([2, 4]), torch.Size([2, 4])]
     """
 
     __module__ = "padwise"

@@ -38,11 +38,18 @@ _LATER_OPTIONS = ("position_ids_start", "return_position_ids")
 def convert(collator: Any) -> Collator:
     """A `collate_fn` that gives the batches of a stock collator of `transformers` or TRL.
 
-    It reads the settings of `collator` and its tokenizer now, and does not follow later changes.
+    Args:
+        collator: Its settings and its tokenizer's are read now. Later changes are not followed.
 
     Raises:
         TypeError: If `collator` is of any other class, a subclass included, or of a release
             that builds other batches than padwise would.
+
+    Example:
+        >>> from transformers import DataCollatorWithFlattening
+        >>> collate = padwise.hf.convert(DataCollatorWithFlattening())
+        >>> collate(padwise.Dataset({"input_ids": [[5, 6], [7]]}))["position_ids"].tolist()
+        [[0, 1, 0]]
     """
     if _TRANSFORMERS in sys.modules:
         _versions.require("transformers", "padwise.hf.convert")

@@ -40,13 +40,28 @@ _SAMPLING_BY_LENGTH = ("group_by_length", "batch_rebalance")
 def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
     """Makes a `Trainer` fetch and collate on the Arrow path, with the same batches, and returns it.
 
-    This also holds for datasets that are passed to `evaluate` or `predict` later. With
-    `skip_padding`, its models also stop computing on padding.
+    This also holds for datasets that are passed to `evaluate` or `predict` later.
+
+    Args:
+        trainer: A `Trainer` or `Seq2SeqTrainer`, or TRL's `SFTTrainer` or `DPOTrainer`.
+        skip_padding: Whether its models also stop computing on padding.
 
     Raises:
         TypeError: If the trainer, its collator or the type of a dataset is not known.
         ValueError: If a dataset cannot be read as the trainer would, say for its transform.
             The trainer is unchanged after either.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> trainer = Trainer(
+        ...     GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1)),
+        ...     TrainingArguments("run", max_steps=1, save_strategy="no"),
+        ...     padwise.Collator(objective="causal"),
+        ...     Dataset.from_dict({"input_ids": [[5] * 100, [6, 7], [8, 9]]}),
+        ... )
+        >>> result = padwise.hf.speed_up(trainer, skip_padding=True).train()
+        {'train_runtime': ...}
     """
     skip_padding = flag("skip_padding", skip_padding)
     try:

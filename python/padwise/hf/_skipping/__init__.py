@@ -11,12 +11,21 @@ Model = TypeVar("Model")
 def skip_padding(model: Model, enabled: bool = True) -> Model:
     """Changes `model` in place so that its layers do not compute on padding, and returns it.
 
-    `model` is a `transformers` model, or a module that holds some. Outputs keep their shapes, and
-    their values at real tokens. Where a result would change, it warns and computes as before.
-    `enabled=False` undoes it.
+    Outputs keep their shapes, and their values at real tokens. Where a result would change, it
+    warns and computes as before.
+
+    Args:
+        model: A `transformers` model, or a module that holds some.
+        enabled: False undoes it.
 
     Raises:
         TypeError: If `model` holds no `transformers` model that takes `input_ids` and a mask.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = padwise.hf.skip_padding(GPT2Model(GPT2Config(n_embd=8, n_layer=1, n_head=1)))
+        >>> model(**padwise.pad_batch({"input_ids": [[5] * 100, [6], [7]]})).last_hidden_state.shape
+        torch.Size([3, 100, 8])
     """
     _versions.require("transformers", "skip_padding")
     from padwise.hf._skipping import _install  # which imports torch

@@ -184,7 +184,8 @@ class _Probe:
             raise self.refusal()
         fold = next(filter(self.holds, _FOLDS), None)
         fold = fold if fold and self.keeps_apart(fold) else None
-        caches = any(name in self.expected for name in CACHE_FIELDS)
+        # Asking the output for the old name would have it log a deprecation.
+        caches = any(name in CACHE_FIELDS for name in self.expected)
         return Verdict(self.rows.width, groups, fold, caches, reads_pad_ids)
 
     def again(self, known: Verdict) -> Verdict:
