@@ -1,5 +1,6 @@
-//! The one kernel: carries out plans, writing each value once.
+//! The one kernel: carries out plans, in one pass over each output.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::cast_slice_mut;
@@ -18,6 +19,8 @@ const PREFETCH_SPANS: usize = 4;
 const PREFETCH_BYTES: usize = 512;
 /// How many spans to touch at the start, so that their page-table walks overlap.
 const TOUCHED_SPANS: usize = 64;
+/// What one turn of a vectorized loop writes.
+const BLOCK_BYTES: usize = 128;
 /// Batches from this size on are shared with the second thread.
 const SHARED_BYTES: usize = 1 << 20;
 /// How much of such a batch a thread takes at a time.
@@ -88,12 +91,6 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
         let (value, dtype) = (plan.pad, plan.dtype);
         return Err(Fault::DoesNotFit { value, dtype }.into());
     };
-    // `memset` beats a loop on short gaps.
-    let pads_with_zeros = bytemuck::bytes_of(&pad).iter().all(|&byte| byte == 0);
-    let write_padding = |gap: &mut [T]| match pads_with_zeros {
-        true => bytemuck::fill_zeroes(gap),
-        false => gap.fill(pad),
-    };
     for (index, span) in spans.iter().enumerate().take(TOUCHED_SPANS) {
         prefetch_span(
             span,
@@ -110,19 +107,20 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
             prefetch_span(ahead, PREFETCH_BYTES);
         }
         let at = span.at - start;
-        write_padding(&mut out[written..at]);
+        in_blocks(out, written..at).fill(pad);
         written = at + span.len;
-        let target = &mut out[at..written];
+        let target = in_blocks(out, at..written);
         let is_plain = match span.origin {
             Origin::Stored(values, first) => {
-                with_numbers!(values, first..first + span.len, numbers => convert(numbers, target))
+                let read = first..values.len().min(first + target.len());
+                with_numbers!(values, read, numbers => convert(numbers, target))
             }
             Origin::Constant(value) => {
                 target.fill(T::exactly(value).0);
                 T::is_plain(value)
             }
             Origin::Count(first) => {
-                let count = (0..span.len as i64).map(|step| first.wrapping_add(step));
+                let count = (0..target.len() as i64).map(|step| first.wrapping_add(step));
                 convert(count.map(Number::Signed), target)
             }
         };
@@ -130,8 +128,17 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
             examine::<T>(plan, span)?;
         }
     }
-    write_padding(&mut out[written..]);
+    out[written..].fill(pad);
     Ok(())
+}
+
+/// `range`, extended to whole blocks, since the tail of a loop costs more than a block. What is
+/// written beyond `range` is overwritten by the gap or the span that follows.
+#[inline(always)]
+fn in_blocks<T>(out: &mut [T], range: Range<usize>) -> &mut [T] {
+    let len = range.len().next_multiple_of(BLOCK_BYTES / size_of::<T>());
+    let end = out.len().min(range.start + len);
+    &mut out[range.start..end]
 }
 
 /// Returns whether no number needs a closer look. It does not stop early, so that it vectorizes.

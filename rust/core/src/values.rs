@@ -74,6 +74,26 @@ impl Values {
         })
     }
 
+    /// `usize::MAX` for the null type, which has no memory.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Null => usize::MAX,
+            Self::Bool(bits) => bits.len(),
+            Self::Int8(buffer) => buffer.len(),
+            Self::Int16(buffer) => buffer.len(),
+            Self::Int32(buffer) => buffer.len(),
+            Self::Int64(buffer) => buffer.len(),
+            Self::UInt8(buffer) => buffer.len(),
+            Self::UInt16(buffer) => buffer.len(),
+            Self::UInt32(buffer) => buffer.len(),
+            Self::UInt64(buffer) => buffer.len(),
+            Self::Float16(buffer) => buffer.len(),
+            Self::Float32(buffer) => buffer.len(),
+            Self::Float64(buffer) => buffer.len(),
+        }
+    }
+
     pub fn get(&self, index: usize) -> Number {
         with_numbers!(self, index..index + 1, numbers => numbers.into_iter().next())
             .unwrap_or(Number::ZERO)

@@ -102,7 +102,7 @@ impl View {
     }
 
     /// The source row at `position` of a view without packs.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locate(&self, position: usize) -> Result<Location> {
         self.chunks.locate(self.ordered(position)?)
     }
@@ -162,9 +162,10 @@ impl View {
 
 #[inline]
 fn checked(index: i64, len: usize) -> Result<usize> {
-    (usize::try_from(index).ok())
-        .filter(|&position| position < len)
-        .ok_or_else(|| Fault::Index { index, len }.into())
+    match usize::try_from(index) {
+        Ok(position) if position < len => Ok(position),
+        _ => Err(Fault::Index { index, len }.into()),
+    }
 }
 
 #[inline]
@@ -203,7 +204,7 @@ impl Chunks {
         self.starts[self.starts.len() - 1]
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate(&self, row: i64) -> Result<Location> {
         let row = checked(row, self.rows())?;
         let mut chunk = self.landmarks[row >> self.shift];
