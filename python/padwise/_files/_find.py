@@ -2,10 +2,9 @@
 
 import errno
 import os
-import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -15,21 +14,21 @@ from typing import Any, TypeVar
 
 from padwise._errors import DataError
 from padwise._files import _manifest, _names, _pairs, _paths, _tables
-from padwise._files._file import File, MissingFiles, TokenLayout, cut_off, readable
+from padwise._files._file import File, MissingFiles, TokenLayout, cut_off
+from padwise._files._globs import WILDCARD, matching
 from padwise._files._manifest import INFO, MANIFEST, SPLITS, STATE, Shard
 from padwise._files._paths import is_url
 from padwise._files._route import is_http, routed
+from padwise._files._splits import Found, choose, of_split
 from padwise._files.storage import _remote
 from padwise._files.storage._filesystems import HubCommits
 from padwise._files.storage._retry import Retry
 from padwise._files.storage._store import Entry, Store
-from padwise._util._messages import Warnings, option
+from padwise._util._messages import Warnings
 
 T = TypeVar("T")
 U = TypeVar("U")
-Name = TypeVar("Name", bound=str | None)
 
-_WILDCARD = re.compile(r"[*?[]")
 _REQUESTS_AT_ONCE = 8
 #: Of more files, each process notes the versions as it reads, so that opening stays quick.
 _MOST_VERSIONS_ASKED = 1000
@@ -39,9 +38,6 @@ _NOT_PLAIN_FILES = {
     "_delta_log": "is a Delta table, which keeps deleted rows in its files; export it to Parquet",
     "_temporary": "holds the output of an unfinished job; finish it, or remove _temporary",
 }
-
-# A file to read, and what a manifest says of it.
-Found = tuple[Entry, Shard | None]
 
 
 def find(
@@ -85,7 +81,7 @@ def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) 
 
 def _token_entries(store: Store, name: str) -> list[Entry]:
     entry = store.entry(name)
-    if entry is None and not _WILDCARD.search(name):
+    if entry is None and not WILDCARD.search(name):
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
     if entry and not entry.is_folder:
         return [entry]
@@ -97,7 +93,7 @@ def _token_entries(store: Store, name: str) -> list[Entry]:
             listing = ", ".join(sorted(repr(split) for split in splits if split))
             raise DataError(f"{name} holds several splits ({listing}); pass the files of one")
     else:
-        entries = [each for each in _matches(store, name)[1] if not each.is_folder]
+        entries = [each for each in matching(store, name)[1] if not each.is_folder]
         entries = [each for each in entries if _names.is_flat_tokens(each.base)] or entries
     return sorted(entries, key=lambda each: _names.natural_order(each.name))
 
@@ -122,7 +118,7 @@ def _locate(base: Store, commits: HubCommits, source: str) -> tuple[Store, str]:
     pattern, route = routed(source, is_glob=True)
     store = replace(store, route=route)
     with suppress(MissingFiles):  # whose message would show what may be a secret after all
-        _matches(store, pattern)
+        matching(store, pattern)
         return store, pattern
     raise MissingFiles(f"no file is or matches {name}?...; check the URL")
 
@@ -133,14 +129,14 @@ def _expand(store: Store, name: str, split: str | None) -> list[Found]:
     entry = store.entry(name)  # first taken literally, since names may hold brackets
     if entry is None and not _names.partner(name):
         entry = store.entry(f"{name}.idx")  # Megatron names a pair by what its files share.
-    if entry is None and _WILDCARD.search(name):
+    if entry is None and WILDCARD.search(name):
         return _from_glob(store, name, split)
     if entry is None:
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
     if entry.is_folder:
         return _from_folder(store, entry.name, split)
     return (
-        [(entry, None)] if split is None else _of_split(name, entry.parent, [(entry, None)], split)
+        [(entry, None)] if split is None else of_split(name, entry.parent, [(entry, None)], split)
     )
 
 
@@ -149,33 +145,19 @@ def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
     if any(child.base == SPLITS for child in children):
         listing = f"{folder}/{SPLITS}"
         splits = _manifest.parse_splits(listing, store.contents(listing))
-        chosen = _choose(folder, splits, split, lambda name: f"{folder}/{name}")
+        chosen = choose(folder, splits, split, lambda name: f"{folder}/{name}")
         if not any(child.base == chosen for child in children):
             raise MissingFiles(f"{listing} lists the split {chosen!r}, whose folder is missing")
         return _from_folder(store, f"{folder}/{chosen}", None)
-    found = _of_split(folder, folder, _data(store, folder, _walk(store, folder, children)), split)
+    found = of_split(folder, folder, _data(store, folder, _walk(store, folder, children)), split)
     _refuse_copies(folder, found)
     _require_all_shards(found, lambda name: True)
     _tables.warn_of_dead_files(store, folder, (entry for entry, shard in found if not shard))
     return found
 
 
-def _matches(store: Store, pattern: str) -> tuple[str, list[Entry]]:
-    """The folder that a glob starts in, and what it matches."""
-    pieces = _paths.pieces(pattern)
-    # Neither a drive nor a host is a pattern: "?" starts a long path, and "[" an IPv6 address.
-    first = 3 if is_http(pattern) else 1
-    fixed = next((at for at in range(first, len(pieces)) if _WILDCARD.search(pieces[at])), None)
-    root, rest = "/".join(pieces[:fixed]), [readable(pattern, it) for it in pieces[fixed:]]
-    exists = fixed is not None and (not root or store.entry(root) is not None)
-    matches = dict.fromkeys(_glob(store, root, rest) if exists else ())
-    if not matches:
-        raise MissingFiles(f"no file matches {pattern}; check the pattern and the working folder")
-    return root, list(matches)
-
-
 def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
-    root, matches = _matches(store, pattern)
+    root, matches = matching(store, pattern)
     by_folder = defaultdict(list)
     for match in matches:
         by_folder[match.parent].append(match)
@@ -190,7 +172,7 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
                 found.append((entry, None))
     found = _data(store, pattern, dict(found).items())
     if split is not None:
-        found = _of_split(pattern, root, found, split)
+        found = of_split(pattern, root, found, split)
     _refuse_copies(pattern, found)
 
     def is_wanted(name: str) -> bool:
@@ -201,29 +183,6 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
     _require_all_shards(found, is_wanted)
     _tables.warn_of_dead_files(store, root, (entry for entry, shard in found if not shard))
     return found
-
-
-def _glob(store: Store, folder: str, pieces: list[str]) -> Iterator[Entry]:
-    piece, *rest = pieces
-    children = store.children(folder)
-    if piece == "**" and rest:
-        yield from _glob(store, folder, rest)
-        for child in children:
-            # As in a shell, ** follows no link, so it cannot go round in circles.
-            if child.is_folder and not (_names.is_hidden(child.base) or os.path.islink(child.name)):
-                yield from _glob(store, child.name, pieces)
-        return
-    matches = [child for child in children if child.base == piece] or [
-        child
-        for child in children
-        if fnmatchcase(child.base, piece)
-        and (_names.is_hidden(piece) or not _names.is_hidden(child.base))
-    ]
-    for match in matches:
-        if not rest:
-            yield match
-        elif match.is_folder:
-            yield from _glob(store, match.name, rest)
 
 
 def _walk(
@@ -306,56 +265,6 @@ def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
     return sorted(
         data or others,
         key=lambda each: _names.natural_order(each[0].parent + "/" if each[1] else each[0].name),
-    )
-
-
-def _of_split(source: str, root: str, found: list[Found], split: str | None) -> list[Found]:
-    splits = _names.splits_of([entry.below(root) for entry, _ in found])
-    by_split: dict[str | None, list[Found]] = defaultdict(list)
-    for name, each in zip(splits, found, strict=True):
-        by_split[name].append(each)
-    if split is not None and list(by_split) == [None]:
-        given = option(f"split={split!r}", f"--split {split}")
-        raise DataError(f"{source} has no splits; leave out {given}")
-    chosen = _choose(source, by_split, split, lambda name: _pattern(name, by_split[name], found))
-    return by_split[chosen]
-
-
-def _pattern(split: str, own: list[Found], found: list[Found]) -> str | None:
-    """A path or glob that picks all of a split's files and no others, if there is a simple one."""
-    folder = own[0][0].parent
-    while not all(entry.name.startswith(folder + "/") for entry, _ in own):
-        folder = folder.rpartition("/")[0]
-    below = [each for each in found if each[0].name.startswith(folder + "/")]
-    if below == own:
-        return folder
-    depth = None if any(entry.parent != folder for entry, _ in own) else 1
-
-    def picks(pattern: str, file: Entry) -> bool:  # by its own name, or by a folder's
-        names = file.below(folder).split("/")
-        return any(fnmatchcase(name, pattern) for name in names[:depth])
-
-    for pattern in (f"{split}*", f"{split}.*", f"{split}-*", f"*{split}*"):
-        if [each for each in below if picks(pattern, each[0])] == own:
-            return f"{folder}/{pattern}" if depth else f"{folder}/**/{pattern}"
-    return None
-
-
-def _choose(
-    source: str, names: Collection[Name], split: str | None, path_of: Callable[[str], str | None]
-) -> Name:
-    for name in names:
-        if len(names) == 1 if split is None else name == split:
-            return name
-    named = sorted((str(name) for name in names if name), key=lambda name: (name != "train", name))
-    listing = ", ".join(map(repr, named)) + ("" if len(named) == len(names) else " and other files")
-    if split is not None:
-        raise DataError(f"{source} has no split {split!r}, only {listing}")
-    example = f" as in {path!r}," if (path := path_of(named[0])) else ""
-    wanted = option(f"Dataset split={named[0]!r}", f"--split {named[0]}")
-    raise DataError(
-        f"{source} holds several splits: {listing}; pass the files of one,{example} "
-        f"or give {wanted}"
     )
 
 
