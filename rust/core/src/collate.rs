@@ -6,6 +6,7 @@ use crate::masking::mask;
 use crate::plan::{Nulls, Placed, Plan, Reader};
 use crate::random::Random;
 use crate::recipe::Masking;
+use crate::second_thread::wake_if_expected;
 use crate::{Column, Fault, Recipe, Result, Tensor, View};
 
 pub struct Batch {
@@ -32,6 +33,7 @@ pub fn collate(
     positions: &[usize],
     seed: u64,
 ) -> Result<Batch> {
+    wake_if_expected();
     let reader = Reader {
         positions,
         selection: &view.select(positions)?,

@@ -20,9 +20,11 @@ type Work<'a> = &'a (dyn Fn(bool) + Sync);
 static HELPER: Mutex<Option<Helper>> = Mutex::new(None);
 
 /// How long the thread stays awake for more work. Waking it costs the caller a system call.
-const LINGER: Duration = Duration::from_micros(50);
+const LINGER: Duration = Duration::from_micros(200);
 /// Lets the thread watch for an offer without taking its lock.
 static OFFERED: AtomicBool = AtomicBool::new(false);
+/// Whether work was offered since the last `wake_if_expected`.
+static EXPECTED: AtomicBool = AtomicBool::new(false);
 
 struct Helper {
     /// A forked child inherits this struct but not the thread.
@@ -56,6 +58,21 @@ pub(crate) fn share<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Syn
     first.map_or(Ok(()), |(_, error)| Err(error))
 }
 
+/// A batch is likely as large as the last. If that was shared, the thread wakes during planning.
+pub(crate) fn wake_if_expected() {
+    if !EXPECTED.load(Relaxed) {
+        return;
+    }
+    EXPECTED.store(false, Relaxed);
+    if let Ok(helper) = HELPER.try_lock()
+        && let Some(helper) = helper.as_ref()
+        && helper.process == std::process::id()
+        && let Some(thread) = &helper.thread
+    {
+        thread.unpark();
+    }
+}
+
 /// Runs `work` here, and on the second thread too if that gets to it in time.
 fn with_help(work: Work) -> Result<()> {
     let mut helper = match HELPER.try_lock() {
@@ -86,6 +103,7 @@ fn with_help(work: Work) -> Result<()> {
     let offered = unsafe { std::mem::transmute::<Work, Work<'static>>(work) };
     *lock(offer) = Some(offered);
     OFFERED.store(true, Relaxed);
+    EXPECTED.store(true, Relaxed);
     thread.unpark();
     work(false);
     Ok(())
@@ -145,11 +163,20 @@ fn allowed_threads() -> Result<usize> {
 }
 
 fn wait_for_offer() {
-    let start = Instant::now();
-    while !OFFERED.load(Relaxed) {
-        match start.elapsed() < LINGER {
-            true => thread::yield_now(),
-            false => thread::park(),
+    let mut awake_since = Instant::now();
+    // A yield is a system call, during which an offer would wait.
+    let is_offered_soon = || {
+        (0..64).any(|_| {
+            std::hint::spin_loop();
+            OFFERED.load(Relaxed)
+        })
+    };
+    while !is_offered_soon() {
+        if awake_since.elapsed() < LINGER {
+            thread::yield_now();
+        } else {
+            thread::park();
+            awake_since = Instant::now();
         }
     }
     OFFERED.store(false, Relaxed);
