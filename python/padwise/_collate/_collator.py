@@ -124,7 +124,10 @@ class Collator(Versioned):
         is_ready = type(data) is pa.RecordBatch and columns is None
         chunks = [data] if is_ready else self._chunks(data)
         if made := _native.collate_known(self._known, chunks, indices, seed):
-            return self._finished(*made, None, ())
+            batch, findings, recipe = made
+            if findings is None and recipe.assembly is None:
+                return batch  # type: ignore[no-any-return]
+            return self._finished(batch, findings, recipe, None, ())
         # A view finds the recipe, or names the fault.
         view = SourceView.of(Source([Fragment(self._chunks(data) if is_ready else chunks)]))
         batch = self._run(view, _positions(view, indices), seed)
@@ -257,10 +260,11 @@ def pad_batch(
         >>> padwise.pad_batch(rows, padding_side="left")["input_ids"].tolist()
         [[5, 6, 7], [0, 0, 8]]
     """
-    is_simple = _SIMPLE_TYPES.issuperset(map(type, options.values()))
+    is_simple = not options or _SIMPLE_TYPES.issuperset(map(type, options.values()))
     collator = (_cached_collator if is_simple else Collator)(**options)
     collator._warnings.given.clear()  # Other callers share it. Python drops a line's repeats.
-    return collator(data) if indices is None else collator._run_on(data, indices)
+    may_be_light_rows = indices is None and isinstance(data, list)
+    return collator(data) if may_be_light_rows else collator._run_on(data, indices)
 
 
 _cached_collator: Callable[..., Collator] = functools.lru_cache(maxsize=32, typed=True)(Collator)
