@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import accelerate
 import peft
@@ -23,6 +24,7 @@ from skipping_support import (
 )
 
 import padwise
+from padwise.hf._skipping._tensors import rounding
 from real_ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:padwise")
@@ -235,3 +237,15 @@ def test_two_ranks_whose_batches_differ(tmp_path):
         is_refused = name in ("fully_shard distilbert", "reentrant distilbert")
         assert [rank["share"] < 0.7 for rank in ranks] == [not is_refused] * 2, name
         assert [len(rank["warnings"]) for rank in ranks] == [is_refused] * 2, name
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "off"), [("fp32_precision", "tf32", "ieee"), ("allow_tf32", True, False)]
+)
+def test_tf32_widens_the_tolerance_under_its_new_and_its_old_name(monkeypatch, name, on, off):
+    on_gpu = SimpleNamespace(parameters=lambda: [SimpleNamespace(is_cuda=True, dtype=torch.float)])
+    tolerances = []
+    for value in (on, off):
+        monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(**{name: value}))
+        tolerances.append(rounding(on_gpu))
+    assert tolerances[0] > tolerances[1]

@@ -37,12 +37,17 @@ def reduces_in_each_call(module: nn.Module) -> bool:
 
 def largest(values: Sequence[int]) -> list[int]:
     """The largest of each value on any rank."""
-    on_host = "gloo" in distributed.get_backend()
-    device = "cpu" if on_host else torch.accelerator.current_accelerator()
-    shared = torch.tensor(values, dtype=torch.int64, device=device)
+    shared = torch.tensor(values, dtype=torch.int64, device=_device_of(distributed.get_backend()))
     distributed.all_reduce(shared, distributed.ReduceOp.MAX)
     return shared.tolist()
 
 
 def on_any_rank(value: bool) -> bool:
     return bool(largest([value])[0])
+
+
+def _device_of(backend: str) -> torch.device | None:
+    if "gloo" in backend:
+        return torch.device("cpu")
+    # `torch.accelerator` needs torch 2.6.
+    return torch.device("cuda") if "nccl" in backend else torch.accelerator.current_accelerator()

@@ -97,12 +97,18 @@ def spread(tokens: Tensor, places: Tensor, shape: torch.Size) -> Tensor:
 def rounding(module: torch.nn.Module) -> float:
     """How far the outputs of `module` may move when a batch is laid out in another way."""
     weights = list(module.parameters())
-    uses_tf32 = (
-        any(it.is_cuda for it in weights) and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
+    uses_tf32 = any(it.is_cuda for it in weights) and _allows_tf32()
     return max(
         [_TF32 if uses_tf32 else _FULL_PRECISION, *(_ROUNDING.get(it.dtype, 0) for it in weights)]
     )
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # torch 2.9 added `fp32_precision`, and raises on reading `allow_tf32` once that is set.
+    if hasattr(matmul, "fp32_precision"):
+        return bool(matmul.fp32_precision == "tf32")
+    return bool(matmul.allow_tf32)
 
 
 def are_close(got: Any, expected: Any, tolerance: float) -> bool:
