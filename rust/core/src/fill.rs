@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{bytes_of, cast_slice_mut, fill_zeroes};
 use multiversion::multiversion;
 
 use crate::number::{Element, with_element};
@@ -21,6 +21,8 @@ const PREFETCH_BYTES: usize = 512;
 const TOUCHED_SPANS: usize = 64;
 /// What one turn of a vectorized loop writes.
 const BLOCK_BYTES: usize = 128;
+/// Zeros from this size on go to `memset`, which can write whole cache lines without reading them.
+const MEMSET_BYTES: usize = 1024;
 /// Batches from this size on are shared with the second thread.
 const SHARED_BYTES: usize = 1 << 20;
 /// How much of such a batch a thread takes at a time.
@@ -107,7 +109,7 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
             prefetch_span(ahead, PREFETCH_BYTES);
         }
         let at = span.at - start;
-        in_blocks(out, written..at).fill(pad);
+        fill_gap(in_blocks(out, written..at), pad);
         written = at + span.len;
         let target = in_blocks(out, at..written);
         let is_plain = match span.origin {
@@ -128,8 +130,17 @@ fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -
             examine::<T>(plan, span)?;
         }
     }
-    out[written..].fill(pad);
+    fill_gap(&mut out[written..], pad);
     Ok(())
+}
+
+#[inline(always)]
+fn fill_gap<T: Element>(gap: &mut [T], pad: T) {
+    if size_of_val(gap) >= MEMSET_BYTES && bytes_of(&pad).iter().all(|&byte| byte == 0) {
+        fill_zeroes(gap);
+    } else {
+        gap.fill(pad);
+    }
 }
 
 /// `range`, extended to whole blocks, since the tail of a loop costs more than a block. What is
