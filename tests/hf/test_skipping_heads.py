@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import random
 import warnings
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -194,6 +195,57 @@ def test_the_check_of_a_module_leaves_no_trace(masks):
 @dataclasses.dataclass
 class Embedded:
     embedding: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    embedding: torch.Tensor
+
+
+class Beside(torch.nn.Module):
+    """Returns a harmless tensor, and in a container one that reads the padding."""
+
+    def __init__(self, container):
+        super().__init__()
+        self.encoder, self.container = model_of("bert", "AutoModel"), container
+
+    @torch.no_grad()
+    def forward(self, input_ids, attention_mask):
+        hidden = self.encoder(input_ids, attention_mask).last_hidden_state
+        return hidden[:, 0], self.container(hidden.mean(1))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (Slotted, lambda it: it.embedding),
+        (lambda it: MappingProxyType({"embedding": it}), lambda it: it["embedding"]),
+    ],
+)
+def test_tensors_are_checked_in_any_container(wrap, unwrap):
+    stock, fast = pair_of(Beside(wrap))
+    batch = batch_of(stock.encoder)
+    inputs = batch["input_ids"], batch["attention_mask"]
+    with pytest.warns(UserWarning, match="reads the outputs"):
+        got = fast(*inputs)
+    torch.testing.assert_close(unwrap(got[1]), unwrap(stock(*inputs)[1]), rtol=0, atol=0)
+
+
+def test_a_cache_may_be_passed_by_position():
+    results = []
+    models = pair_of(model_of("gpt2", "AutoModel").eval())
+    batch = batch_of(models[0])
+    for model in models:
+        with torch.no_grad():
+            output = model(
+                batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=True
+            )
+            mask = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
+            following = model(
+                batch["input_ids"][:, :1], output.past_key_values, attention_mask=mask
+            )
+        results.append(following.last_hidden_state)
+    torch.testing.assert_close(*results)
 
 
 class Embedder(torch.nn.Module):

@@ -1,12 +1,12 @@
 """Delivery to a device, in two halves: one on the building thread, one on the consumer's."""
 
-import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
+
+from padwise._util._trees import map_tensors
 
 
 def delivery_to(device: torch.device | None, is_foreign: bool) -> "Delivery":
@@ -31,11 +31,11 @@ class Delivery:
         with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
             batch = build()
         if self._must_clone:
-            return _map_tensors(batch, lambda tensor: tensor.clone() if tensor.is_cpu else tensor)
+            return map_tensors(lambda tensor: tensor.clone() if tensor.is_cpu else tensor, batch)
         return batch
 
     def receive(self, sent: Any) -> Any:
-        return sent if self._device is None else _map_tensors(sent, lambda it: it.to(self._device))
+        return sent if self._device is None else map_tensors(lambda it: it.to(self._device), sent)
 
 
 class CudaDelivery(Delivery):
@@ -63,7 +63,7 @@ class CudaDelivery(Delivery):
             return tensors[-1]
 
         with torch.cuda.device(self._device):
-            batch = _map_tensors(build(), start_copy)
+            batch = map_tensors(start_copy, build())
             return batch, tensors, [stream.record_event() for stream in streams]
 
     def receive(self, sent: Any) -> Any:
@@ -74,24 +74,3 @@ class CudaDelivery(Delivery):
         for tensor in tensors:
             tensor.record_stream(consumer)  # or a later copy could overwrite it while in use
         return batch
-
-
-def _map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, each in value.items():
-            mapped[key] = _map_tensors(each, function)
-        return mapped
-    if isinstance(value, list | tuple):
-        items = [_map_tensors(each, function) for each in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if is_dataclass(value) and not isinstance(value, type):
-        moved = copy.copy(value)
-        for field in fields(value):
-            object.__setattr__(
-                moved, field.name, _map_tensors(getattr(value, field.name), function)
-            )
-        return moved
-    return value

@@ -19,6 +19,7 @@ from padwise._schema import _columns
 from padwise._schema._types import Leaf
 from padwise._util import _versions
 from padwise._util._arguments import flag
+from padwise._util._messages import warn
 from padwise.hf._convert import convert
 from padwise.hf._unpadded import Default, takes_numpy_ints_for_floats
 
@@ -174,9 +175,7 @@ def _get_dataloader(
         rows, dataset, collator = _open(trainer, dataset, description)
     except (TypeError, ValueError) as error:
         # Something that came after `speed_up`. The trainer may still be able to use it.
-        warnings.warn(
-            f"padwise leaves the {description.lower()} set on the slow path: {error}", stacklevel=4
-        )
+        warn(f"padwise leaves the {description.lower()} set on the slow path: {error}")
     else:
         if collator._seeds and keeps_random_masks:
             # A converted collator draws other masks, and `skip_padding` promises the same loss.
@@ -247,10 +246,9 @@ def _retypes_label(format_type: str, field: Any) -> bool:
 def _warn_of_removed(removed: set[str], collator: Collator) -> None:
     gates = _columns.TARGET_GATES if collator._options.objective == "causal" else ()
     if needed := sorted(removed & {_columns.SEQ_LENGTHS, *gates}):
-        warnings.warn(
+        warn(
             f"the trainer removes {', '.join(map(repr, needed))} before the Collator can use it; "
-            "give the trainer padwise.Dataset(dataset), or set remove_unused_columns=False",
-            stacklevel=4,
+            "give the trainer padwise.Dataset(dataset), or set remove_unused_columns=False"
         )
 
 

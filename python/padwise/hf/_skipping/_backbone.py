@@ -57,9 +57,11 @@ class Backbone(Patch):
 
     @passed_through
     def run(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        kwargs = {
-            name: it._compute() if isinstance(it, LateCache) else it for name, it in kwargs.items()
-        }
+        def computed(value: Any) -> Any:
+            return value._compute() if isinstance(value, LateCache) else value
+
+        args = tuple(map(computed, args))
+        kwargs = {name: computed(it) for name, it in kwargs.items()}
         arguments = self.by_name(args, kwargs)
         return_dict = arguments.pop("return_dict", None)
         try:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from padwise._schema._columns import ATTENTION_MASK, IGNORED_LABEL, LABELS
+from padwise._util._trees import map_tensors
 from padwise.hf._skipping._layout import CannotLayOut, Rows
 from padwise.hf._skipping._patch import Arguments, passed_through, scope, uncompiled
 from padwise.hf._skipping._probe import undisturbed
 from padwise.hf._skipping._replay import Recording, with_noise
 from padwise.hf._skipping._tensors import (
     are_close,
-    map_tensors,
     rounding,
     spread,
     tensors_in,

@@ -1,35 +1,20 @@
 """The tensors inside the arguments and outputs of a model."""
 
 import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from padwise._util._trees import map_tensors
+
 #: Of results that differ only in the order of their sums, relative to their size.
 _ROUNDING = {torch.bfloat16: 4e-2, torch.float16: 5e-3}
 _FULL_PRECISION = 1e-4
 #: TensorFloat-32 has the digits of float16.
 _TF32 = _ROUNDING[torch.float16]
-
-
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A copy of the containers of `tree`, with `function` applied to each tensor."""
-    if isinstance(tree, Tensor):
-        return function(tree)
-    if isinstance(tree, MutableMapping):
-        return with_entries(tree, {key: map_tensors(function, it) for key, it in tree.items()})
-    if dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__") and not isinstance(tree, type):
-        changed = copy.copy(tree)
-        vars(changed).update(map_tensors(function, vars(tree)))
-        return changed
-    if isinstance(tree, list | tuple):
-        members = [map_tensors(function, it) for it in tree]
-        return getattr(type(tree), "_make", type(tree))(members)
-    return tree
 
 
 def copied(tree: Any) -> Any:
