@@ -4,7 +4,7 @@ use numpy::{PyArray1, PyArrayMethods};
 use padwise_core::View;
 use pyo3::exceptions::{PyIndexError, PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyList};
+use pyo3::types::{PyBool, PyInt, PyList};
 
 use crate::error::raise;
 
@@ -47,14 +47,25 @@ pub fn positions(view: &View, indices: &Any) -> PyResult<Vec<usize>> {
 #[inline]
 fn index(item: &Any) -> PyResult<i64> {
     let not_an_integer = || PyTypeError::new_err(format!("indices must be integers, not {item:?}"));
-    if item.is_exact_instance_of::<PyBool>() {
-        return Err(not_an_integer());
-    }
-    item.extract().map_err(|error: PyErr| {
+    let index = item.extract().map_err(|error: PyErr| {
         if error.is_instance_of::<PyOverflowError>(item.py()) {
             PyIndexError::new_err(format!("index {item} is out of range"))
         } else {
             not_an_integer()
         }
-    })
+    })?;
+    if matches!(index, 0 | 1) && !item.is_exact_instance_of::<PyInt>() && is_bool(item)? {
+        return Err(not_an_integer());
+    }
+    Ok(index)
+}
+
+/// The items of a torch mask pass for integers, as Python's own bools do.
+#[cold]
+fn is_bool(item: &Any) -> PyResult<bool> {
+    let plain = match item.hasattr("item")? {
+        true => item.call_method0("item")?,
+        false => item.clone(),
+    };
+    Ok(plain.is_instance_of::<PyBool>())
 }

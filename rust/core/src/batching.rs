@@ -1,8 +1,7 @@
 //! Cuts a sequence of rows into batches.
 
-use crate::prefetch::prefetch;
+use crate::prefetch::{ROWS_AHEAD, prefetch};
 use crate::recipe::Padding;
-use crate::sorting::ROWS_AHEAD;
 use crate::{Fault, Result};
 
 #[derive(Debug, Clone, Copy)]

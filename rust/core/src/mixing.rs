@@ -17,11 +17,8 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::hint::select_unpredictable;
 
 use crate::pool::with_capacity;
-use crate::prefetch::prefetch;
+use crate::prefetch::{ROWS_AHEAD, prefetch};
 use crate::{Fault, Result};
-
-/// The processor follows only a few arrays by itself, so each source's values are asked for early.
-const ROWS_AHEAD: usize = 32;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Ingredient<'a> {

@@ -1,6 +1,8 @@
 //! Shuffled rows are never in the cache. Asking for them early lets the waits overlap.
 
 pub(crate) const CACHE_LINE: usize = 64;
+/// How many rows ahead to ask for a value. The processor follows only a few arrays by itself.
+pub(crate) const ROWS_AHEAD: usize = 32;
 
 #[inline(always)]
 #[allow(unsafe_code, unused_variables)]

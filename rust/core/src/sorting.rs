@@ -1,14 +1,12 @@
 //! Orders an epoch's rows by size, in linear time and at four bytes a row.
 
 use crate::pool::with_capacity;
-use crate::prefetch::prefetch;
+use crate::prefetch::{ROWS_AHEAD, prefetch};
 use crate::random::Random;
 use crate::{Fault, Result};
 
 /// Sizes from this one on are rare, so they share a bucket and are sorted by comparing.
 const BUCKETS: usize = 1 << 20;
-/// How many rows ahead to ask for a size.
-pub(crate) const ROWS_AHEAD: usize = 32;
 
 /// The first `count` of `permutation(sizes.len(), seed)`, sorted by size. Ties keep that order.
 pub fn shuffled_by_size(sizes: &[i64], count: usize, seed: u64) -> Result<Vec<u32>> {
