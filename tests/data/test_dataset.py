@@ -259,3 +259,17 @@ def test_other_collate_functions_and_wrappers(dataset):
     assert [name for batch in names for name in batch] == [row["name"] for row in ROWS]
     (batch,) = DataLoader(ConcatDataset([dataset, dataset]), 20, collate_fn=Collator())
     assert batch["labels"].tolist() == [*range(10)] * 2
+
+
+def test_choosing_columns_of_a_dataset():
+    packed = Dataset({"input_ids": [[5], [6, 7]]}).pack(4)
+    assert Dataset(packed, columns=packed.column_names).report == packed.report
+    with pytest.raises(ValueError, match="columns is empty"):
+        Dataset(packed, columns=[])
+
+
+def test_the_items_of_a_torch_mask_are_no_indices():
+    data = Dataset({"a": [1, 2, 3]})
+    assert list(data.select(list(torch.tensor([1, 0])))) == [{"a": 2}, {"a": 1}]
+    with pytest.raises(TypeError, match="must be integers"):
+        data.select(list(torch.tensor([True, False, True])))

@@ -320,3 +320,12 @@ def test_string_offsets_that_point_outside_the_file(tmp_path):
     path = write(tmp_path / "a.arrow", content.replace(sound.to_pybytes(), wild.to_pybytes()))
     with pytest.raises(DataError, match="damaged"):
         padwise.Dataset(path)
+
+
+@both_readers
+@pytest.mark.parametrize("clean_rows", [1, 20])
+@pytest.mark.parametrize("cell", ["%s", "[2.5, %s]", '{"b": [{"c": %s}, null]}'])
+def test_json_booleans_do_not_pass_for_floats(tmp_path, read, clean_rows, cell):
+    lines = [f'{{"a": {cell % value}}}' for value in ["1.5"] * clean_rows + ["true"]]
+    with pytest.raises(DataError, match=f"line {clean_rows + 1}.*mixes values"):
+        read.rows(write(tmp_path / "rows.jsonl", "\n".join(lines) + "\n"))

@@ -369,3 +369,10 @@ def test_a_url_in_another_spelling(server, tmp_path):
     assert rows_at(f" {server.url.upper()}/a.parquet?sig=a") == ROWS
     with pytest.raises(ValueError, match="pass the URL as a str"):
         rows_at(Path(f"{server.url}/a.parquet"))
+
+
+def test_a_query_does_not_hide_the_extension_of_json_lines(server, tmp_path):
+    write(tmp_path / "empty.jsonl", "")
+    write(tmp_path / "one.jsonl", '{"m": {"0": 1}, "n": {"0": 2}}\n')
+    assert rows_at(f"{server.url}/empty.jsonl?sig=abc") == []
+    assert rows_at(f"{server.url}/one.jsonl?sig=abc") == [{"m": {"0": 1}, "n": {"0": 2}}]

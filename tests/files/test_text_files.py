@@ -206,3 +206,8 @@ def test_in_a_folder_they_count_only_if_nothing_else_does(read, tmp_path):
     write(tmp_path / "b.jsonl", '{"text": "two"}\n')
     with pytest.warns(UserWarning, match="a.txt"):
         assert read.rows(tmp_path) == [{"text": "two"}]
+
+
+@pytest.mark.parametrize("lines", [15, 16, 5000])
+def test_a_text_file_of_blank_lines_keeps_them(read, tmp_path, lines):
+    assert read.rows(write(tmp_path / "blank.txt", "\n" * lines)) == [{"text": ""}] * lines

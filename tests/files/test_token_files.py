@@ -238,3 +238,12 @@ def test_the_commands_open_both_kinds(build, tmp_path, capsys):
         assert main(["pack", source[0], str(packed), *source[1:], "--length", "16"]) == 0
         assert sorted(itertools.chain(*ids(Dataset(packed)))) == tokens
         capsys.readouterr()
+
+
+def test_a_gap_in_numbered_token_files_is_refused(tmp_path):
+    for number in 0, 2:
+        np.array([5, 0], np.uint16).tofile(tmp_path / f"d-{number:05}-of-00003.bin")
+    for source in tmp_path, tmp_path / "*.bin":
+        with pytest.raises(DataError, match="d-00001-of-00003.bin is missing"):
+            Dataset.from_tokens(source, dtype="uint16", separator=0)
+    assert len(Dataset.from_tokens(tmp_path / "d-0000[02]*", dtype="uint16", separator=0)) == 2

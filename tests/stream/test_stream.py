@@ -344,3 +344,32 @@ def test_a_loader_over_a_stream_has_no_length():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize("reader", [Dataset, Stream])
+@pytest.mark.parametrize("classes", [("ab", "ba"), (None, "ab", "ba"), ("ab", None, "ba")])
+def test_files_that_number_their_classes_differently_are_refused(tmp_path, reader, classes):
+    for number, names in enumerate(classes):
+        data = datasets.Dataset.from_dict({"input_ids": [[5], [6]], "label": [0, 1]})
+        if names:
+            data = data.cast_column("label", datasets.ClassLabel(names=list(names)))
+        data.to_parquet(tmp_path / f"{number}.parquet")
+    with pytest.raises(DataError, match="'label' numbers its classes differently"):
+        list(reader(tmp_path))
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_function_may_return_one_frame(library):
+    columns = {"input_ids": [[1], [2]], "labels": [[7], [8]]}
+    frame = pytest.importorskip(library).DataFrame(columns)
+    assert pa.Table.from_batches(Stream(lambda: frame).batches()).to_pydict() == columns
+
+
+def test_a_pandas_index_that_was_asked_for_stays(tmp_path):
+    columns = {"input_ids": [[1], [2]], "key": ["x", "y"]}
+    path = tmp_path / "frame.parquet"
+    pa.table(columns).to_pandas().set_index("key").to_parquet(path)
+    stream = Stream(path, columns=list(columns), transform=lambda batch: batch)
+    assert pa.Table.from_batches(stream.batches()).to_pydict() == columns
+    assert Dataset(Dataset(path, columns=list(columns)).to_arrow()).column_names == list(columns)
+    assert Dataset(path).column_names == ["input_ids"]

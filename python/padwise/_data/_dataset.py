@@ -56,7 +56,7 @@ class Dataset(Versioned):
         inherited = source._cache_dir if isinstance(source, Dataset) else None
         self._cache_dir = _cache.folder(cache_dir) or inherited
         self._view = _inputs.open_source(with_views(source), names, split, self._cache_dir)
-        self._report = source._report if isinstance(source, Dataset) else None
+        self._report = getattr(source, "report", None) if isinstance(source, Dataset) else None
 
     @classmethod
     def from_tokens(

@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import pyarrow as pa
 from padwise._data._source import Fragment, table_batches
 from padwise._errors import DataError
 from padwise._schema import _columns
-from padwise._util import Integers
+from padwise._util import Integers, _instances
 
 #: After these steps of an `IterableDataset`, its shards together hold the rows that it does.
 #: Others, such as `take`, `repeat` and interleaving, go by a row's place, which sharding changes.
@@ -29,8 +28,7 @@ _UNSPLIT_IN_VERSION_1 = re.compile(r".*(Take|Skip|Step|Cycling|Horizontally).*")
 
 def is_a(value: object, class_name: str) -> bool:
     """Whether `value` is a `datasets.<class_name>`, without importing the package."""
-    module = sys.modules.get("datasets")
-    return isinstance(value, getattr(module, class_name, ()))
+    return _instances.is_a(value, "datasets", class_name)
 
 
 def choose_split(splits: Any, split: str | None) -> Any:

@@ -66,6 +66,14 @@ def open_batch(data: Any, columns: Sequence[str] | None) -> View:
     return _open(data, columns, None)
 
 
+def is_frame(value: object) -> bool:
+    return _is_pandas_frame(value) or is_polars_frame(value)
+
+
+def _is_pandas_frame(value: object) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "columns")
+
+
 def is_polars_frame(value: object) -> bool:
     return hasattr(value, "get_column") and not hasattr(value, "iloc")
 
@@ -109,6 +117,8 @@ def _open(
         fragment, order = _datasets.open_dataset(item, columns)
         return SourceView.of(Source([fragment], order))
     if isinstance(item, View):
+        if columns is not None and not columns:
+            raise ValueError("columns is empty; name at least one, or leave it out")
         _columns.warn_of_lost_boundaries(item.fields, columns)
         return item if columns is None else with_columns(item, columns)
     return open_columns(item, columns)
@@ -138,7 +148,7 @@ def arrow_batches(
     data: Any, columns: Sequence[str] | None = None, objects: _cells.Objects | None = None
 ) -> list[pa.RecordBatch]:
     """The batches of Arrow data, a data frame or a mapping of columns. At least one."""
-    if hasattr(data, "iloc") and hasattr(data, "columns"):
+    if _is_pandas_frame(data):
         if not data.columns.is_unique:
             raise DataError(f"two columns have the same name among {list(data.columns)}")
         data = {str(name): cells for name, cells in data.items()}
@@ -152,11 +162,9 @@ def arrow_batches(
         data = _cells.to_table({name: data[name] for name in names}, objects)
     try:
         batches = _import(data)
-        names = _columns.choose(batches[0].schema, columns)
         if columns is not None:
             _columns.warn_of_lost_boundaries(batches[0].schema.names, columns)
-        if names != batches[0].schema.names:
-            batches = [batch.select(names) for batch in batches]
+        batches = _columns.chosen(batches, columns)
         for batch in batches:
             batch.validate()
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +23,7 @@ from padwise._files.storage import _remote
 from padwise._files.storage._filesystems import HubCommits
 from padwise._files.storage._retry import Retry
 from padwise._files.storage._store import Entry, Store
-from padwise._util._messages import Warnings
+from padwise._util._messages import Warnings, warn
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -95,6 +94,10 @@ def _token_entries(store: Store, name: str) -> list[Entry]:
     else:
         entries = [each for each in matching(store, name)[1] if not each.is_folder]
         entries = [each for each in entries if _names.is_flat_tokens(each.base)] or entries
+    wanted = "*" if entry else Entry(name, False).base
+    _require_all_shards(
+        [(each, None) for each in entries], lambda it: fnmatchcase(Entry(it, False).base, wanted)
+    )
     return sorted(entries, key=lambda each: _names.natural_order(each.name))
 
 
@@ -253,10 +256,9 @@ def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
         data = [it for it in others if _names.partner(it[0].name) in names]
         others = [it for it in others if _names.partner(it[0].name) not in names]
     if data and others:
-        warnings.warn(
+        warn(
             f"{source}: left out {len(others)} file(s) not named as data, such as "
-            f"{others[0][0].name}; to read them, pass a list of files",
-            stacklevel=2,
+            f"{others[0][0].name}; to read them, pass a list of files"
         )
     if not data and not others:
         raise MissingFiles(f"{source} holds no data; expected Arrow, Parquet, JSON, CSV or text")

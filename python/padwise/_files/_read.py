@@ -28,7 +28,7 @@ def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
     require_rows(file, file.rows, sum(map(len, batches)))
     if not batches and schema.names:
         batches = [_types.empty_batch(schema)]
-    return [_columns.chosen(batch, columns) for batch in batches]
+    return _columns.chosen(batches, columns)
 
 
 def parts(
@@ -87,7 +87,7 @@ def _read_part(part: Part, columns: Sequence[str] | None, retry: Retry) -> Itera
         for batch in filter(len, batches):
             rows += len(batch)
             names.update(dict.fromkeys(batch.schema.names))
-            yield _columns.chosen(_widening.with_columns(batch, list(names)), columns)
+            yield from _columns.chosen([_widening.with_columns(batch, list(names))], columns)
     require_rows(part.file, part.rows, rows)
 
 

@@ -1,6 +1,5 @@
 """A `batch_sampler` for torch's `DataLoader`, with token budgets and length grouping."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from padwise._loader._checkpoints import Progress
 from padwise._loader._epochs import Epochs
 from padwise._util import Integers
 from padwise._util._cached import cached_property
+from padwise._util._instances import is_a
 from padwise._util._pickles import Versioned
 
 
@@ -116,7 +116,7 @@ class BatchSampler(Versioned):
 
 def _refuse_sampler(lengths: object) -> None:
     """Lightning makes a batch sampler anew, with its own sampler for the first argument."""
-    if isinstance(lengths, getattr(sys.modules.get("torch.utils.data"), "Sampler", ())):
+    if is_a(lengths, "torch.utils.data", "Sampler"):
         raise TypeError(
             f"BatchSampler takes the lengths of rows, not a {type(lengths).__name__}, so Lightning "
             "cannot rebuild it for several ranks or for predicting; give it a padwise.Loader, "

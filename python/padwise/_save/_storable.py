@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from padwise._errors import DataError
-from padwise._schema import _types, _widening
+from padwise._schema import _renaming, _types, _widening
 from padwise._util._messages import columns_option, option
 
 # `datasets` opens a folder only if it has a feature for every type, and knows these extensions.
@@ -16,9 +16,7 @@ _KEPT_EXTENSIONS = ("datasets.", "arrow.json")
 
 def storable_schema(schema: pa.Schema, format: str) -> pa.Schema:
     fields = [(field.name, _storable(field.type, field.name, format)) for field in schema]
-    # What pandas noted of a frame's index is no longer true of these rows and columns.
-    metadata = {key: value for key, value in (schema.metadata or {}).items() if key != b"pandas"}
-    return pa.schema(fields, metadata)
+    return pa.schema(fields, _renaming.without_pandas(schema))
 
 
 def require_storable(batch: pa.RecordBatch, format: str) -> None:

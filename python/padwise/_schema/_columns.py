@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import pyarrow as pa
 
 from padwise._errors import DataError
+from padwise._schema._renaming import without_pandas
 from padwise._schema._types import Leaf
 from padwise._util._messages import columns_option, option, warn
 
@@ -155,13 +156,27 @@ def choose(schema: pa.Schema, wanted: Iterable[str] | None) -> list[str]:
     """The names to read: `wanted`, or all but those that pandas made of a frame's index."""
     if wanted is not None:
         return require(schema.names, wanted)
-    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    index = _pandas_index(schema)
     return [name for name in schema.names if not (name in index or _PANDAS_INDEX.fullmatch(name))]
 
 
-def chosen(batch: pa.RecordBatch, wanted: Iterable[str] | None) -> pa.RecordBatch:
-    names = choose(batch.schema, wanted)
-    return batch if names == batch.schema.names else batch.select(names)
+def chosen(batches: list[pa.RecordBatch], wanted: Iterable[str] | None) -> list[pa.RecordBatch]:
+    """Batches of one schema, with only the columns to read."""
+    if not batches:
+        return batches
+    schema = batches[0].schema
+    names = choose(schema, wanted)
+    if names != schema.names:
+        batches = [batch.select(names) for batch in batches]
+    if wanted is not None and any(name in names for name in _pandas_index(schema)):
+        # An index that was asked for is a column from now on, or the next reader would drop it.
+        metadata = without_pandas(schema)
+        batches = [batch.replace_schema_metadata(metadata) for batch in batches]
+    return batches
+
+
+def _pandas_index(schema: pa.Schema) -> list[object]:
+    return list((schema.pandas_metadata or {}).get("index_columns", []))
 
 
 def in_any_case(present: list[str], name: str) -> str:

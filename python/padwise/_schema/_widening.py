@@ -41,10 +41,12 @@ def _plain_field(field: pa.Field) -> pa.Field:
 def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     """The plain schema that holds the rows of all `schemas`, each given with its origin."""
     first_origin, last, unified = "", None, None
+    classes = _Classes()
     for origin, schema in schemas:
         if last is not None and schema.equals(last, check_metadata=True):
             continue
         last, plain = schema, pa.schema(map(_plain_field, schema), schema.metadata)
+        classes.add(origin, schema)
         if unified is None:
             first_origin, unified = origin, plain
             continue
@@ -55,12 +57,6 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             raise DataError(
                 f"column {lone[0]!r} is in {has} but not in {lacks}; "
                 f"{columns_option()} chooses the ones that all have"
-            )
-        own, known = _class_names(plain), _class_names(unified)
-        if mixed := [name for name in own if known.get(name, own[name]) != own[name]]:
-            raise DataError(
-                f"column {mixed[0]!r} numbers its classes differently in {origin} and "
-                f"{first_origin}; cast both to one ClassLabel first"
             )
         try:
             unified = pa.unify_schemas([unified, plain], promote_options="permissive")
@@ -78,13 +74,31 @@ class CommonSchema:
 
     def __init__(self, schema: pa.Schema | None = None) -> None:
         self.schema = schema
+        self._classes = _Classes()
 
     def add(self, origin: str, schema: pa.Schema) -> pa.Schema:
+        self._classes.add(origin, schema)
         if self.schema is None:
             self.schema = schema
         elif not is_same(schema, self.schema):
             self.schema = unify([("the rows before", self.schema), (origin, schema)])
         return self.schema
+
+
+class _Classes:
+    """Refuses a column whose numbers stand for other classes than they did before."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[str, list[str]]] = {}
+
+    def add(self, origin: str, schema: pa.Schema) -> None:
+        for column, names in _class_names(schema).items():
+            first_origin, first_names = self._first.setdefault(column, (origin, names))
+            if names != first_names:
+                raise DataError(
+                    f"column {column!r} numbers its classes differently in {origin} and "
+                    f"{first_origin}; cast both to one ClassLabel first"
+                )
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:

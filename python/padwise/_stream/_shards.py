@@ -241,7 +241,7 @@ class ShardedFunction(Sharded):
                 )
             _begun.add(result)
         # Iterating over one of these would give its columns.
-        is_one = isinstance(result, pa.Table | pa.RecordBatch | Mapping)
+        is_one = isinstance(result, pa.Table | pa.RecordBatch | Mapping) or _inputs.is_frame(result)
         warnings = Warnings()
         for item in [result] if is_one else result:
             with warnings.covering():

@@ -25,8 +25,6 @@ _ADVICE = "pass a chat_template that puts {% generation %} around the assistant'
 
 
 class Renderer:
-    _drops_nulls = True
-
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
         if tokenizer.is_bare:
             raise TypeError("tokenize_chat needs a transformers tokenizer, which has the template")

@@ -4,11 +4,12 @@ import copy
 import json
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+from padwise._util._instances import is_a
 
 #: Held while a tokenizer is in use, since a call changes its settings. A fork waits for it.
 LOCK = threading.RLock()
@@ -46,9 +47,9 @@ class Tokenizer:
     def __init__(self, given: Any) -> None:
         self.given = given
         #: Whether it is a `tokenizers.Tokenizer`, with nothing of `transformers` around it.
-        self.is_bare = _is_a(given, "tokenizers", "Tokenizer")
+        self.is_bare = is_a(given, "tokenizers", "Tokenizer")
         base = "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"
-        if not (self.is_bare or _is_a(given, *base)):
+        if not (self.is_bare or is_a(given, *base)):
             raise TypeError(
                 "tokenizer must be a transformers tokenizer or a tokenizers.Tokenizer, not "
                 f"{type(given).__name__}; load one with AutoTokenizer.from_pretrained"
@@ -169,10 +170,6 @@ class Tokenizer:
             yield
         finally:
             _set(self.backend, *settings)
-
-
-def _is_a(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _set(backend: Any, truncation: dict[str, Any] | None, padding: dict[str, Any] | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from padwise._errors import DataError
+from padwise._files import _names
 from padwise._files._file import Part, require_columns
 from padwise._files.formats import _json_rows, _json_text
 from padwise._files.formats._format import Batches, Columns, Format, Rows
@@ -124,7 +125,12 @@ class JsonLines(_Json):
         if text := first_text(content):
             return text.startswith("{")
         # No other format has an empty form, but a failed copy of any is empty too.
-        return len(content.head) >= 16 or _NAMED_AS_JSON.search(content.file.url) is not None
+        return len(content.head) >= 16 or _is_named(content, _NAMED_AS_JSON)
+
+    def is_certain(self, content: Content) -> bool:
+        # Blank lines are rows of a text file.
+        is_text = _names.text_extension(content.file.name, content.file.url) == "txt"
+        return super().is_certain(content) and not (is_text and not any(self._blocks(content)))
 
     def parts(self, content: Content, columns: Columns) -> list[Part]:
         parts = byte_ranges(content.file, self.name, _SMALLEST_PART)
@@ -143,9 +149,14 @@ class JsonLines(_Json):
         return (_json_rows.from_lines(*block, columns) for block in _json_text.blocks(text))
 
 
+def _is_named(content: Content, extension: re.Pattern[str]) -> bool:
+    """A URL may have its extension before its query, or at the end of that."""
+    return any(map(extension.search, (content.file.name, content.file.url)))
+
+
 def _may_be_a_table(content: Content) -> bool:
     """By default, pandas writes a whole frame as one object of objects."""
-    if _NAMED_AS_LINES.search(content.file.url):
+    if _is_named(content, _NAMED_AS_LINES):
         # The name says that the object is a row, unless it is spelled exactly as pandas would.
         return re.fullmatch(rb'\{"[^"]*":\{"[^\n]*', content.head) is not None
     return re.match(r'\{\s*"[^"]*"\s*:\s*\{', first_text(content)) is not None

@@ -7,7 +7,7 @@ block has the types of its first lines.
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -117,7 +117,10 @@ def _convert(values: list[Any]) -> pa.Array:
                 raise _Unfit(TOO_DEEP)
             if count > MAX_KEYS:
                 raise _Unfit(f"has more than {MAX_KEYS:,} different keys; store them as a list")
-        return pa.array(values, kind)
+        array = pa.array(values, kind)
+        if _has_bool_among_floats(values, kind):
+            raise _Unfit("mixes values that are numbers with true or false; write them all alike")
+        return array
     except UnicodeError:
         raise _Unfit("holds text that is not UTF-8; save the file as UTF-8") from None
     except OverflowError:
@@ -125,6 +128,21 @@ def _convert(values: list[Any]) -> pa.Array:
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         problem = f"mixes values that no one type holds ({str(error)[:200]})"
         raise _Unfit(f"{problem}; write them all alike") from None
+
+
+def _has_bool_among_floats(values: list[Any], kind: pa.DataType) -> bool:
+    """pyarrow turns one that follows a float into 1.0 or 0.0."""
+    if not any(pa.types.is_floating(each) for each, _ in _types(kind)):
+        return False
+    if pa.types.is_floating(kind):
+        return bool in map(type, values)
+    present = [value for value in values if value is not None]
+    if pa.types.is_list(kind):
+        return _has_bool_among_floats(list(chain.from_iterable(present)), kind.value_type)
+    return any(
+        _has_bool_among_floats([value.get(field.name) for value in present], field.type)
+        for field in kind
+    )
 
 
 def _types(root: pa.DataType) -> Iterator[tuple[pa.DataType, int]]:
