@@ -94,10 +94,7 @@ def _token_entries(store: Store, name: str) -> list[Entry]:
     else:
         entries = [each for each in matching(store, name)[1] if not each.is_folder]
         entries = [each for each in entries if _names.is_flat_tokens(each.base)] or entries
-    wanted = "*" if entry else Entry(name, False).base
-    _require_all_shards(
-        [(each, None) for each in entries], lambda it: fnmatchcase(Entry(it, False).base, wanted)
-    )
+    _require_all_shards([(each, None) for each in entries], name, () if entry else entries)
     return sorted(entries, key=lambda each: _names.natural_order(each.name))
 
 
@@ -154,7 +151,7 @@ def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
         return _from_folder(store, f"{folder}/{chosen}", None)
     found = of_split(folder, folder, _data(store, folder, _walk(store, folder, children)), split)
     _refuse_copies(folder, found)
-    _require_all_shards(found, lambda name: True)
+    _require_all_shards(found, folder)
     _tables.warn_of_dead_files(store, folder, (entry for entry, shard in found if not shard))
     return found
 
@@ -177,13 +174,7 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
     if split is not None:
         found = of_split(pattern, root, found, split)
     _refuse_copies(pattern, found)
-
-    def is_wanted(name: str) -> bool:
-        """A shard that the glob leaves out on purpose is not missing."""
-        shard = Entry(name, False)
-        return shard.parent not in by_folder or fnmatchcase(shard.base, Entry(pattern, False).base)
-
-    _require_all_shards(found, is_wanted)
+    _require_all_shards(found, pattern, matches)
     _tables.warn_of_dead_files(store, root, (entry for entry, shard in found if not shard))
     return found
 
@@ -281,9 +272,12 @@ def _refuse_copies(source: str, found: list[Found]) -> None:
         )
 
 
-def _require_all_shards(found: list[Found], is_wanted: Callable[[str], bool]) -> None:
+def _require_all_shards(found: list[Found], source: str, matches: Iterable[Entry] = ()) -> None:
+    """`matches` are those of a glob. A shard that it leaves out on purpose is not missing."""
+    globbed, pattern = {match.parent for match in matches}, Entry(source, False).base
     for name in _names.missing_shards(entry.name for entry, shard in found if shard is None):
-        if is_wanted(name):
+        missing = Entry(name, False)
+        if missing.parent not in globbed or fnmatchcase(missing.base, pattern):
             raise MissingFiles(
                 f"the shard {name} is missing; fetch it, or pass the files that are there as a list"
             )
