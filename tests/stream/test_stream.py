@@ -365,6 +365,15 @@ def test_a_function_may_return_one_frame(library):
     assert pa.Table.from_batches(Stream(lambda: frame).batches()).to_pydict() == columns
 
 
+@pytest.mark.parametrize(
+    ("library", "name"), [("pandas", "Series"), ("polars", "Series"), ("pyarrow", "array")]
+)
+def test_a_function_may_return_one_column(library, name):
+    rows = [[1, 2], [3]]
+    column = getattr(pytest.importorskip(library), name)(rows)
+    assert [row["input_ids"] for row in Stream(lambda: column)] == rows
+
+
 def test_a_pandas_index_that_was_asked_for_stays(tmp_path):
     columns = {"input_ids": [[1], [2]], "key": ["x", "y"]}
     path = tmp_path / "frame.parquet"

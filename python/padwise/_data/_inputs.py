@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, Protocol
 
 import numpy as np
@@ -66,12 +66,15 @@ def open_batch(data: Any, columns: Sequence[str] | None) -> View:
     return _open(data, columns, None)
 
 
-def is_frame(value: object) -> bool:
-    return _is_pandas_frame(value) or is_polars_frame(value)
-
-
-def _is_pandas_frame(value: object) -> bool:
-    return hasattr(value, "iloc") and hasattr(value, "columns")
+def is_one_batch(value: object) -> bool:
+    """Whether it is a table or a column, so that iterating over it would not give batches."""
+    is_arrow = hasattr(value, "__arrow_c_array__") or hasattr(value, "__arrow_c_stream__")
+    return (
+        (is_arrow and isinstance(value, Sized))  # a reader has no length
+        or isinstance(value, Mapping)
+        or hasattr(value, "iloc")
+        or is_polars_frame(value)
+    )
 
 
 def is_polars_frame(value: object) -> bool:
@@ -148,7 +151,7 @@ def arrow_batches(
     data: Any, columns: Sequence[str] | None = None, objects: _cells.Objects | None = None
 ) -> list[pa.RecordBatch]:
     """The batches of Arrow data, a data frame or a mapping of columns. At least one."""
-    if _is_pandas_frame(data):
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
         if not data.columns.is_unique:
             raise DataError(f"two columns have the same name among {list(data.columns)}")
         data = {str(name): cells for name, cells in data.items()}

@@ -240,10 +240,8 @@ class ShardedFunction(Sharded):
                     "make a new one inside the function"
                 )
             _begun.add(result)
-        # Iterating over one of these would give its columns.
-        is_one = isinstance(result, pa.Table | pa.RecordBatch | Mapping) or _inputs.is_frame(result)
         warnings = Warnings()
-        for item in [result] if is_one else result:
+        for item in [result] if _inputs.is_one_batch(result) else result:
             with warnings.covering():
                 batches = _inputs.arrow_batches(owned(item), self.columns)
             if isinstance(item, Mapping):
