@@ -10,7 +10,7 @@ import pytest
 
 import reference
 from layouts import random_table
-from padwise import Collator, DataError, Dataset, pad_batch
+from padwise import Collator, DataError, Dataset, mix, pad_batch
 from reference import lists
 
 SEPARATOR = 120
@@ -244,3 +244,23 @@ def test_packing_random_parts_gives_new_pack_mates():
 
     assert mates([data.pack(1024, seed=0)]) == mates([data.pack(1024, seed=1)])
     assert len(regrouped(0) & regrouped(1)) < len(regrouped(0)) / 5
+
+
+DROPPING = {"strategy": "concat", "drop_last": True}
+
+
+def test_dropped_tokens_do_not_turn_up_in_the_next_source():
+    first = Dataset({"input_ids": [[1, 2, 3, 4], [5, 6]]}).pack(4, **DROPPING)
+    second = Dataset({"input_ids": [[11, 12, 13, 14]]}).pack(4, **DROPPING)
+    for both in (Dataset([first, second]), mix([first, second], [1, 1])):
+        assert sorted(both["input_ids"].to_pylist()) == [[1, 2, 3, 4], [11, 12, 13, 14]]
+
+
+def test_dropped_tokens_do_not_count_in_the_last_boundaries():
+    packs = Dataset({"input_ids": [[1, 2], [3, 4], [5], [6]]}).pack(4, boundaries=True, **DROPPING)
+    for derived in (
+        packs.add_column("number", [0]),
+        packs.select_columns(["seq_lengths", "input_ids"]),
+        Dataset([packs, packs]),
+    ):
+        assert derived["seq_lengths"].to_pylist() == [[2, 2]] * len(derived)

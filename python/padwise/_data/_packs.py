@@ -89,4 +89,7 @@ class Packs:
         # Pickles before version 3 hold the rules for each column too, which are now made anew.
         if "columns" in state:
             state["names"] = tuple(state.pop("columns"))
-        vars(self).update(state)
+        # Older ones also hold the pieces of a pack that `drop_last` dropped.
+        kept = slice(state["offsets"][-1])
+        starts = None if state["starts"] is None else state["starts"][kept]
+        vars(self).update(state, rows=state["rows"][kept], starts=starts)

@@ -21,6 +21,8 @@ pub enum Overflow {
 }
 
 /// The arrays of [`Packs`](crate::Packs), and the number of tokens in each pack.
+///
+/// Every piece is in a pack, so the last offset is the number of pieces.
 #[derive(Debug, Default, PartialEq)]
 pub struct Packing {
     pub offsets: Vec<i64>,
@@ -63,6 +65,10 @@ pub fn concat(
         offsets.push(rows.len() as i64);
         sizes.push(filled as i64);
     }
+    // The pieces of a dropped pack must go too, or a join would put them in the next pack.
+    let kept = offsets[sizes.len()] as usize;
+    rows.truncate(kept);
+    starts.truncate(kept);
     Ok(Packing {
         offsets,
         rows,
@@ -294,6 +300,18 @@ mod tests {
             rows: vec![0, 2, 2, 2],
             starts: Some(vec![0, 0, 1, 5]),
             sizes: vec![4, 4, 2],
+        };
+        assert_eq!(packing, expected);
+    }
+
+    #[test]
+    fn concat_keeps_no_piece_of_a_dropped_pack() {
+        let packing = concat(&[3, 2, 1], NonZeroUsize::new(4).unwrap(), true, 0).unwrap();
+        let expected = Packing {
+            offsets: vec![0, 2],
+            rows: vec![0, 1],
+            starts: Some(vec![0, 0]),
+            sizes: vec![4],
         };
         assert_eq!(packing, expected);
     }
