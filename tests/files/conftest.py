@@ -1,7 +1,7 @@
 import pytest
-from web_server import serving
 
 from padwise._files.storage import _retry
+from web_server import serving
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from file_samples import ROWS, arrow_bytes, json_lines, write
-from web_server import rows_at
 
 import padwise
 from loading_samples import run_python
 from padwise import DataError
+from web_server import rows_at
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="sets the limits of Linux")

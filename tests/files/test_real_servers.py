@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, write
-from web_server import etag, rows_at
 
 import padwise
 from loading_samples import run_python
 from padwise import DataError, _files
 from padwise._files.storage import _filesystems, _retry
+from web_server import etag, rows_at
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, sample_rows, write
-from web_server import rows_at
 
 import padwise
 from padwise import DataError, _files
 from padwise._files.storage import _remote, _retry
+from web_server import rows_at
 
 MANY = pa.Table.from_pylist(sample_rows(3000))
 FORMATS = {

@@ -17,6 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 import padwise
@@ -40,6 +41,7 @@ def write_sources(folder):
     index = struct.pack("<QBQQ40i42q", 1, 8, 40, 2, *lengths, *pointers, 0, 40)
     (folder / "megatron.idx").write_bytes(b"MMIDIDX\0\0" + index)
     (folder / "megatron.bin").write_bytes(struct.pack(f"<{len(tokens)}H", *tokens))
+    np.save(folder / "tokens.npy", np.array(tokens[:60], np.uint16).reshape(10, 6))
     for path in folder.rglob("*"):
         os.utime(path, (1_700_000_000, 1_700_000_000))
 
@@ -48,8 +50,25 @@ def read_table():
     return TABLE.to_batches(11)
 
 
+def iterable_dataset():
+    import datasets
+
+    return datasets.Dataset.from_dict({"input_ids": ROWS}).to_iterable_dataset(4)
+
+
 def drop_short_rows(batch):
     return {"input_ids": [row for row in batch["input_ids"].to_pylist() if len(row) > 2]}
+
+
+class NamedCollator(Collator):
+    """A user's subclass, with an attribute of its own."""
+
+    def __init__(self, name):
+        super().__init__(pad_value=7)
+        self._name = name
+
+    def __call__(self, rows):
+        return {**super().__call__(rows), "name": self._name}
 
 
 def plain(value):
@@ -134,6 +153,72 @@ def pickled_objects(folder, tokenizer):
         "sampler": resumed(BatchSampler(data.lengths(), max_tokens=30, group_by_length=True)),
         "loader": resumed(Loader(data, masking, max_tokens=30, shuffle=True)),
         "loader-stream": resumed(Loader(lines.pack(16), batch_size=2, shuffle=True)),
+        "collator-default": convert(transformers.default_data_collator),
+        "collator-choices": convert(transformers.DataCollatorForMultipleChoice(tokenizer)),
+        "collator-subclass": NamedCollator("mine"),
+        **reports_and_errors(folder, tokenizer, mixed),
+        **further_datasets(folder),
+        **further_streams(folder, tokenizer),
+    }
+
+
+def reports_and_errors(folder, tokenizer, mixed):
+    errors = {}
+    for name, source in {
+        "error-data": folder / "megatron.idx",
+        "error-glob": folder / "z*",
+    }.items():
+        try:
+            Dataset(source, columns=["absent"])
+        except padwise.DataError as error:
+            errors[name] = error
+    return {
+        "objective": MaskedLM(0.3, whole_word=True, seed=2),
+        "report-source": mixed.report[0],
+        "shown": padwise.show(padwise.pad_batch(COLLATED), tokenizer),
+        **errors,
+    }
+
+
+def further_datasets(folder):
+    import datasets
+
+    data = Dataset(TABLE)
+    in_memory = datasets.Dataset.from_dict({"input_ids": ROWS, "number": range(40)})
+    first_mix = mix({"a": data, "b": data}, {"a": 1, "b": 2}, size=100)
+    return {
+        "dataset-in-memory": Dataset(in_memory.select([5, 3, 8])),
+        "dataset-npy": Dataset.from_tokens(folder / "tokens.npy"),
+        "dataset-renamed": Dataset(folder / "lines").rename_columns({"input_ids": "ids"}),
+        "dataset-joined-packs": Dataset([data.pack(16, separator=1), data.pack(32, separator=2)]),
+        "dataset-dropped": data.pack(16, strategy="concat", drop_last=True, boundaries=True),
+        "bookmarks": first_mix.report,
+    }
+
+
+def further_streams(folder, tokenizer):
+    lines = Stream(folder / "lines")
+    read_mix = mix([lines, Stream(folder / "megatron")], [1, 2], size=300)
+    list(read_mix)
+    iterable = iterable_dataset()
+    texts = Stream({"text": ["one two", "three"], "other": ["four", "five six"]})
+    turns = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
+    template = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }} [SEP] {% endfor %}"
+    under_way = advanced(Loader(Dataset(TABLE), batch_size=6, shuffle=True))
+    of_version_1 = Loader(Dataset(TABLE), batch_size=3, group_by_length=True, rank=1, world_size=3)
+    states = json.loads((FIXTURES / "loader-states-v1.json").read_text())
+    of_version_1.load_state_dict(states["dataset-grouped-ranks"]["state"])
+    return {
+        "stream-mixed-read": read_mix,
+        "stream-iterable": Stream(iterable, batch_size=4),
+        "stream-tokenized": texts.tokenize(tokenizer, pair="other", max_length=5).pack(8),
+        "stream-chat": Stream({"messages": [turns]}).tokenize_chat(
+            tokenizer, chat_template=template
+        ),
+        "family": (lines, lines.shuffle(1, 8)),
+        "loader-iterable": resumed(Loader(Stream(iterable, batch_size=4), batch_size=3)),
+        "loader-under-way": under_way,
+        "loader-old-state": of_version_1,
     }
 
 
@@ -141,11 +226,22 @@ COLLATED = {"input_ids": ROWS[:4], "labels": ROWS[:4]}
 COLLATED_BY = {
     "collator-padding": {"input_ids": ROWS[:2], "label": [1, 0]},
     "collator-dpo": {"prompt_ids": ROWS[:2], "chosen_ids": ROWS[2:4], "rejected_ids": ROWS[4:6]},
+    "collator-default": {"input_ids": [[5, 6], [7, 8]], "label": [1, 0]},
+    "collator-choices": {"input_ids": [ROWS[:2], ROWS[2:4]], "label": [1, 0]},
 }
 
 
 def use(name, loaded):
     """What a user gets out of the object."""
+    if name == "family":  # A stream's epoch reaches those that were derived from it.
+        parent, derived = loaded
+        parent.set_epoch(3)
+        return use("stream", derived)
+    if name == "bookmarks":
+        sources = dict.fromkeys("ab", Dataset(TABLE))
+        return list(mix(sources, {"a": 1, "b": 2}, size=100, after=loaded))
+    if isinstance(loaded, Exception):
+        return [isinstance(loaded, kind) for kind in (padwise.DataError, FileNotFoundError)]
     if isinstance(loaded, Collator):
         return plain([loaded(COLLATED_BY.get(name, COLLATED)) for _ in range(2)])
     if isinstance(loaded, Dataset):
@@ -159,7 +255,7 @@ def use(name, loaded):
 
 
 class Pickler(pickle.Pickler):
-    """Leaves out the folder and the tokenizer, which `Unpickler` puts back."""
+    """Leaves out the folder, the tokenizer and an `IterableDataset`. `Unpickler` puts them back."""
 
     def __init__(self, file, folder, tokenizer):
         super().__init__(file)
@@ -168,7 +264,10 @@ class Pickler(pickle.Pickler):
     def persistent_id(self, value):
         if isinstance(value, str) and self.folder in value:
             return tuple(value.split(self.folder))
-        return "tokenizer" if value is self.tokenizer else None
+        if type(value).__name__ == "IterableDataset":
+            return "iterable"
+        # A tokenized stream holds a copy of the tokenizer.
+        return "tokenizer" if type(value) is type(self.tokenizer) else None
 
 
 class Unpickler(pickle.Unpickler):
@@ -179,17 +278,17 @@ class Unpickler(pickle.Unpickler):
     def persistent_load(self, key):
         if isinstance(key, tuple):
             return self.folder.join(key)
+        if key == "iterable":
+            return iterable_dataset()
         return self.tokenizer if key == "tokenizer" else self.folder + key
 
 
 def resumable_runs(folder, tokenizer):
     """A run over every kind of source and stage. `corrected` ones are compared by their rows."""
-    import datasets
-
     data, lines = Dataset(TABLE), Stream(folder / "lines", batch_size=6)
     nested = Dataset({"input_ids": [[row] * (len(row) % 3 + 1) for row in ROWS]})
     classes = Dataset({"input_ids": ROWS, "labels": [[-100, *[1] * len(it[1:])] for it in ROWS]})
-    iterable = datasets.Dataset.from_dict({"input_ids": ROWS}).to_iterable_dataset(4)
+    iterable = iterable_dataset()
     cut = Collator(max_length=5, truncation=True, pad_to_multiple_of=2)
     fixed = Collator(padding="max_length", max_length=10)
     joined = Collator(padding_free=True)

@@ -15,7 +15,7 @@ from stored_samples import (
     write_sources,
 )
 
-from padwise import Collator
+from padwise import Collator, Dataset
 from padwise._util import _pickles
 
 PICKLES = sorted(FIXTURES.glob("pickles-v*/*.pickle"))
@@ -87,3 +87,10 @@ def test_the_keys_of_a_state(runs):
         "stream-concat": ["data", *stream, *loader],
     }.items():
         assert list(runs[name].state_dict()["setup"]) == keys
+
+
+def test_the_dropped_tokens_of_stored_packs_stay_out_of_a_join(folder):
+    with (FIXTURES / "pickles-v3-release" / "dataset-dropped.pickle").open("rb") as file:
+        packs = Unpickler(file, folder, None).load()
+    assert packs.report.tokens_dropped > 0
+    assert list(Dataset([packs, packs])) == list(packs) * 2
