@@ -1,23 +1,59 @@
-"""Draws the README's chart."""
+"""Draws the README's chart from the figures that `make bench` left in benches/results/."""
 
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib as mpl
+from harness import read_results, results_of
 from matplotlib.figure import Figure
 
 CHART = Path(__file__).resolve().parent.parent / "docs" / "speed.svg"
-#: From docs/benchmarks.md. Each bar is named by its job and, below that, its conditions.
+
+
+class Source(NamedTuple):
+    """Says which figure of a benchmark a bar shows."""
+
+    benchmark: str
+    heading_start: str
+    label: str
+
+    def read(self) -> float | None:
+        figures = read_results(self.benchmark) if results_of(self.benchmark).exists() else []
+        for figure in figures:
+            if figure.heading.startswith(self.heading_start) and figure.label == self.label:
+                return figure.value
+        return None
+
+
+#: Each bar is named by its job and, below that, its conditions.
 WHOLE_JOBS = {
-    "training a BERT classifier\nover Trainer; 4 layers, 79% padding": 4.1,
-    "fine-tuning a Llama\nover SFTTrainer; 4 layers, 79% padding": 5.4,
-    "text to embeddings\nover SentenceTransformer.encode; MiniLM": 1.9,
-    "text files to saved blocks\nover map and save_to_disk; GPT-2, 24 MB": 17,
+    "training a BERT classifier\nover Trainer; 4 layers, 79% padding": Source(
+        "skipping", "classifier, on the CPU", "padwise, over stock"
+    ),
+    "fine-tuning a Llama\nover SFTTrainer; 4 layers, 79% padding": Source(
+        "skipping", "SFT, on the CPU", "padwise, over stock"
+    ),
+    "text to embeddings\nover SentenceTransformer.encode; MiniLM": Source(
+        "inference", "all-MiniLM-L6-v2", "speed over encode"
+    ),
+    "text files to saved blocks\nover map and save_to_disk; GPT-2, 24 MB": Source(
+        "tokenizing", "From text files to saved blocks", "padwise over the best of them"
+    ),
 }
 COLLATING = {
-    "32 short rows, between steps\nmedian 32 tokens; cold caches": 14,
-    "256 rows, between steps\nmedian 150 tokens; cold caches, two threads": 108,
-    "32 short rows, back to back\nwarm caches": 118,
-    "256 rows, back to back\nwarm caches, two threads": 345,
+    "32 short rows, between steps\nmedian 32 tokens; cold caches": Source(
+        "collating", "short:", "between steps: speed over the stock path"
+    ),
+    "256 rows, between steps\nmedian 150 tokens; cold caches, two threads": Source(
+        "collating", "bert:", "between steps: speed over the stock path"
+    ),
+    "32 short rows, back to back\nwarm caches": Source(
+        "collating", "short:", "speed over the stock path"
+    ),
+    "256 rows, back to back\nwarm caches, two threads": Source(
+        "collating", "bert:", "speed over the stock path"
+    ),
 }
 PANELS = (
     ("Whole jobs, on a CPU", WHOLE_JOBS, "#2b6cb0"),
@@ -25,12 +61,23 @@ PANELS = (
 )
 
 
+def read_speeds() -> dict[Source, float | None]:
+    speeds = {source: source.read() for _, sources, _ in PANELS for source in sources.values()}
+    if missing := [source for source, speed in speeds.items() if speed is None]:
+        lines = "".join(f"  {' / '.join(source)}\n" for source in missing)
+        names = " ".join(dict.fromkeys(source.benchmark for source in missing))
+        sys.exit(f'benches/results/ lacks these figures:\n{lines}Run: make bench ONLY="{names}"')
+    return speeds
+
+
 def main() -> None:
+    speeds = read_speeds()
     figure = Figure(figsize=(8, 5), layout="constrained")
     panels = figure.subplots(len(PANELS), sharex=True)
-    for axes, (title, speeds, color) in zip(panels, PANELS, strict=True):
-        bars = axes.barh(list(speeds), speeds.values(), height=0.6, color=color, log=True)
-        axes.bar_label(bars, padding=3)
+    for axes, (title, sources, color) in zip(panels, PANELS, strict=True):
+        widths = [speeds[source] for source in sources.values()]
+        bars = axes.barh(list(sources), widths, height=0.6, color=color, log=True)
+        axes.bar_label(bars, [f"{width:.{1 if width < 10 else 0}f}" for width in widths], padding=3)
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
         axes.tick_params(axis="y", length=0, labelsize=9)
         axes.invert_yaxis()

@@ -26,6 +26,7 @@ from harness import (
     BIG,
     WORKLOADS,
     Workload,
+    heading,
     in_new_process,
     in_turns,
     mapped_dataset,
@@ -122,7 +123,7 @@ def peers_for(lists: pa.ListArray, mapped: Any, tokenizer: Any) -> dict[str, Col
     }
 
 
-def compare(workload: Workload, tokenizer: Any, folder: Path) -> None:
+def compare(workload: Workload, tokenizer: Any, folder: Path, one_thread: bool) -> None:
     rows, size = TOKENS // workload.median, workload.batch_size
     lists = token_lists(rows, workload.median, workload.cap)
     mapped = mapped_dataset(pa.table({"input_ids": lists}), folder / f"{workload.name}.arrow")
@@ -161,7 +162,8 @@ def compare(workload: Workload, tokenizer: Any, folder: Path) -> None:
 
     seconds = in_turns({name: runner(name) for name in counts}, ROUNDS)
     each = {name: seconds[name] / counts[name] for name in counts}
-    print(f"{workload.name}: {size} rows a batch, median {workload.median}, cap {workload.cap}")
+    title = f"{workload.name}, one thread" if one_thread else workload.name
+    heading(f"{title}: {size} rows a batch, median {workload.median}, cap {workload.cap}")
     for name, taken in each.items():
         report(name, taken * 1e6, "us")
     small, ours = workload.name in ("short", "sft"), each[PADWISE]
@@ -263,7 +265,7 @@ def nested_job(folder: Path, rows: int = 100_000) -> None:
         },
         rounds=3,
     )
-    print(f"nested: an epoch of {rows:,} rows of one text and three more, through a DataLoader")
+    heading(f"nested: an epoch of {rows:,} rows of one text and three more, through a DataLoader")
     for name, taken in seconds.items():
         report(name, taken * 1e3, "ms")
     ratio = seconds["pandas + pad_sequence"] / seconds[PADWISE]
@@ -277,7 +279,7 @@ def epoch(data: Any, collate_fn: Any, batch_size: int, **options: Any) -> Callab
 
 def worker_handover(folder: Path) -> None:
     """A plain dict of the same tensors travels torch's way, through shared memory."""
-    print("a batch from one DataLoader worker")
+    heading("a batch from one DataLoader worker")
     collator = padwise.Collator()
     for workload in WORKLOADS:
         size = workload.batch_size
@@ -294,10 +296,10 @@ def worker_handover(folder: Path) -> None:
         report(f"{workload.name}: speed over a plain dict", seconds["dict"] / seconds["Batch"], "x")
 
 
-def compare_all(workloads: tuple[Workload, ...], folder: Path) -> None:
+def compare_all(workloads: tuple[Workload, ...], folder: Path, one_thread: bool = False) -> None:
     tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
     for workload in workloads:
-        compare(workload, tokenizer, folder)
+        compare(workload, tokenizer, folder, one_thread)
 
 
 def main(folder: Path) -> None:
@@ -306,4 +308,4 @@ def main(folder: Path) -> None:
     worker_handover(folder)
     print("With one thread. The targets are for two, which only large batches use.")
     with mock.patch.dict(os.environ, PADWISE_NUM_THREADS="1"):
-        in_new_process(compare_all, (BERT, BIG), folder)
+        in_new_process(compare_all, (BERT, BIG), folder, True)

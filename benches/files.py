@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from harness import BERT, in_new_process, report, token_lists
+from harness import BERT, heading, in_new_process, report, token_lists
 
 import padwise
 
@@ -84,7 +84,7 @@ CASES = [
 
 
 def main(folder: Path) -> None:
-    print("Reading ten times the input")
+    heading("Reading ten times the input")
     for name, write, readers in CASES:
         usual, large = folder / "usual.data", folder / "large.data"
         write(usual, 1)

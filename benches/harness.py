@@ -1,6 +1,7 @@
 """What the benchmarks share: workloads, timing in turns, memory, and reporting."""
 
 import gc
+import json
 import multiprocessing
 import statistics
 import threading
@@ -8,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,19 @@ import numpy as np
 import pyarrow as pa
 
 CHUNK_ROWS = 1000
+RESULTS = Path(__file__).resolve().parent / "results"
+
+
+@dataclass(frozen=True)
+class Figure:
+    heading: str
+    label: str
+    value: float
+    unit: str
+
+
+_figures: list[Figure] = []
+_heading = ""
 
 
 @dataclass(frozen=True)
@@ -69,7 +83,17 @@ def in_turns(
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     """For measuring memory, whose growth would be hidden by what this process has freed."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        result, figures = pool.submit(_with_figures, _heading, function, *arguments).result()
+    _figures.extend(figures)
+    return result
+
+
+def _with_figures(
+    under: str, function: Callable[..., Any], *arguments: object
+) -> tuple[Any, list[Figure]]:
+    global _heading
+    _heading = under
+    return function(*arguments), _figures
 
 
 def anonymous_bytes() -> int:
@@ -103,6 +127,13 @@ def anonymous_growth() -> Iterator[Growth]:
         growth.peak = max(growth.peak, anonymous_bytes() - before)
 
 
+def heading(text: str) -> None:
+    """Prints what the next figures are about, and files them under that text."""
+    global _heading
+    _heading = text
+    print(text, flush=True)
+
+
 def report(
     label: str,
     value: float,
@@ -111,10 +142,24 @@ def report(
     at_least: float | None = None,
     at_most: float | None = None,
 ) -> None:
-    """Prints one figure, and how it stands against its target if it has one."""
+    """Records and prints one figure, and how it stands against its target if it has one."""
     verdict = ""
     if at_least is not None:
         verdict = f"at least {at_least:g}: {'met' if value >= at_least else 'MISSED'}"
     if at_most is not None:
         verdict = f"at most {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
     print(f"  {label:<66}{value:>12,.2f} {unit:<9}{verdict}".rstrip(), flush=True)
+    _figures.append(Figure(_heading, label.strip(), float(value), unit))
+
+
+def results_of(name: str) -> Path:
+    return RESULTS / f"{name}.json"
+
+
+def write_results(name: str) -> None:
+    RESULTS.mkdir(exist_ok=True)
+    results_of(name).write_text(json.dumps(list(map(asdict, _figures)), indent=2) + "\n")
+
+
+def read_results(name: str) -> list[Figure]:
+    return [Figure(**fields) for fields in json.loads(results_of(name).read_text())]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import anonymous_growth, in_new_process, in_turns, report, token_lists
+from harness import anonymous_growth, heading, in_new_process, in_turns, report, token_lists
 
 import padwise
 from corpus import docstrings
@@ -36,7 +36,7 @@ def embeddings() -> None:
         {"ours": ours, "theirs": lambda: results.update(theirs=model.encode(texts))}, rounds=3
     )
     found = results["ours"]["embedding"].combine_chunks().flatten().to_numpy()
-    print(f"all-MiniLM-L6-v2 on {len(texts):,} docstrings")
+    heading(f"all-MiniLM-L6-v2 on {len(texts):,} docstrings")
     report("encode", seconds["theirs"], "s")
     report("speed over encode", seconds["theirs"] / seconds["ours"], "x", at_least=1)
     report("padding", 100 * (1 - torch.cat(masks).double().mean().item()), "%", at_most=5)
@@ -61,7 +61,7 @@ def peak_memory(source: Path, result: Path) -> int:
 
 def memory(folder: Path) -> None:
     peaks = []
-    print("with path, and 384 floats for each token")
+    heading("with path, and 384 floats for each token")
     for rows in (TEXTS, 10 * TEXTS):
         padwise.Dataset(token_lists(rows, 32, 256)).save(folder / f"{rows}", progress=False)
         peaks.append(in_new_process(peak_memory, folder / f"{rows}", folder / f"{rows}-result"))

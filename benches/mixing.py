@@ -9,6 +9,7 @@ import pyarrow as pa
 from harness import (
     WORKLOADS,
     anonymous_growth,
+    heading,
     in_new_process,
     in_turns,
     mapped_dataset,
@@ -90,7 +91,7 @@ def plan_with_grain(rows: int, sample: int = 200_000) -> tuple[float, float, flo
 
 
 def planning(rows: int = 50_200_000) -> None:
-    print(f"planning: {rows:,} rows in {SOURCES} sources of equal weight")
+    heading(f"planning: {rows:,} rows in {SOURCES} sources of equal weight")
     peers = {"padwise": plan_with_padwise, "datasets": plan_with_datasets, "Grain": plan_with_grain}
     turns = {name: [] for name in peers}
     for name in ("padwise", "datasets", "padwise", "Grain", "padwise"):  # the peers take minutes
@@ -149,7 +150,9 @@ def batches(folder: Path, rows: int = 100_000, parts: int = 4) -> None:
         ]
         seconds = in_turns(peers)
         arrow = seconds.pop("Arrow")
-        print(f"{workload.name}: {arrow / len(steps) * 1e6:.1f} us a batch from one Arrow dataset")
+        heading(
+            f"{workload.name}: {arrow / len(steps) * 1e6:.1f} us a batch from one Arrow dataset"
+        )
         for name, taken in seconds.items():
             report(f"time from {name}", taken / arrow, "x", at_most=1.3 if name in ours else None)
 

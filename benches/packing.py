@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import seqpacker
-from harness import anonymous_growth, in_turns, mapped_dataset, report, token_lists
+from harness import anonymous_growth, heading, in_turns, mapped_dataset, report, token_lists
 from trl import pack_dataset
 
 import padwise
@@ -50,7 +50,7 @@ def concat(folder: Path, rows: int = 100_000, block: int = 384) -> None:
         },
         rounds=3,
     )
-    print(f"concat: {rows:,} rows of median 40 into blocks of {block}")
+    heading(f"concat: {rows:,} rows of median 40 into blocks of {block}")
     show(seconds, len(lists.values))
     # The target is for the form that people wait hours for, at half a million tokens a second.
     ours = seconds.pop("padwise")
@@ -68,7 +68,7 @@ def best_fit(folder: Path, rows: int = 100_000, length: int = 2048) -> None:
         "padwise": lambda: padwise.Dataset(mapped).pack(length).to_arrow(),
     }
     seconds = in_turns(peers)
-    print(f"best fit: {rows:,} rows of median 300 into packs of {length}")
+    heading(f"best fit: {rows:,} rows of median 300 into packs of {length}")
     show(seconds, len(lists.values))
     report("speed over TRL", seconds["trl.pack_dataset"] / seconds["padwise"], "x", at_least=15)
     for name, peer in peers.items():
@@ -85,7 +85,7 @@ def planning(rows: int = 2_000_000, length: int = 2048) -> None:
         "seqpacker": lambda: len(packer.pack_flat(lengths)[1]) + 1,
     }
     seconds = in_turns(peers)
-    print(f"planning best fit: {rows:,} rows of median 300 into packs of {length}")
+    heading(f"planning best fit: {rows:,} rows of median 300 into packs of {length}")
     for name, peer in peers.items():
         report(f"{name}, making {peer():,} packs", seconds[name] * 1e3, "ms")
     report("speed over seqpacker", seconds["seqpacker"] / seconds["padwise"], "x")
@@ -110,7 +110,7 @@ def histograms() -> None:
             start = time.perf_counter()
             packed = data.pack(histogram["max_length"])
             seconds = time.perf_counter() - start
-        print(f"{name}: {len(data):,} rows into packs of {histogram['max_length']}")
+        heading(f"{name}: {len(data):,} rows into packs of {histogram['max_length']}")
         report(
             "packs beyond best-fit-decreasing", len(packed) - BEST_FIT_DECREASING[name], at_most=0
         )

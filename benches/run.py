@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness import results_of, write_results
+
 BENCHMARKS = (
     "collating",
     "roles",
@@ -35,8 +37,10 @@ def main(names: list[str]) -> None:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     sys.path.append(str(HERE.parent / "examples"))
     print(f"\n== {names[0]}", flush=True)
+    results_of(names[0]).unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         importlib.import_module(names[0]).main(Path(folder))
+    write_results(names[0])
 
 
 if __name__ == "__main__":

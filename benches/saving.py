@@ -15,6 +15,7 @@ from harness import (
     BERT,
     CHUNK_ROWS,
     anonymous_growth,
+    heading,
     in_new_process,
     in_turns,
     report,
@@ -95,7 +96,7 @@ def main(folder: Path) -> None:
         rounds=3,
         before=clear,
     )
-    print(f"Saving a shuffled view of {len(view):,} rows, {size / 1e9:.1f} GB")
+    heading(f"Saving a shuffled view of {len(view):,} rows, {size / 1e9:.1f} GB")
     for name, label in [
         ("save", "padwise, synced to the disk"),
         ("copy", "only copying the rows out"),

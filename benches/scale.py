@@ -14,6 +14,7 @@ from harness import (
     SHORT,
     anonymous_bytes,
     anonymous_growth,
+    heading,
     in_new_process,
     in_turns,
     mapped_dataset,
@@ -44,7 +45,9 @@ def evict(path: Path) -> None:
 def memory_and_cold_epoch(folder: Path, rows: int = 1_000_000) -> None:
     path = folder / "bert.arrow"
     write_repeated(path, token_lists(CHUNK_ROWS, BERT.median, BERT.cap), rows)
-    print(f"a file of {path.stat().st_size / MB:,.0f} MB, in shuffled batches of {BERT.batch_size}")
+    heading(
+        f"a file of {path.stat().st_size / MB:,.0f} MB, in shuffled batches of {BERT.batch_size}"
+    )
     collator = padwise.Collator()
     order = np.array_split(np.random.default_rng(0).permutation(rows), rows // BERT.batch_size)
 
@@ -97,7 +100,7 @@ def growth_to_open_and_load(path: Path, order: list[np.ndarray]) -> list[int]:
 def many_rows(folder: Path, rows: int = 100_000_000) -> None:
     path = folder / "many.arrow"
     write_repeated(path, token_lists(CHUNK_ROWS, 3, 8), rows)
-    print(f"{rows:,} rows in {rows // CHUNK_ROWS:,} chunks")
+    heading(f"{rows:,} rows in {rows // CHUNK_ROWS:,} chunks")
 
     def timed(label: str, start: float) -> float:
         report(label, time.perf_counter() - start, "s")
@@ -141,7 +144,7 @@ def soak(folder: Path, batches: int = 1_000_000, threads: int = 4) -> None:
 
     before = run(batches // 10)
     memory, tasks, descriptors = run(batches) - before
-    print(f"{batches:,} batches on {threads} threads that share a Collator and a Dataset")
+    heading(f"{batches:,} batches on {threads} threads that share a Collator and a Dataset")
     report("growth in anonymous memory", memory, "MB", at_most=20)
     report("growth in threads", tasks, at_most=0)
     report("growth in descriptors", descriptors, at_most=0)

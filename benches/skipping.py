@@ -25,12 +25,13 @@ import numpy as np
 import torch
 import transformers
 import trl
-from harness import anonymous_growth, in_new_process, in_turns, report
+from harness import anonymous_growth, heading, in_new_process, in_turns, report
 
 import padwise
 from corpus import docstrings
 
 ON_GPU = torch.cuda.is_available()
+DEVICE = torch.cuda.get_device_name() if ON_GPU else "the CPU"
 BATCH_SIZE, MAX_LENGTH, VOCABULARY = 32, 256, 4096
 STEPS = 48 if ON_GPU else 6
 ROWS = STEPS * BATCH_SIZE
@@ -278,7 +279,7 @@ def measure(case: Case, setup: Setup) -> None:
     for other in samplers:
         seconds[other.sampling] *= setup.tokens() / other.tokens()
 
-    print(case.name)
+    heading(f"{case.name}, on {DEVICE}")
     report("padding in the stock batches", 100 * padding_share(peers["stock"].trainer), "%")
     report("stock", seconds["stock"], "s")
     for name in list(peers)[1:]:
@@ -298,7 +299,7 @@ def measure(case: Case, setup: Setup) -> None:
 
 
 def nothing_to_save(setup: Setup) -> None:
-    print("rows of equal length")
+    heading(f"rows of equal length, on {DEVICE}")
     for case in (it for it in CASES if it.name in ("classifier", "causal")):
         build = partial(case.build, replace(setup, equal_rows=True, rows=2 * ROWS))
         seconds = race({"stock": Peer(case, build), "padwise": Peer(case, build, True)}, rounds=7)
@@ -310,7 +311,6 @@ def nothing_to_save(setup: Setup) -> None:
 def main(folder: Path) -> None:
     """`CASES="causal;SFT;equal"` runs some of them."""
     chosen = os.environ.get("CASES")
-    print(f"on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}")
     for case in CASES:
         if not chosen or case.name in chosen.split(";"):
             measure(case, Setup(folder))

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from harness import anonymous_growth, in_new_process, in_turns, report
+from harness import anonymous_growth, heading, in_new_process, in_turns, report
 
 import padwise
 from padwise import _native
@@ -113,7 +113,7 @@ def plain_texts(texts: Any, name: str) -> None:
     loaded = in_turns({"two": two, "one": on_one_core}, 7)
     assert same_ids(results["one"], results["stock"])
     assert same_ids(results["two"], results["stock"])
-    print(name)
+    heading(name)
     report("datasets.map, one core", seconds["stock"], "s")
     report("padwise over it", seconds["stock"] / seconds["one"], "x", at_least=TARGETS[name])
     report("the bare engine over it", seconds["stock"] / seconds["bare"], "x")
@@ -143,7 +143,7 @@ def chats(texts: list[str]) -> None:
             }
         )
     assert same_ids(results["padwise"], results["stock"])
-    print(f"{len(messages):,} chats of four turns, with SmolLM2's template")
+    heading(f"{len(messages):,} chats of four turns, with SmolLM2's template")
     report("apply_chat_template row by row, one core", seconds["stock"], "s")
     report("padwise over it, with masks", seconds["stock"] / seconds["padwise"], "x", at_least=10)
 
@@ -201,7 +201,7 @@ def whole_job(texts: list[str], folder: Path) -> None:
     expected = pa.array(chain(*ids_of(tokenizer, {"text": rows})["input_ids"]), saved.type)
     assert saved.equals(expected[: len(expected) // BLOCK * BLOCK])
 
-    print(f"From text files to saved blocks of {BLOCK}, with GPT-2, on all cores")
+    heading(f"From text files to saved blocks of {BLOCK}, with GPT-2, on all cores")
     for name in peers:
         report(f"map, map and save_to_disk, {name}", seconds[name], "s")
     best = min(seconds[name] for name in peers)
