@@ -123,6 +123,11 @@ def peers_for(lists: pa.ListArray, mapped: Any, tokenizer: Any) -> dict[str, Col
     }
 
 
+def untargeted(label: str, value: float, unit: str, **_targets: float | None) -> None:
+    """The targets are for two threads, so a figure from one thread is reported without them."""
+    report(label, value, unit)
+
+
 def compare(workload: Workload, tokenizer: Any, folder: Path, one_thread: bool) -> None:
     rows, size = TOKENS // workload.median, workload.batch_size
     lists = token_lists(rows, workload.median, workload.cap)
@@ -167,13 +172,14 @@ def compare(workload: Workload, tokenizer: Any, folder: Path, one_thread: bool) 
     for name, taken in each.items():
         report(name, taken * 1e6, "us")
     small, ours = workload.name in ("short", "sft"), each[PADWISE]
-    report("speed over the stock path", each[STOCK] / ours, "x", at_least=120 if small else 300)
-    report("speed over take + NumPy", each[TAKE] / ours, "x", at_least=3)
-    report("speed over Numba", each[NUMBA] / ours, "x", at_least=1.4 if small else 2)
-    report("time over the fill", ours / each[FILL], "x", at_most=None if small else 2)
+    judged = untargeted if one_thread else report
+    judged("speed over the stock path", each[STOCK] / ours, "x", at_least=120 if small else 300)
+    judged("speed over take + NumPy", each[TAKE] / ours, "x", at_least=3)
+    judged("speed over Numba", each[NUMBA] / ours, "x", at_least=1.4 if small else 2)
+    judged("time over the fill", ours / each[FILL], "x", at_most=None if small else 2)
     report("swapping only the collate_fn, over the stock path", each[STOCK] / each[SWAPPED], "x")
     between_steps({name: peers[name] for name in (STOCK, NUMBA, PADWISE)}, fresh)
-    record_batches(workload, lists)
+    record_batches(workload, lists, judged)
 
 
 def between_steps(peers: dict[str, Collate], batches: Iterator[Any]) -> None:
@@ -192,7 +198,7 @@ def between_steps(peers: dict[str, Collate], batches: Iterator[Any]) -> None:
     report("between steps: speed over Numba", each[NUMBA] / each[PADWISE], "x")
 
 
-def record_batches(workload: Workload, lists: pa.ListArray) -> None:
+def record_batches(workload: Workload, lists: pa.ListArray, judged: Callable[..., None]) -> None:
     """Each call gets a record batch that is new, and so is its schema."""
     size = workload.batch_size
     count = FAST_TOKENS // (size * workload.median)
@@ -218,7 +224,7 @@ def record_batches(workload: Workload, lists: pa.ListArray) -> None:
     for name, taken in seconds.items():
         report(f"a new record batch: {name}", taken / count * 1e6, "us")
     ratio, target = seconds[NUMBA] / seconds["pad_batch"], 1.0 if size <= 32 else 1.3
-    report("a new record batch: speed over Numba", ratio, "x", at_least=target)
+    judged("a new record batch: speed over Numba", ratio, "x", at_least=target)
 
 
 class FrameDataset(torch.utils.data.Dataset[Any]):

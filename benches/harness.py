@@ -26,6 +26,20 @@ class Figure:
     label: str
     value: float
     unit: str
+    at_least: float | None
+    at_most: float | None
+
+    @property
+    def target(self) -> str:
+        bounds = {"at least": self.at_least, "at most": self.at_most}
+        return " and ".join(
+            f"{kind} {bound:g}" for kind, bound in bounds.items() if bound is not None
+        )
+
+    @property
+    def is_met(self) -> bool:
+        is_enough = self.at_least is None or self.value >= self.at_least
+        return is_enough and (self.at_most is None or self.value <= self.at_most)
 
 
 _figures: list[Figure] = []
@@ -143,13 +157,10 @@ def report(
     at_most: float | None = None,
 ) -> None:
     """Records and prints one figure, and how it stands against its target if it has one."""
-    verdict = ""
-    if at_least is not None:
-        verdict = f"at least {at_least:g}: {'met' if value >= at_least else 'MISSED'}"
-    if at_most is not None:
-        verdict = f"at most {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
+    figure = Figure(_heading, label.strip(), float(value), unit, at_least, at_most)
+    _figures.append(figure)
+    verdict = f"{figure.target}: {'met' if figure.is_met else 'MISSED'}" if figure.target else ""
     print(f"  {label:<66}{value:>12,.2f} {unit:<9}{verdict}".rstrip(), flush=True)
-    _figures.append(Figure(_heading, label.strip(), float(value), unit))
 
 
 def results_of(name: str) -> Path:

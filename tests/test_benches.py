@@ -68,6 +68,46 @@ def results(benches, name):
     return [(figure["heading"], figure["label"], figure["value"]) for figure in figures]
 
 
+def test_targets_that_are_met_give_success(benches):
+    done = run(benches, one="report('speed', 2, at_least=2); report('growth', 0, at_most=0)")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "report('speed', 1, at_least=2)",
+        "report('growth', 1, at_most=0)",
+        "report('speed', 1, at_least=2, at_most=3)",
+        "report('speed', float('nan'), at_least=2)",
+        "from functools import partial; in_new_process(partial(report, at_least=2), 'speed', 1)",
+    ],
+)
+def test_a_miss_gives_an_error(body, benches):
+    done = run(benches, one=body)
+    assert done.returncode == 1
+    assert "MISSED" in done.stdout
+    assert "but the target is" in done.stderr
+
+
+def test_all_benchmarks_run_and_the_misses_are_listed_last(benches):
+    done = run(
+        benches,
+        slow="heading('job'); report('speed', 1.5, 'x', at_least=2); report('time', 1, at_most=2)",
+        broken="raise RuntimeError",
+        large="report('memory', 3, 'MB', at_most=2)",
+        fine="report('speed', 3, at_least=2)",
+    )
+    assert done.returncode == 1
+    assert results(benches, "fine") == [("", "speed", 3)]
+    assert done.stderr.splitlines()[-4:] == [
+        "== missed",
+        "  slow / job / speed: 1.5 x, but the target is at least 2",
+        "  broken: failed with exit status 1",
+        "  large / memory: 3 MB, but the target is at most 2",
+    ]
+
+
 def test_the_results_hold_the_figures_of_other_processes_too(benches):
     body = "heading('job'); report('here', 1); in_new_process(report, 'there', 2)"
     assert run(benches, one=body).returncode == 0
