@@ -2,14 +2,11 @@
 
 import itertools
 import pickle
-from dataclasses import dataclass
 
 import pytest
 
 from loading_samples import dataset, flat, row_numbers, streamed
-from padwise import Loader, Stream
-from padwise._data.views import joined
-from padwise._stream._node import Cursor, Node, Window
+from padwise import Loader, Stream, mix
 
 
 @pytest.mark.parametrize("copy", [lambda it: it, lambda it: pickle.loads(pickle.dumps(it))])
@@ -56,28 +53,11 @@ def test_a_loader_follows_the_epoch_of_an_earlier_stream():
     assert loader.state_dict()["epoch"] == 6
 
 
-@dataclass(frozen=True, eq=False)
-class Alternate(Node):
-    """A row of each input in turn, until one ends."""
-
-    def identity(self, version):
-        return {"data": [node.identity(version) for node in self.inputs], "stages": []}
-
-    def windows(self, context, place):
-        places = place or [None] * len(self.inputs)
-        cursors = [Cursor(node, context, at) for node, at in zip(self.inputs, places, strict=True)]
-        while not any(cursor.at_end for cursor in cursors):
-            rows = [cursor.peek(1) for cursor in cursors]
-            yield Window(joined(rows), [cursor.place for cursor in cursors])
-            for cursor in cursors:
-                cursor.advance(1)
-
-
-def test_a_node_with_several_inputs_resumes_like_any_other():
+def test_a_mix_of_streams_that_share_a_source_resumes_like_any_other():
     def make():
         source = Stream(dataset(12), batch_size=5)
-        alternating = source._derive(Alternate((source._root, source.shuffle(1, 4)._root)))
-        return Loader(alternating.shuffle(0, 6), batch_size=5)
+        mixed = mix([source, source.shuffle(1, 4)], [1, 1], by="rows")
+        return Loader(mixed.shuffle(0, 6), batch_size=5)
 
     whole = row_numbers(make())
     assert sorted(flat(whole)) == sorted(2 * list(range(12)))
