@@ -14,13 +14,22 @@ def small_batches_pay(monkeypatch):
 
 @pytest.fixture
 def prefer(monkeypatch):
-    """Makes `skip_padding` take "fold" or "groups" wherever the model allows that layout."""
-    allowed = _backbone._layouts
+    """Makes `skip_padding` take "fold" or "groups", and fails the test if the model forbids it.
 
-    def choose(name):
+    With `allowed=False`, the model must forbid that layout, and so gets the other. This also holds
+    for the batch that `skip_padding` makes up to check a model, if it is called afterwards.
+    """
+    find = _backbone._layouts
+
+    def choose(name, *, allowed=True):
+        folds = {"fold": True, "groups": False}[name]
+
         def layouts(*args):
-            found = allowed(*args)
-            return [it for it in found if it.method.folds == (name == "fold")] or found
+            found = find(*args)
+            wanted = [layout for layout in found if layout.method.folds == folds]
+            if bool(wanted) != allowed:
+                pytest.fail(f"the model {'allows' if wanted else 'forbids'} the layout {name!r}")
+            return wanted if allowed else found
 
         monkeypatch.setattr(_backbone, "_layouts", layouts)
 

@@ -5,7 +5,7 @@ import copy
 
 import numpy as np
 import torch
-from hf_support import CACHE, VOCABULARY, tiny
+from hf_support import CACHE, IS_VERSION_4, VOCABULARY, tiny
 
 import padwise
 
@@ -48,6 +48,14 @@ _BART = {
 }
 ENCODER_DECODERS = {"t5": {}, "bart": _BART | {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32}}
 SETTINGS = ENCODERS | DECODERS | ENCODER_DECODERS
+CANNOT_FOLD = {"distilbert", "deberta-v2", "modernbert", "mpnet", "albert", "bloom", "mpt", "mamba"}
+CANNOT_FOLD |= {"t5", "bart"}
+if IS_VERSION_4:
+    CANNOT_FOLD |= {"bert", "roberta", "xlm-roberta", "electra", "falcon", "opt"}
+
+
+def allows(model_type, layout):
+    return layout == "groups" or model_type not in CANNOT_FOLD
 
 
 def model_of(model_type, auto_class=None, **overrides):

@@ -13,6 +13,7 @@ import transformers
 from hf_support import IS_VERSION_4, needs_keywords
 from skipping_support import (
     DEVICE,
+    allows,
     assert_same_step,
     batch_of,
     gradient_error,
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("error:padwise")
 @pytest.mark.parametrize("layout", ["groups", "fold"])
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "albert", "llama", "gpt2"])
 def test_sequence_classification(model_type, layout, prefer):
-    prefer(layout)
+    prefer(layout, allowed=allows(model_type, layout))
     stock, fast = pair_of(model_of(model_type, "AutoModelForSequenceClassification"))
     assert assert_same_step(stock, fast, batch_of(stock, labels="classes")) < 0.5
 

@@ -6,8 +6,10 @@ import torch
 import transformers
 from hf_support import IS_VERSION_4, needs_keywords, needs_version_5
 from skipping_support import (
+    CANNOT_FOLD,
     LENGTHS,
     SETTINGS,
+    allows,
     assert_same_step,
     batch_of,
     gradient_error,
@@ -22,12 +24,9 @@ from padwise.hf._skipping import _probe
 
 pytestmark = pytest.mark.filterwarnings("error:padwise")
 
-CANNOT_FOLD = {"distilbert", "deberta-v2", "modernbert", "mpnet", "albert", "bloom", "mpt", "mamba"}
-CANNOT_FOLD |= {"t5", "bart"}
 # Their positions are their columns, and they take none.
 CANNOT_PAD_LEFT = {"bart"}
 if IS_VERSION_4:
-    CANNOT_FOLD |= {"bert", "roberta", "xlm-roberta", "electra", "falcon", "opt"}
     CANNOT_PAD_LEFT |= {"distilbert"}
 WIDE = (150, 3, 17, 90, 2, 5, 23, 11, 4, 70, 6, 13)
 
@@ -49,7 +48,7 @@ def test_the_gradient_is_the_same(model_type, side, prefer):
             assert assert_same_step(stock, fast, batch) == 1
         return
     for layout in "groups", "fold":
-        prefer(layout)
+        prefer(layout, allowed=allows(model_type, layout))
         with places_seen(fast) as shapes:
             assert assert_same_step(stock, fast, batch) - of_decoder < 0.5
         assert (len(shapes) == 1) == (layout == "fold" and model_type not in CANNOT_FOLD)
@@ -120,15 +119,16 @@ def test_rope_that_scales_with_the_width_is_found_when_it_starts_to():
     ],
 )
 def test_windows_wider_than_the_first_probe(model_type, settings, side, prefer):
-    prefer("fold")
     stock, fast = pair_of(model_of(model_type, "AutoModelForCausalLM", **settings))
+    # Llama 4's chunks survive a fold only with right padding, and not in transformers 4.
+    prefer("fold", allowed=model_type == "mistral" or (side == "right" and not IS_VERSION_4))
     assert assert_same_step(stock, fast, batch_of(stock, side, WIDE)) < 0.5
 
 
 @needs_version_5("ESM depends on its padding")
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_model_that_counts_a_special_token_in_each_row(side, prefer):
-    prefer("fold")
+    prefer("fold", allowed=False)
     settings = {"pad_token_id": 1, "mask_token_id": 199, "token_dropout": True}
     stock, fast = pair_of(model_of("esm", "AutoModelForMaskedLM", **settings))
     batch = batch_of(stock, side)
@@ -144,6 +144,7 @@ def test_a_decoder_that_is_made_bidirectional_later(model_type, through, prefer)
     stock, fast = pair_of(model_of(model_type))
     batch = batch_of(stock)
     assert_same_step(stock, fast, batch)
+    prefer("fold", allowed=False)
     if through == "config":
         stock.config.is_causal = fast.config.is_causal = False
     else:
@@ -160,8 +161,8 @@ def test_left_padding_with_another_id_than_robertas():
 
 
 def test_a_real_token_with_robertas_pad_id(prefer):
-    prefer("fold")
     stock, fast = pair_of(model_of("roberta"))
+    prefer("fold", allowed=False)
     batch = batch_of(stock)
     batch["input_ids"][2, 4] = stock.config.pad_token_id
     assert assert_same_step(stock, fast, batch) < 0.5
@@ -178,8 +179,10 @@ def test_a_real_token_with_robertas_pad_id(prefer):
     ],
 )
 def test_other_inputs_move_with_their_tokens(given, layout, prefer):
-    prefer(layout)
     stock, fast = pair_of(model_of("bert"))
+    # A fold needs positions of its own.
+    clashes = (layout, given) == ("fold", "position_ids")
+    prefer(layout, allowed=allows("bert", layout) and not clashes)
     batch = batch_of(stock)
     ids = batch["input_ids"]
     batch |= {
@@ -193,7 +196,7 @@ def test_other_inputs_move_with_their_tokens(given, layout, prefer):
 
 @pytest.mark.parametrize("layout", ["groups", "fold"])
 def test_every_output_keeps_its_shape_and_has_zeros_at_padding(layout, prefer):
-    prefer(layout)
+    prefer(layout, allowed=allows("bert", layout))
     stock, fast = pair_of(model_of("bert", "AutoModel"))
     batch = batch_of(stock, labels=None) | {"output_hidden_states": True}
     real = batch["attention_mask"][..., None]
@@ -235,7 +238,7 @@ def test_a_batch_with_little_padding_is_left_alone(lengths):
 
 @pytest.mark.parametrize("model_type", ["bert", "llama", "distilbert", "bloom"])
 def test_bfloat16(model_type, prefer):
-    prefer("fold")
+    prefer("fold", allowed=allows(model_type, "fold"))
     stock, fast = pair_of(model_of(model_type).bfloat16())
     batch = batch_of(stock)
     rounded = step(stock, batch)[1]
@@ -248,7 +251,7 @@ def test_bfloat16(model_type, prefer):
 
 @pytest.mark.parametrize(("scale", "dtype"), [(0, torch.float32), (1e-4, torch.bfloat16)])
 def test_a_leak_that_does_not_reach_the_outputs_yet_is_found(scale, dtype, prefer):
-    prefer("fold")
+    prefer("fold", allowed=False)
     model = model_of("bloom")
     for layer in model.transformer.h:
         layer.self_attention.dense.weight.data *= scale
