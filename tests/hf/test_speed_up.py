@@ -13,7 +13,6 @@ import tokenizers
 import torch
 import transformers
 from hf_support import (
-    IS_VERSION_4,
     VOCABULARY,
     assert_same_batch,
     like,
@@ -25,6 +24,7 @@ from hf_support import (
     token_lists,
     trl,
 )
+from packaging.version import Version
 from transformers import DataCollatorWithPadding, Trainer, TrainingArguments
 
 import padwise
@@ -317,27 +317,37 @@ def test_a_change_to_a_collator_in_use_is_followed(build, owner, name, value, wo
         assert_same_batch(got, expected)
 
 
-@pytest.mark.parametrize("form", ["torch", "numpy"])
-@pytest.mark.parametrize("name", ["label", "label_ids"])
-def test_formatted_labels_are_the_same_or_refused(form, name, words, tmp_path):
+@pytest.mark.parametrize(
+    ("form", "name", "same", "same_from_5_22", "refused"),
+    [
+        ("torch", "label", [1, 0.5, True], [], [[1], [0.5], [True], [[1]]]),
+        ("torch", "label_ids", [1, 0.5, [1], [0.5]], [], [True, [True], [[1]]]),
+        ("numpy", "label", [0.5, [0.5]], [1, [1], [[1]]], [True, [True]]),
+        ("numpy", "label_ids", [[0.5]], [[1], [[1]]], [[True]]),
+    ],
+)
+def test_formatted_labels_are_the_same_or_refused(
+    form, name, same, same_from_5_22, refused, tmp_path
+):
+    """The stock collator cannot read a NumPy scalar as `label_ids`, so no case has one."""
     arguments = TrainingArguments(tmp_path, use_cpu=True)
-    model, refused = tiny("bert", "AutoModelForSequenceClassification"), []
-    for label in 1, 0.5, True, [1], [0.5], [True], [[1]]:
+    model = tiny("bert", "AutoModelForSequenceClassification")
+
+    def trainer_and_stock_batch(label):
         data = datasets.Dataset.from_dict({"input_ids": [[5]] * 2, name: [label] * 2})
         trainer = Trainer(model, arguments, eval_dataset=data.with_format(form))
-        try:
-            expected = next(iter(trainer.get_eval_dataloader()))
-        except (IndexError, TypeError):
-            continue
-        try:
-            assert_same_batch(next(iter(speed_up(trainer).get_eval_dataloader())), expected)
-        except ValueError:
-            refused.append(repr(label))
-    assert "0.5" not in refused
-    if form == "numpy" and IS_VERSION_4:  # which makes floats of NumPy's integers
-        return
-    assert "1" not in refused
-    assert name == "label" or "[1]" not in refused
+        return trainer, next(iter(trainer.get_eval_dataloader()))
+
+    # Before 5.22, transformers makes floats of NumPy's integers.
+    if Version(transformers.__version__).release < (5, 22):
+        refused = refused + same_from_5_22
+    else:
+        same = same + same_from_5_22
+    for trainer, expected in map(trainer_and_stock_batch, same):
+        assert_same_batch(next(iter(speed_up(trainer).get_eval_dataloader())), expected)
+    for trainer, _ in map(trainer_and_stock_batch, refused):
+        with pytest.raises(ValueError, match=rf"format \({form}, .* changes its rows"):
+            speed_up(trainer).get_eval_dataloader()
 
 
 def test_later_changes_to_the_trainer_are_followed(words, tmp_path):
