@@ -21,7 +21,7 @@ from harness import anonymous_growth, heading, in_new_process, in_turns, report
 
 import padwise
 from padwise import _native
-from padwise._text import _engine
+from padwise._text import engine as engine_module
 
 TEXT_BYTES = 24_000_000
 BLOCK = 384
@@ -76,7 +76,9 @@ def timed(peers: dict[str, Callable[[], Any]]) -> tuple[dict[str, float], dict[s
     def keeping(name: str) -> None:
         results[name] = peers[name]()
 
-    seconds = in_turns({name: partial(keeping, name) for name in peers}, 3, _engine._engines.clear)
+    seconds = in_turns(
+        {name: partial(keeping, name) for name in peers}, 3, engine_module._engines.clear
+    )
     return seconds, results
 
 
@@ -186,7 +188,7 @@ def whole_job(texts: list[str], folder: Path) -> None:
 
     def clear() -> None:
         shutil.rmtree(target, ignore_errors=True)
-        _engine._engines.clear()
+        engine_module._engines.clear()
         os.sync()
 
     peers = {

@@ -19,7 +19,7 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 def packs_meet_no_model(request, monkeypatch):
     """On the oldest versions, each packed batch is rightly warned of. tests/hf has that test."""
     if request.path.parent.name != "hf":
-        monkeypatch.setattr("padwise._collate._doubts.warn_if_packs_leak", lambda: None)
+        monkeypatch.setattr("padwise._collate.checks.warn_if_packs_leak", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import re
 import pytest
 
 import padwise
-from padwise._collate._options import Keywords
+from padwise._collate.options import Keywords
 
 METHODS = ["from_tokens", "tokenize", "tokenize_chat", "pack", "save"]
 NAMES = [

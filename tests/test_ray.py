@@ -132,7 +132,7 @@ def test_packing_inside_map_batches():
 
 def test_a_worker_loads_an_engine_once(bert, texts):
     def tokenize(table):
-        from padwise._text._engine import _engines
+        from padwise._text.engine import _engines
 
         ids = padwise.Dataset(table).tokenize(bert, num_threads=1, progress=False).to_arrow()
         (engine,) = _engines.values()

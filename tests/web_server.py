@@ -98,7 +98,7 @@ def rows_at(url, columns=None, retries=0, **options):
     return [
         row
         for file in _files.find([url], retries=retries, **options)
-        for part in pickle.loads(pickle.dumps(_files.parts(file, columns, retries=retries)))
-        for batch in _files.read_part(part, columns, retries=retries)
+        for part in pickle.loads(pickle.dumps(_files.parts(file, columns)))
+        for batch in _files.read_part(part, columns)
         for row in batch.to_pylist()
     ]

@@ -14,21 +14,22 @@ Example:
 import importlib as _importlib
 import types as _types
 
-from padwise import _legacy  # noqa: F401
-from padwise._collate._batch import Batch
-from padwise._collate._collator import Collator, pad_batch
-from padwise._collate._masking import MaskedLM
-from padwise._collate._show import ShownBatch, show
-from padwise._collate._unpad import unpad
-from padwise._data._dataset import Dataset
-from padwise._data._mix_report import MixReport, SourceReport
-from padwise._data._packs import PackReport
+from padwise._collate.batch import Batch
+from padwise._collate.collator import Collator, pad_batch
+from padwise._collate.masking import MaskedLM
+from padwise._collate.show import ShownBatch, show
+from padwise._collate.unpad import unpad
+from padwise._compat import pickles as _old_pickles
+from padwise._data.dataset import Dataset
+from padwise._data.mix_report import MixReport, SourceReport
+from padwise._data.packs import PackReport
 from padwise._errors import DataError
-from padwise._loader._infer import infer
-from padwise._loader._loader import Loader
-from padwise._loader._sampler import BatchSampler
-from padwise._stream._mixing import mix
-from padwise._stream._stream import Stream
+from padwise._loader.infer import infer
+from padwise._loader.loader import Loader
+from padwise._loader.sampler import BatchSampler
+from padwise._stream.mix import mix
+from padwise._stream.stream import Stream
+from padwise._util.pickling import _rebuild  # noqa: F401  # every pickle names it
 
 __all__ = [
     "Batch",
@@ -49,6 +50,8 @@ __all__ = [
     "show",
     "unpad",
 ]
+
+_old_pickles.install()
 
 
 def __getattr__(name: str) -> _types.ModuleType:

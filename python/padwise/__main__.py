@@ -1,6 +1,6 @@
 import sys
 
-from padwise._cli import main
+from padwise._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

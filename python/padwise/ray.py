@@ -5,14 +5,15 @@ from typing import Any, Unpack
 import pyarrow as pa
 from ray.data.collate_fn import ArrowBatchCollateFn
 
-from padwise._collate import _collator
-from padwise._collate._batch import Batch
-from padwise._collate._options import Keywords
+from padwise._collate import collator
+from padwise._collate.batch import Batch
+from padwise._collate.options import Keywords
+from padwise._util.pickling import Pickled, PublicObject
 
 __all__ = ["Collator"]
 
 
-class Collator(ArrowBatchCollateFn):  # type: ignore[misc]
+class Collator(PublicObject, ArrowBatchCollateFn):  # type: ignore[misc]
     """A `collate_fn` for `iter_torch_batches`, which has Ray hand it Arrow tables.
 
     Args:
@@ -26,9 +27,11 @@ class Collator(ArrowBatchCollateFn):  # type: ignore[misc]
         [[5, 6], [7, 0]]
     """
 
+    _pickled = Pickled("ray.collator", "tokenizer", "_collator")
+
     def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:
         self.tokenizer = tokenizer
-        self._collator = _collator.Collator(tokenizer, **options)
+        self._collator = collator.Collator(tokenizer, **options)
 
     def __call__(self, batch: pa.Table) -> Batch:
         if not any(map(_is_rays, batch.schema.types)):

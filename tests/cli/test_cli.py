@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import padwise
-from padwise._cli import _pack, main
+from padwise._cli import prepare
+from padwise._cli.main import main
 
 LENGTHS = np.random.default_rng(0).lognormal(3, 0.8, 1000).astype(int).tolist()
 TABLE = pa.table(
@@ -184,7 +185,7 @@ def test_pack_takes_the_options_of_save(run):
 def test_pack_holds_no_decoded_source_in_memory(run, tmp_path, kind):
     WRITERS[kind](TABLE, "rows.data")
     before = pa.total_allocated_bytes()
-    data = _pack._mapped(padwise._files.find(["rows.data"]), None, tmp_path, progress=False)
+    data = prepare._mapped(padwise._files.find(["rows.data"]), None, tmp_path, progress=False)
     assert pa.total_allocated_bytes() - before < TABLE.nbytes / 10
     assert data.to_arrow().to_pylist() == TABLE.to_pylist()
 

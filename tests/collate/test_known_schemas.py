@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from padwise import Collator, DataError, Dataset, MaskedLM, pad_batch
-from padwise._data.views import SourceView
+from padwise._data.source_view import SourceView
 
 IDS = pa.list_(pa.int32())
 VALUES = pa.array([1, 2, 3], pa.int32())

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from padwise import DataError, Dataset
-from padwise._save import _folder
+from padwise._save import folder
 
 TABLE = pa.table({"text": [f"Text number {row}." for row in range(3000)], "label": range(3000)})
 WRITERS = {
@@ -137,14 +137,14 @@ def test_a_kill_while_caching_loses_nothing(source, cache, gpt2, entry):
         return Dataset(source, cache_dir=cache).tokenize(gpt2, progress=False)
 
     def run_until_killed():
-        real, calls = _folder._list_shards, []
+        real, calls = folder._list_shards, []
 
         def list_shards(*arguments):
             calls.append(real(*arguments))
             if len(calls) == entry:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        _folder._list_shards = list_shards
+        folder._list_shards = list_shards
         run()
 
     child = FORK.Process(target=run_until_killed)
@@ -156,7 +156,7 @@ def test_a_kill_while_caching_loses_nothing(source, cache, gpt2, entry):
 
 
 def test_ranks_that_ask_at_once_do_the_work_once(source, cache, gpt2, monkeypatch):
-    writes, barrier, real = FORK.Value("i"), FORK.Barrier(3), _folder.write_shards
+    writes, barrier, real = FORK.Value("i"), FORK.Barrier(3), folder.write_shards
     expected = Dataset(source).tokenize(gpt2, progress=False).to_arrow()
 
     def write_slowly(*arguments):
@@ -170,7 +170,7 @@ def test_ranks_that_ask_at_once_do_the_work_once(source, cache, gpt2, monkeypatc
         data = Dataset(source, cache_dir=cache).tokenize(gpt2, progress=False)
         assert data.to_arrow() == expected
 
-    monkeypatch.setattr(_folder, "write_shards", write_slowly)
+    monkeypatch.setattr(folder, "write_shards", write_slowly)
     ranks = [FORK.Process(target=rank) for _ in range(3)]
     for each in ranks:
         each.start()

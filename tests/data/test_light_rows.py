@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from padwise import Collator, Dataset, Stream
-from padwise._data import _cells, _export
+from padwise._data import cells, export
 
 TABLE = pa.table(
     {
@@ -33,7 +33,7 @@ def test_each_value_is_what_pyarrow_makes_of_it():
 
 
 def test_only_the_column_that_is_asked_for_is_read(monkeypatch):
-    monkeypatch.delattr(_export, "gather")
+    monkeypatch.delattr(export, "gather")
     (row,) = Dataset(TABLE).__getitems__([0])
     assert (row["input_ids"], row.get("label"), row.get("other", 3)) == ([1000, 2000], -1, 3)
 
@@ -43,7 +43,7 @@ def test_rows_that_were_only_read_are_not_read_again_to_be_collated(monkeypatch,
     data, collator = Dataset(TABLE), Collator(return_tensors="np")
     expected, rows = collator(data), data.__getitems__([0, 1, 2])
     assert [[row[name] for name in names] for row in rows]
-    monkeypatch.delattr(_cells, "to_table")
+    monkeypatch.delattr(cells, "to_table")
     monkeypatch.delattr(type(data._view), "value")
     monkeypatch.delattr(type(data._view), "take")
     np.testing.assert_equal(dict(collator(rows)), dict(expected))

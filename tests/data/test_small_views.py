@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from padwise import Dataset, _native
-from padwise._data import _export
+from padwise._data import export
 
 ROWS = 200_000
 NUMBERS = np.arange(ROWS)
@@ -23,8 +23,8 @@ TABLE = pa.table(
 def test_the_work_follows_the_view(monkeypatch, chunk_rows, rows):
     view = Dataset(pa.Table.from_batches(TABLE.to_batches(chunk_rows))).select(rows)
     measured, imported = [], []
-    measure, column = _export._bytes_of, _native.Column
-    monkeypatch.setattr(_export, "_bytes_of", lambda it: measured.append(len(it)) or measure(it))
+    measure, column = export._bytes_of, _native.Column
+    monkeypatch.setattr(export, "_bytes_of", lambda it: measured.append(len(it)) or measure(it))
     monkeypatch.setattr(
         _native, "Column", lambda name, chunks: imported.extend(chunks) or column(name, chunks)
     )

@@ -12,8 +12,8 @@ from file_samples import TABLE, arrow_bytes, json_lines, parquet_bytes, sample_r
 
 import padwise
 from padwise import _files
-from padwise._files.formats import _json_text, _lines
-from padwise._util._sizes import parse_size
+from padwise._files.formats import json_text, lines
+from padwise._util.arguments import parse_size
 
 MANY = pa.Table.from_pylist(sample_rows(5000))
 
@@ -47,7 +47,7 @@ def test_one_file_has_many_parts(tmp_path, content):
 
 @pytest.mark.parametrize("block_bytes", [5, 2**20])
 def test_json_lines_cut_at_every_byte(tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr(_lines, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block_bytes)
     rows = [{"x": "é" * size} for size in (0, 9, 1, 0)]
     text = "\ufeff" + json_lines(rows[:2], end="\r\n\n") + json_lines(rows[2:]).rstrip()
     (file,) = _files.find([write(tmp_path / "a.jsonl", text)])
@@ -61,7 +61,7 @@ def test_a_json_array_in_chunks_of_any_size(tmp_path, monkeypatch):
     rows = [{"x": '],{"é\\', "y": [12345, -1.5e3]}] * 5
     path = write(tmp_path / "a.json", json.dumps(rows, indent=1, ensure_ascii=False))
     for size in range(1, 40):
-        monkeypatch.setattr(_lines, "BLOCK_BYTES", size)
+        monkeypatch.setattr(lines, "BLOCK_BYTES", size)
         assert padwise.Dataset(path).to_arrow().to_pylist() == rows
 
 
@@ -91,7 +91,7 @@ def test_json_lines_mean_what_python_reads(tmp_path, seed):
 @pytest.mark.parametrize("columns", [None, ["input_ids"]])
 def test_python_parses_only_a_sample_of_regular_lines(tmp_path, monkeypatch, columns):
     parsed = []
-    monkeypatch.setattr(_json_text, "_as_row", lambda row: parsed.append(row) or row)
+    monkeypatch.setattr(json_text, "_as_row", lambda row: parsed.append(row) or row)
     path = write(tmp_path / "a.jsonl", json_lines(MANY.to_pylist()))
     assert len(padwise.Dataset(path, columns=columns)) == len(MANY)
     assert 0 < len(parsed) < 20

@@ -108,7 +108,7 @@ def test_a_long_zstd_window_is_named(tmp_path):
 def test_more_shards_than_can_be_mapped(tmp_path):
     code = """
         import mmap, sys, padwise
-        from padwise._files.storage._failures import most_mappings
+        from padwise._files.storage.failures import most_mappings
         padwise.Dataset(sys.argv[1] + "/0.arrow")
         free = most_mappings() - len(open("/proc/self/maps").readlines())
         held = [mmap.mmap(-1, 1) for _ in range(free - 300)]
@@ -118,7 +118,7 @@ def test_more_shards_than_can_be_mapped(tmp_path):
             print(error)
         print(sum(1 for row in padwise.Stream(sys.argv[1])))
     """
-    from padwise._files.storage._failures import most_mappings
+    from padwise._files.storage.failures import most_mappings
 
     if (most_mappings() or 2**31) > 2**21:
         pytest.skip("this system allows too many mappings to use them up")

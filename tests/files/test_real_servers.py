@@ -18,7 +18,7 @@ from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, write
 import padwise
 from loading_samples import run_python
 from padwise import DataError, _files
-from padwise._files.storage import _filesystems, _retry
+from padwise._files.storage import filesystems, retry
 from web_server import etag, rows_at
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -81,12 +81,12 @@ class Clock(threading.Event):
 def test_a_throttle_is_waited_out(server, tmp_path, monkeypatch, caplog, status, header, lasts):
     write(tmp_path / "a.parquet", ROWS)
     part = _files.Part.whole(*_files.find([f"{server.url}/a.parquet"]))
-    monkeypatch.setattr(_retry, "_FIRST_DELAY", 0.2)
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.2)
     if header == "a date":
         header = email.utils.formatdate(time.time() + 200, usegmt=True)
     clock, headers = Clock(), {"Retry-After": header} if header else {}
     server.refuse = lambda request: clock.now < lasts and (status, headers)
-    batches = _files.read_part(part, None, retries=5, cancelled=clock)
+    batches = _files.read_part(part, None, cancelled=clock)
     assert pa.Table.from_batches(batches).to_pylist() == ROWS
     assert len(caplog.messages) == (5 if lasts == 60 else 1)
     assert all("a.parquet failed" in it and str(status) in it for it in caplog.messages)
@@ -105,7 +105,7 @@ def test_a_wait_of_a_day_is_reported(server):
 
 
 def test_a_silent_server_times_out(server, monkeypatch, caplog):
-    monkeypatch.setattr(_filesystems, "_TIMEOUT", 0.05)
+    monkeypatch.setattr(filesystems, "_TIMEOUT", 0.05)
     done = threading.Event()
     server.refuse = lambda request: done.wait(60) and 500
     try:
@@ -123,14 +123,14 @@ def test_a_download_may_take_longer_than_the_timeout(server, tmp_path, monkeypat
             time.sleep(0.1)
 
     write(tmp_path / "a.parquet", ROWS)
-    monkeypatch.setattr(_filesystems, "_TIMEOUT", 2)
+    monkeypatch.setattr(filesystems, "_TIMEOUT", 2)
     server.ranges = False
     (file,) = _files.find([f"{server.url}/a.parquet"])
     server.send = trickle
     assert (
         pa.Table.from_batches(_files.read_part(_files.Part.whole(file), None)).to_pylist() == ROWS
     )
-    assert _filesystems.locate(server.url, {})[0].client_kwargs["timeout"].total is None
+    assert filesystems.locate(server.url, {})[0].client_kwargs["timeout"].total is None
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer token"}])
@@ -177,7 +177,7 @@ def test_a_file_replaced_in_mid_read_gives_no_new_row(server, tmp_path, suffix, 
     server.validators = validators
     (file,) = _files.find([f"{server.url}/{path.name}"])
     parts = _files.parts(file, None)
-    batches = itertools.chain.from_iterable(_files.read_part(it, None, retries=5) for it in parts)
+    batches = itertools.chain.from_iterable(_files.read_part(it, None) for it in parts)
     next(batches)
     write_constant(path, value := 2)
     assert path.stat().st_size == file.size
@@ -337,7 +337,7 @@ def test_the_command_line_keeps_secrets_and_uses_them(server, tmp_path):
     server.refuse = lambda request: not request.path.endswith("?sig=secret") and 403
     code = """
         import contextlib, sys
-        from padwise._cli import main
+        from padwise._cli.main import main
         with contextlib.redirect_stderr(sys.stdout):
             main(["inspect", sys.argv[1] + "/b.txt?sig=secret"])
             main(["tokenize", sys.argv[1] + "/a.txt?sig=secret", *sys.argv[2:]])

@@ -10,7 +10,7 @@ from file_samples import ROWS, arrow_bytes, json_lines, parquet_bytes, sample_ro
 
 import padwise
 from padwise import DataError, _files
-from padwise._files.storage import _remote, _retry
+from padwise._files.storage import remote, retry
 from web_server import rows_at
 
 MANY = pa.Table.from_pylist(sample_rows(3000))
@@ -49,15 +49,15 @@ def test_a_server_without_ranges(server, tmp_path, kind):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_lasting_failure_is_not_taken_for_damage_or_the_end(server, tmp_path, kind):
     write(tmp_path / "a.data", FORMATS[kind])
-    part = _files.parts(*_files.find([f"{server.url}/a.data"]), None)[-1]
+    part = _files.parts(*_files.find([f"{server.url}/a.data"], retries=2), None)[-1]
     server.drop = lambda: True
     with pytest.raises(OSError, match="could not read .*a.data in 3 attempt") as caught:
-        list(_files.read_part(part, None, retries=2))
+        list(_files.read_part(part, None))
     assert caught.value.__cause__ is not None
 
 
 def test_a_retry_goes_on_from_where_it_stopped(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(_remote, "LARGEST_REQUEST", 1000)
+    monkeypatch.setattr(remote, "LARGEST_REQUEST", 1000)
     size = write(tmp_path / "a.arrow", FORMATS["arrow stream"]).stat().st_size
     server.drop = lambda: server.requests % 20 == 0
     assert rows_at(f"{server.url}/a.arrow", retries=1) == MANY.to_pylist()
@@ -67,12 +67,12 @@ def test_a_retry_goes_on_from_where_it_stopped(server, tmp_path, monkeypatch):
 def test_cancelling_ends_the_back_off(server, tmp_path, monkeypatch):
     write(tmp_path / "a.parquet", ROWS)
     part = _files.parts(*_files.find([f"{server.url}/a.parquet"]), None)[0]
-    monkeypatch.setattr(_retry, "_FIRST_DELAY", 10**6)
-    monkeypatch.setattr(_retry, "_LONGEST_DELAY", 10**6)
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 10**6)
+    monkeypatch.setattr(retry, "_LONGEST_DELAY", 10**6)
     cancelled = threading.Event()
     server.refuse = lambda request: cancelled.set() or 503
     with pytest.raises(OSError, match="cancelled"):
-        list(_files.read_part(part, None, retries=5, cancelled=cancelled))
+        list(_files.read_part(part, None, cancelled=cancelled))
 
 
 @pytest.mark.parametrize(

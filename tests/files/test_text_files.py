@@ -10,7 +10,7 @@ import pytest
 from file_samples import both_readers, write
 
 from padwise import DataError, Dataset, _files
-from padwise._files.formats import _lines
+from padwise._files.formats import lines as lines_module
 
 pytestmark = both_readers
 
@@ -74,7 +74,7 @@ def test_names_and_columns(read, tmp_path, name):
 @pytest.mark.parametrize("seed", range(20))
 def test_csv_means_what_python_reads(read, tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(_lines, "BLOCK_BYTES", rng.randint(1, 60))
+    monkeypatch.setattr(lines_module, "BLOCK_BYTES", rng.randint(1, 60))
     names = ["text", "prompt", "question"][: rng.randint(1, 3)]
     rows = [
         {name: "".join(rng.choices('ab é,;\t|"\r\n', k=rng.randint(1, 8))) for name in names}
@@ -189,7 +189,7 @@ def test_lines_are_those_of_datasets(read, tmp_path, content):
 def test_text_cut_at_every_byte(read, tmp_path, monkeypatch, block_bytes):
     path = write(tmp_path / "a.txt", "\ufeff" + LINES)
     expected = Dataset(path).to_arrow().to_pylist()
-    monkeypatch.setattr(_lines, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(lines_module, "BLOCK_BYTES", block_bytes)
     assert read.rows(path) == expected
     (file,) = _files.find([path])
     for step in range(1, file.size + 1):

@@ -14,7 +14,7 @@ from file_samples import both_readers, parquet_bytes, write
 from loading_samples import documents, plain
 from megatron_peer import indexed_dataset
 from padwise import DataError, Dataset, Loader, Stream
-from padwise._cli import main
+from padwise._cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

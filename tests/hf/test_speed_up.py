@@ -28,7 +28,7 @@ from packaging.version import Version
 from transformers import DataCollatorWithPadding, Trainer, TrainingArguments
 
 import padwise
-from padwise._data.views import SourceView
+from padwise._data.source_view import SourceView
 from padwise.hf import speed_up
 
 ROWS = 16

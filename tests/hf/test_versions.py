@@ -7,7 +7,7 @@ import transformers
 from hf_support import assert_same_batch, preference_collator, sft_collator, tiny
 
 import padwise
-from padwise._util import _versions
+from padwise._util import optional
 from padwise.hf import convert
 
 IDS = [[3, 4, 5], [6]]
@@ -15,7 +15,7 @@ IDS = [[3, 4, 5], [6]]
 
 @pytest.fixture
 def pretend(monkeypatch):
-    return lambda version: monkeypatch.setattr(_versions, "installed", lambda library: version)
+    return lambda version: monkeypatch.setattr(optional, "installed", lambda library: version)
 
 
 def test_releases_before_the_oldest_are_refused(pretend, bert, tmp_path):
@@ -52,7 +52,7 @@ def quirks(bert):
 
 def test_what_this_release_collates_is_the_same_or_refused(bert):
     for stock, rows, since in quirks(bert):
-        if _versions.is_before("transformers", since):
+        if optional.is_older_than("transformers", since):
             with pytest.raises(padwise.DataError, match=f"before transformers {since}"):
                 convert(stock)(rows)
         else:
@@ -117,7 +117,7 @@ def test_packs_that_would_leak_are_warned_of(monkeypatch, recwarn):
         ]
     ):
         recwarn.clear()
-        monkeypatch.setattr(_versions, "installed", versions.get)
+        monkeypatch.setattr(optional, "installed", versions.get)
         collator = padwise.Collator(objective="causal", padding_free=True, pad_value=9000 + number)
         for _ in range(2):
             collator({"input_ids": IDS})

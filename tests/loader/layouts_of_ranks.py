@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from loading_samples import dataset, flat, row_numbers
 from padwise import Collator, Loader, MaskedLM, Stream
-from padwise._loader import _ranks
+from padwise._loader import ranks
 
 TIMEOUT = datetime.timedelta(hours=3)
 
@@ -92,8 +92,8 @@ def main(folder):
         "split twice": error_of(lambda: Loader(stream.shard(4, rank), batch_size=2)),
         "stranger": error_of(lambda: Loader(stream, batch_size=2, process_group=groups[1 - stage])),
         "hours": [
-            _ranks._timeout(_ranks._side_group(None)) / datetime.timedelta(hours=1),
-            _ranks._side_group(group).options._timeout / datetime.timedelta(hours=1),
+            ranks._timeout(ranks._side_group(None)) / datetime.timedelta(hours=1),
+            ranks._side_group(group).options._timeout / datetime.timedelta(hours=1),
         ],
     }
     (folder / f"{rank}.json").write_text(json.dumps(results))

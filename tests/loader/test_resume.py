@@ -21,8 +21,8 @@ from loading_samples import (
     write_files,
 )
 from padwise import BatchSampler, Collator, Dataset, Loader, MaskedLM, Stream, _files
-from padwise._loader import _schedules
-from padwise._stream import _pack
+from padwise._loader import schedules
+from padwise._stream import pack
 
 STORED = Path(__file__).parents[1] / "fixtures" / "states_v1.json"
 
@@ -87,9 +87,9 @@ STAGES = {
 def test_a_stream_through_shuffling_packing_and_masking(
     tmp_path, monkeypatch, bert, stages, options
 ):
-    monkeypatch.setattr(_pack, "_PACKS_A_WINDOW", 3)
-    monkeypatch.setattr(_pack, "_FEWEST_PACKS_A_WINDOW", 3)
-    monkeypatch.setattr(_schedules, "_BATCHES_GROUPED", 3)
+    monkeypatch.setattr(pack, "_PACKS_A_WINDOW", 3)
+    monkeypatch.setattr(pack, "_FEWEST_PACKS_A_WINDOW", 3)
+    monkeypatch.setattr(schedules, "_BATCHES_GROUPED", 3)
     paths = write_files(tmp_path, [24, 3, 23])
     collator = Collator(bert, objective=MaskedLM(0.5, seed=1))
     assert_resumes_after_every_batch(

@@ -9,7 +9,7 @@ import pytest
 import xxhash
 
 import padwise
-from padwise._cli import main
+from padwise._cli.main import main
 
 
 def save(path, **options):

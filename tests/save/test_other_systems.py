@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 import padwise
-from padwise._files import _paths
-from padwise._save import _staging
+from padwise._files import paths
+from padwise._save import staging
 
 if sys.platform != "linux":
     pytest.skip("simulates other systems on Linux", allow_module_level=True)
@@ -47,11 +47,11 @@ def open_files_stay(monkeypatch):
 
     rmdir = os.rmdir
     monkeypatch.setattr(os, "rmdir", remove)
-    monkeypatch.setattr(_staging, "_swap", lambda first, second: False)
+    monkeypatch.setattr(staging, "_swap", lambda first, second: False)
 
 
 def test_nfs_is_left_no_hidden_folder(tmp_path, open_files_stay):
-    killed = tmp_path / f"{_staging._stage_prefix(tmp_path / 'a')}killed"
+    killed = tmp_path / f"{staging._stage_prefix(tmp_path / 'a')}killed"
     (killed / "new").mkdir(parents=True)
     stream(OLD).save(tmp_path / "a")
     stream(NEW).save(tmp_path / "a", overwrite=True)
@@ -68,7 +68,7 @@ def test_macos_flushes_the_drive(tmp_path, monkeypatch, is_supported):
             raise OSError(errno.ENOTSUP, "Operation not supported")
 
     flushed = set()
-    monkeypatch.setattr(_staging, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(staging, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", control)
     stream(NEW).save(tmp_path / "a", num_shards=2)
@@ -99,9 +99,9 @@ def windows_saving(monkeypatch):
             raise FileExistsError(target)
         real.rename(source, target)
 
-    monkeypatch.setattr(_staging, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(_staging, "ctypes", None)
-    monkeypatch.setattr(_staging.shutil, "_use_fd_functions", False, raising=False)
+    monkeypatch.setattr(staging, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(staging, "ctypes", None)
+    monkeypatch.setattr(staging.shutil, "_use_fd_functions", False, raising=False)
     monkeypatch.setitem(sys.modules, "fcntl", None)
     for name, function in zip(vars(real), (open_file, fsync, unlink, rename), strict=True):
         monkeypatch.setattr(os, name, function)
@@ -124,7 +124,8 @@ def drive(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = SimpleNamespace(**vars(ntpath))
     path.abspath = path.realpath = lambda name: ntpath.normpath(ntpath.join("C:\\data", name))
-    monkeypatch.setattr(_paths, "os", SimpleNamespace(path=path, fsdecode=os.fsdecode))
+    monkeypatch.setattr(paths, "os", SimpleNamespace(path=path, fsdecode=os.fsdecode))
+    monkeypatch.setattr(paths, "url2pathname", lambda path: path.lstrip("/").replace("/", "\\"))
 
 
 @pytest.mark.parametrize(
@@ -147,5 +148,5 @@ def test_paths_and_globs_on_windows(drive, source):
 def test_splits_and_long_paths_on_windows(drive):
     assert len(padwise.Dataset("C:\\data", split="test")) == len(NEW)
     for root in (r"\\?\C:", r"\\server\share"):
-        pieces = _paths.pieces(_paths.resolved(root + r"\data\*.arrow"))
+        pieces = paths.pieces(paths.resolved(root + r"\data\*.arrow"))
         assert pieces == [root.replace("\\", "/"), "data", "*.arrow"]

@@ -12,7 +12,7 @@ import pytest
 
 import padwise
 from padwise import DataError
-from padwise._save._storable import parquet_takes_null_fixed_lists
+from padwise._save.storable import parquet_takes_null_fixed_lists
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = [{"input_ids": list(range(row, row + row % 23)), "name": f"r{row}"} for row in range(500)]

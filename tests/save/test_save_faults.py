@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import padwise
-from padwise._save import _shards, _staging
+from padwise._save import shards, staging
 
 OLD, NEW = [[1, 2], [3]], [[4], [5, 6], [7]]
 
@@ -37,7 +37,7 @@ def saved(tmp_path):
 @pytest.fixture(params=["swap", "two renames"])
 def publishing(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(_staging, "_swap", lambda first, second: False)
+        monkeypatch.setattr(staging, "_swap", lambda first, second: False)
     return request.param
 
 
@@ -129,7 +129,7 @@ def test_an_error_that_the_disk_reports_once_is_not_lost(saved, monkeypatch):
         monkeypatch.undo()
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(_shards, "_SYNC_BYTES", 0)
+    monkeypatch.setattr(shards, "_SYNC_BYTES", 0)
     monkeypatch.setattr(os, "fsync", fail_once)
     with pytest.raises(OSError, match="Input/output"):
         dataset(NEW).save(saved, overwrite=True)
@@ -165,11 +165,11 @@ def test_everything_is_on_the_disk_before_it_appears(tmp_path, monkeypatch):
 KILLED = f"""
 import itertools, os, signal, sys
 import padwise
-from padwise._save import _staging
+from padwise._save import staging
 
 path, publishing = sys.argv[1:]
 if publishing == "two renames":
-    _staging._swap = lambda first, second: False
+    staging._swap = lambda first, second: False
 data = padwise.Dataset({{"input_ids": {NEW}}})
 data.save(path + "/../../warm", progress=False)
 for last in sys.stdin:

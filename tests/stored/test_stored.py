@@ -1,6 +1,7 @@
 """What a release stored opens in this one, and gives what it gave then."""
 
 import copy
+import io
 import json
 import pickle
 
@@ -16,7 +17,7 @@ from stored_samples import (
 )
 
 from padwise import Collator, Dataset
-from padwise._util import _pickles
+from padwise._util import pickling
 
 PICKLES = sorted(FIXTURES.glob("pickles-v*/*.pickle"))
 STATES = {
@@ -69,9 +70,55 @@ def test_a_pickle_goes_on_as_its_original_does(folder, bert):
         assert use(name, twice) == use(name, value), name
 
 
+def test_a_pickle_names_one_private_symbol(folder, bert):
+    pytest.importorskip("trl")
+    named = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Recording(io.BytesIO(pickle.dumps(pickled_objects(folder, bert)))).load()
+    ours = {name for name in named if name.startswith("padwise")}
+    assert ours == {"padwise._rebuild", "padwise.Batch", "padwise.DataError"}
+
+
+def test_every_attribute_is_declared_or_cached(folder, bert):
+    """An attribute that is neither would be stored under its private name, as a user's is."""
+    pytest.importorskip("trl")
+    for name, value in pickled_objects(folder, bert).items():
+        use(name, value)
+        if isinstance(value, pickling.PublicObject):
+            added = value.__getstate__().keys() - {pickling.OWN_PART}
+            assert added == ({"_name"} if name == "collator-subclass" else set()), name
+
+
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_stored_pickle_can_be_stored_again(path, folder, bert):
+    with path.open("rb") as file:
+        loaded = Unpickler(file, folder, bert).load()
+    again = pickle.dumps(loaded)
+    assert b"padwise._" not in again
+    assert use(path.stem, pickle.loads(again)) == use(path.stem, loaded)
+
+
+def test_an_object_that_refers_to_itself_can_be_pickled():
+    collator = Collator()
+    collator.owner = [collator]
+    loaded = pickle.loads(pickle.dumps(collator))
+    assert loaded.owner[0] is loaded
+
+
+def test_a_kind_from_a_later_release_is_refused():
+    pickled = pickle.dumps(Collator()).replace(b"collator", b"invented")
+    with pytest.raises(ValueError, match="'invented'.*upgrade padwise"):
+        pickle.loads(pickled)
+
+
 def test_a_pickle_from_a_later_release_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(_pickles, "VERSION", _pickles.VERSION + 1)
+        later.setattr(pickling, "VERSION", pickling.VERSION + 1)
         pickled = pickle.dumps(Collator())
     with pytest.raises(ValueError, match="upgrade padwise"):
         pickle.loads(pickled)

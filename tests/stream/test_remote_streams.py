@@ -33,8 +33,8 @@ from loading_samples import (
     write_files,
 )
 from padwise import Loader, Stream, _files
-from padwise._files.storage import _retry
-from padwise._files.storage._filesystems import locate
+from padwise._files.storage import retry
+from padwise._files.storage.filesystems import locate
 
 REPOSITORY = "datasets/someone/corpus"
 
@@ -106,7 +106,7 @@ class Server(http.server.ThreadingHTTPServer):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(_retry, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
     with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.url = tmp_path, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -138,8 +138,8 @@ def test_a_lasting_failure_raises_in_the_consumer_with_its_cause(server):
 def test_leaving_ends_a_back_off(server, monkeypatch):
     local = write_files(server.folder, [5], ".jsonl")
     batches = Stream(local + serve(server, [6000])).batches()
-    monkeypatch.setattr(_retry, "_FIRST_DELAY", 3600)
-    monkeypatch.setattr(_retry, "_LONGEST_DELAY", 3600)
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 3600)
+    monkeypatch.setattr(retry, "_LONGEST_DELAY", 3600)
     server.drops = 1
     next(batches)
     eventually(lambda: server.drops == 0)
@@ -269,7 +269,7 @@ def test_an_object_that_is_replaced_in_mid_read(s3):
     assert next(_files.read_part(first, None))["text"][0].as_py() == "old" * 100
     upload("new")
     with pytest.raises(OSError, match="a.txt was replaced: its content has changed"):
-        next(_files.read_part(last, None, retries=5))
+        next(_files.read_part(last, None))
     with pytest.raises(OSError, match="was replaced"):
         _files.parts(pickle.loads(in_worker), None)
 

@@ -22,7 +22,7 @@ from loading_samples import (
     write_files,
 )
 from padwise import Collator, Loader, Stream
-from padwise._stream import _stream
+from padwise._stream import stream as stream_module
 
 
 def of_rank(stream, rank, ranks, **options):
@@ -168,7 +168,7 @@ def test_a_shuffle_over_enough_parts_or_rows_does_not_warn(tmp_path):
 
 
 def test_the_default_buffer_is_bounded_in_bytes(monkeypatch):
-    monkeypatch.setattr(_stream, "DEFAULT_BYTES", 10 * 4004)
+    monkeypatch.setattr(stream_module, "DEFAULT_BYTES", 10 * 4004)
     source = table([[100 * (row + 1)] * 1000 for row in range(60)])
     stream = Stream(lambda: source.to_batches(7))
     rows = [row[0] // 100 - 1 for row in streamed(stream.shuffle(0))]

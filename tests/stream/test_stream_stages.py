@@ -13,13 +13,13 @@ import pytest
 import prepare_corpus
 from loading_samples import documents, flat, row_numbers, streamed, table, write_files
 from padwise import BatchSampler, Collator, DataError, Dataset, Loader, Stream
-from padwise._stream import _pack
+from padwise._stream import pack as pack_module
 
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(_pack, "_PACKS_A_WINDOW", 2)
-    monkeypatch.setattr(_pack, "_FEWEST_PACKS_A_WINDOW", 2)
+    monkeypatch.setattr(pack_module, "_PACKS_A_WINDOW", 2)
+    monkeypatch.setattr(pack_module, "_FEWEST_PACKS_A_WINDOW", 2)
 
 
 def test_shuffling_mixes_several_files_from_the_start(tmp_path):

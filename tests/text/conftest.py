@@ -3,7 +3,7 @@ import warnings
 import pytest
 from text_support import NAMES, shared
 
-from padwise._text import _engine
+from padwise._text import engine
 
 
 @pytest.fixture(autouse=True)
@@ -21,4 +21,4 @@ def tokenizer(request):
 
 @pytest.fixture
 def no_engines(monkeypatch):
-    monkeypatch.setattr(_engine, "_engines", {})
+    monkeypatch.setattr(engine, "_engines", {})

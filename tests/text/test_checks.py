@@ -10,8 +10,8 @@ import transformers
 from text_support import assert_exact, load, own_ids, shared, tokenize
 
 from padwise import Dataset, Stream, _native
-from padwise._data import _tokenizing
-from padwise._text import _engine
+from padwise._data import tokenize as tokenize_module
+from padwise._text import engine as engine_module
 
 pytestmark = pytest.mark.usefixtures("no_engines")
 
@@ -46,7 +46,7 @@ def test_a_planted_fault_is_caught(gpt2, texts, word, is_cached, monkeypatch, tm
 
 def test_a_fault_that_shows_late_has_the_earlier_rows_done_again(gpt2, monkeypatch):
     plant(monkeypatch, gpt2.encode(" horse")[0])
-    monkeypatch.setattr(_tokenizing, "PIECE_BYTES", 2**16)
+    monkeypatch.setattr(tokenize_module, "PIECE_BYTES", 2**16)
     texts = ["one horse", *["no such animal " * 20] * 1000, *["a horse " * 40] * 4000]
     with pytest.warns(UserWarning, match="it gave other ids"):
         assert_exact(gpt2, texts)
@@ -118,10 +118,10 @@ def test_an_engine_is_loaded_once_and_again_after_a_change(monkeypatch):
 
 
 def test_the_result_does_not_depend_on_the_threads_or_on_who_encodes(texts, monkeypatch):
-    monkeypatch.setattr(_tokenizing, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(tokenize_module, "PIECE_BYTES", 5000)
     t5, data = shared("t5"), Dataset({"text": texts[:1000], "row": range(1000)})
     tables = [data.tokenize(t5, num_threads=n, progress=False).to_arrow() for n in (1, 2, 7)]
-    (engine,) = _engine._engines.values()
+    (engine,) = engine_module._engines.values()
     engine.refusal = "a test says so"
     with warnings.catch_warnings(action="ignore"):
         by_tokenizer = data.tokenize(t5, progress=False).to_arrow()

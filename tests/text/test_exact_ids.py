@@ -22,7 +22,7 @@ from text_support import (
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 import padwise
-from padwise._text import _reference
+from padwise._text import reference
 
 
 def test_real_text(tokenizer, texts):
@@ -30,9 +30,9 @@ def test_real_text(tokenizer, texts):
 
 
 def test_the_engine_encodes_ordinary_text(tokenizer, texts, monkeypatch):
-    asked, encode = [], _reference.encode
+    asked, encode = [], reference.encode
     tokenize(tokenizer, SCRIPTS[:13])
-    monkeypatch.setattr(_reference, "encode", lambda *it: asked.append(len(it[2])) or encode(*it))
+    monkeypatch.setattr(reference, "encode", lambda *it: asked.append(len(it[2])) or encode(*it))
     tokenize(tokenizer, [*texts, *SCRIPTS[:13] * 100])
     assert sum(asked) < 200
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import padwise
 import prepare_corpus
 from padwise import DataError, Dataset, Loader, Stream
-from padwise._cli import main
+from padwise._cli.main import main
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
 

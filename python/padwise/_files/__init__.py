@@ -1,10 +1,9 @@
 """Finding and reading data files: the one reader behind both Dataset and Stream."""
 
-from padwise._files._file import File, Part, TokenLayout
-from padwise._files._find import find, find_tokens
-from padwise._files._paths import is_url
-from padwise._files._read import (
-    RETRIES,
+from padwise._files.file import RETRIES, File, Part, TokenLayout
+from padwise._files.finding import find, find_tokens
+from padwise._files.paths import is_url
+from padwise._files.reading import (
     can_map,
     counted_parts,
     is_mapped,
@@ -14,8 +13,8 @@ from padwise._files._read import (
     schema_of,
     warn_of_lost_columns,
 )
-from padwise._files._route import without_secrets
-from padwise._files.storage._stamp import checksum, stamp
+from padwise._files.route import without_secrets
+from padwise._files.storage.stamp import checksum, stamp
 
 __all__ = [
     "RETRIES",

@@ -1,6 +1,23 @@
 """Arrow strings to Arrow ids, exactly as the user's tokenizer would give them."""
 
-from padwise._text._encoder import EngineDiffers
-from padwise._text._task import Task, TaskRun, chat_task, text_task, thread_count
+from padwise._text.encoder import EngineDiffers
+from padwise._text.task import (
+    ChatKeywords,
+    Task,
+    TaskRun,
+    TextKeywords,
+    chat_task,
+    text_task,
+    thread_count,
+)
 
-__all__ = ["EngineDiffers", "Task", "TaskRun", "chat_task", "text_task", "thread_count"]
+__all__ = [
+    "ChatKeywords",
+    "EngineDiffers",
+    "Task",
+    "TaskRun",
+    "TextKeywords",
+    "chat_task",
+    "text_task",
+    "thread_count",
+]

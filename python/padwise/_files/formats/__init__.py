@@ -1,15 +1,15 @@
 """The formats that can be read. A new one is a module with a `Format`, and an entry here."""
 
-from padwise._files.formats._arrow import ArrowFile, ArrowStream
-from padwise._files.formats._csv import Csv
-from padwise._files.formats._flat_tokens import FlatTokens
-from padwise._files.formats._format import Format
-from padwise._files.formats._json import JsonDocument, JsonLines
-from padwise._files.formats._megatron import Megatron
-from padwise._files.formats._parquet import Parquet
-from padwise._files.formats._plain_text import PlainText
-from padwise._files.formats._unreadable import is_foreign, unreadable
-from padwise._files.storage._content import Content
+from padwise._files.formats.arrow import ArrowFile, ArrowStream
+from padwise._files.formats.csv import Csv
+from padwise._files.formats.flat_tokens import FlatTokens
+from padwise._files.formats.format import Format
+from padwise._files.formats.json import JsonDocument, JsonLines
+from padwise._files.formats.megatron import Megatron
+from padwise._files.formats.parquet import Parquet
+from padwise._files.formats.text import PlainText
+from padwise._files.formats.unreadable import is_foreign, unreadable
+from padwise._files.storage.content import Content
 
 _BINARY = FlatTokens(), Megatron(), Parquet(), ArrowFile(), ArrowStream()
 _ALL = *_BINARY, JsonDocument(), JsonLines(), Csv(), PlainText()

@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-from padwise._util import _versions
-from padwise._util._arguments import flag
+from padwise._util.arguments import flag
+from padwise._util.optional import require_version
 
 Model = TypeVar("Model")
 
@@ -27,7 +27,7 @@ def skip_padding(model: Model, enabled: bool = True) -> Model:
         >>> model(**padwise.pad_batch({"input_ids": [[5] * 100, [6], [7]]})).last_hidden_state.shape
         torch.Size([3, 100, 8])
     """
-    _versions.require("transformers", "skip_padding")
+    require_version("transformers", "skip_padding")
     from padwise.hf._skipping import _install  # which imports torch
 
     if flag("enabled", enabled):

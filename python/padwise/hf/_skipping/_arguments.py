@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padwise._schema._columns import (
+from padwise._schema.names import (
     ATTENTION_MASK,
     CU_SEQ_LENS,
     INPUT_IDS,

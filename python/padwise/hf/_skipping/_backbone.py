@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from padwise._schema._columns import INPUT_IDS, USE_CACHE
+from padwise._schema.names import INPUT_IDS, USE_CACHE
 from padwise.hf._skipping import _ranks
 from padwise.hf._skipping._arguments import (
     CACHE_FIELDS,

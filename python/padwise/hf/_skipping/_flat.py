@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padwise._schema._columns import ATTENTION_MASK, IGNORED_LABEL, LABELS
-from padwise._util._trees import map_tensors
+from padwise._schema.names import ATTENTION_MASK, IGNORED_LABEL, LABELS
+from padwise._util.trees import map_tensors
 from padwise.hf._skipping._layout import CannotLayOut, Rows
 from padwise.hf._skipping._patch import Arguments, passed_through, scope, uncompiled
 from padwise.hf._skipping._probe import undisturbed

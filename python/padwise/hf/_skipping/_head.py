@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from padwise._schema._columns import LABELS, USE_CACHE
-from padwise._util._distributed import initialized_distributed
+from padwise._schema.names import LABELS, USE_CACHE
+from padwise._util.optional import initialized_distributed
 from padwise.hf._skipping import _ranks
 from padwise.hf._skipping._arguments import check_no_prefix, is_decoding, is_learning, padding_mask
 from padwise.hf._skipping._backbone import WORTHWHILE, Backbone

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from padwise._schema._columns import ATTENTION_MASK, INPUT_IDS
+from padwise._schema.names import ATTENTION_MASK, INPUT_IDS
 from padwise.hf._skipping import _probe, _ranks
 from padwise.hf._skipping._backbone import Backbone
 from padwise.hf._skipping._head import Head

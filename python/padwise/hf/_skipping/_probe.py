@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from transformers.pytorch_utils import Conv1D
 
-from padwise._schema._columns import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, USE_CACHE
+from padwise._schema.names import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, USE_CACHE
 from padwise.hf._skipping._arguments import CACHE_FIELDS, EMBEDS
 from padwise.hf._skipping._layout import CannotLayOut, Cost, Layout, Method, Rows
 from padwise.hf._skipping._patch import Arguments

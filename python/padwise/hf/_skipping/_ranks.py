@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import distributed, nn
 
-from padwise._util._distributed import initialized_distributed
+from padwise._util.optional import initialized_distributed
 
 
 def _is_distributed() -> bool:

@@ -7,13 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padwise._schema._columns import (
-    ATTENTION_MASK,
-    CU_SEQ_LENS,
-    MAX_LENGTHS,
-    POSITION_IDS,
-    USE_CACHE,
-)
+from padwise._schema.names import ATTENTION_MASK, CU_SEQ_LENS, MAX_LENGTHS, POSITION_IDS, USE_CACHE
 from padwise._util import Integers
 from padwise.hf._skipping._layout import Call, CannotLayOut, Layout
 from padwise.hf._skipping._patch import Arguments, passed_through, uncompiled

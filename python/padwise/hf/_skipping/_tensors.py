@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from padwise._util._trees import map_tensors
+from padwise._util.trees import map_tensors
 
 #: Of results that differ only in the order of their sums, relative to their size.
 _ROUNDING = {torch.bfloat16: 4e-2, torch.float16: 5e-3}

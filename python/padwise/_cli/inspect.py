@@ -1,0 +1,139 @@
+"""`padwise inspect`, which prints a summary of the data, and can draw it."""
+
+import importlib.util
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import pyarrow as pa
+
+from padwise import _files
+from padwise._cli.sources import find_sources
+from padwise._cli.summary import WAYS, Summary, Survey, summarize
+from padwise._errors import DataError
+from padwise._util.messages import escaped, warn
+
+
+def inspect_files(options: Namespace) -> None:
+    if options.plot:
+        _require_matplotlib()
+    files = find_sources(options)
+    verified = _verify(files) if options.verify else None
+    if verified is not None and not options.json:
+        print(_verified_line(verified, len(files)))
+    schemas = (_files.schema_of(file) for file in files)
+    schema = next(filter(len, schemas), None)
+    if schema is None:
+        raise DataError(f"{files[0].name} has no columns and no rows")
+    survey = Survey(schema, options.column)
+    for file in files:
+        survey.read(file)
+    types = {
+        field.name: "unknown" if field.type == pa.null() else str(field.type) for field in schema
+    }
+    summary = summarize(len(files), types, survey, options.batch_size, options.length)
+    if options.plot:
+        _plot(summary, options.plot)
+    if options.json:
+        checked = {} if verified is None else {"verified_files": verified}
+        print(json.dumps(asdict(summary) | checked, indent=2))
+    else:
+        print("\n".join(_lines(summary)))
+
+
+def _verify(files: list[_files.File]) -> int:
+    """How many of the files have a checksum. Raises unless all of those match."""
+    listed = [file for file in files if file.checksum is not None]
+    damaged = [it.name for it in listed if _files.checksum(it) != it.checksum]
+    if damaged:
+        raise DataError(
+            f"{len(damaged):,} of {len(listed):,} shards differ from their saved checksums: "
+            f"{', '.join(damaged)}; copy or save them again"
+        )
+    if unlisted := [file for file in files if file.checksum is None]:
+        warn(
+            f"there are no checksums for {len(unlisted):,} of {len(files):,} files, such as "
+            f"{unlisted[0].name}; pass a folder that padwise saved, or save it again to add them"
+        )
+    return len(listed)
+
+
+_BAR_WIDTH = 40
+_PERCENTILE_NAMES = {"0": "min", "50": "median", "100": "max"}
+
+
+def _lines(summary: Summary) -> Iterator[str]:
+    yield f"{summary.rows:,} rows in {summary.files:,} file{'s' * (summary.files != 1)}"
+    yield "\nColumns"
+    yield from _columns(summary)
+    yield f"\nLengths of {escaped(summary.column)}: {summary.tokens:,} tokens" + (
+        f", {summary.empty_rows:,} empty rows" if summary.empty_rows else ""
+    )
+    if summary.target_share is not None:
+        yield f"  {summary.target_share:.1%} of the tokens are targets"
+    if not summary.rows:
+        return
+    yield "  " + "  ".join(
+        f"{_PERCENTILE_NAMES.get(percent, f'p{percent}')} {value:,}"
+        for percent, value in summary.percentiles.items()
+    )
+    yield ""
+    tallest = max(each["rows"] for each in summary.histogram)
+    width = len(f"{summary.histogram[-1]['to']:,}")
+    for each in summary.histogram:
+        bar = "#" * -(-each["rows"] * _BAR_WIDTH // tallest)
+        span = f"{each['from']:>{width},} - {each['to']:>{width},}"
+        yield f"  {span}  {bar:<{_BAR_WIDTH}} {each['rows']:,}"
+    yield f"\n{_padding_title(summary)}"
+    for way, label in WAYS.items():
+        yield f"  {label:<16}{summary.padding[way]:>7.1%}"
+    if summary.truncated_rows:
+        yield f"  {summary.truncated_rows:,} longer rows count as truncated"
+
+
+def _verified_line(matching: int, files: int) -> str:
+    if not matching:
+        return "No checksums to verify"
+    return f"Checksums match for {matching:,} of {files:,} file{'s' * (files != 1)}"
+
+
+def _columns(summary: Summary) -> Iterator[str]:
+    """A struct has no role, and its members have no line in the schema."""
+    table = []
+    for name, kind in summary.columns.items():
+        members = [
+            it for it in summary.roles if it.startswith(f"{name}.") and it not in summary.columns
+        ]
+        for each in (name, *members):
+            role = summary.roles.get(each, "") + " (guessed)" * (each in summary.guessed)
+            table.append((escaped(each), role, escaped(kind) if each == name else ""))
+    names, roles = (max(len(row[at]) for row in table) for at in range(2))
+    for name, role, kind in table:
+        yield f"  {name:<{names}}  {role:<{roles}}  {kind}".rstrip()
+
+
+def _padding_title(summary: Summary) -> str:
+    return f"Padding at length {summary.length:,}, in batches of {summary.batch_size:,}"
+
+
+def _require_matplotlib() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("--plot needs matplotlib; install it, or leave --plot out")
+
+
+def _plot(summary: Summary, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    lengths, padding = figure.subplots(1, 2, width_ratios=[3, 2])
+    labels = [f"{each['from']:,}-{each['to']:,}" for each in summary.histogram]
+    lengths.bar(range(len(labels)), [each["rows"] for each in summary.histogram], width=0.9)
+    lengths.set_xticks(range(len(labels)), labels, rotation=45, ha="right", rotation_mode="anchor")
+    lengths.set(xlabel="tokens", ylabel="rows")
+    lengths.set_title(f"Lengths of {escaped(summary.column)}", parse_math=False)
+    bars = padding.barh(list(WAYS.values()), [100 * summary.padding[way] for way in WAYS])
+    padding.bar_label(bars, fmt="%.1f%%", padding=3)
+    padding.invert_yaxis()
+    padding.set(title=_padding_title(summary), xlabel="% of each batch", xlim=(0, 112))
+    figure.savefig(path, dpi=150)

@@ -1,0 +1,129 @@
+"""Arguments in, and every failure out as one line."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from padwise._cli.inspect import inspect_files
+from padwise._cli.prepare import pack_files, tokenize_files
+from padwise._util.messages import escaped, naming_flags
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings(), naming_flags():
+        warnings.showwarning = lambda message, *details, **more: _tell("warning", str(message))
+        try:
+            options.run(options)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as under `head`. Python would fail again, flushing at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except KeyboardInterrupt:
+            _tell("error", "interrupted")
+            return 130
+        except Exception as error:
+            expected = isinstance(error, ValueError | OSError | ImportError)
+            _tell("error", str(error) if expected else f"{type(error).__name__}: {error}")
+            return 1
+    return 0
+
+
+def _tell(kind: str, message: str) -> None:
+    print(f"padwise: {kind}: {escaped(message)}", file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # Or `pack --column x` would mean --columns, and each new flag could break a script.
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"padwise: error: {escaped(message)}; see {self.prog} --help\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="padwise", description="Tokenize text, look at its lengths, or pack it.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        parser = commands.add_parser(name, help=summary, description=summary)
+        parser.add_argument(
+            "sources", nargs="+", metavar="SOURCE", help="file, folder, glob or URL"
+        )
+        parser.add_argument("--split", metavar="NAME", help="the split, if there are several")
+        return parser
+
+    inspect = command("inspect", "show the lengths of the rows, and what padding them would cost")
+    inspect.set_defaults(run=inspect_files)
+    add = inspect.add_argument
+    add("--column", metavar="NAME", help="the column to measure (default: the main token column)")
+    add("--batch-size", type=_positive, default=32, metavar="N", help="rows a batch (default: 32)")
+    add("--length", type=_positive, metavar="N", help="fixed width (default: the longest row)")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--plot", metavar="FILE", help="also draw it, as PNG, SVG or PDF")
+    add("--verify", action="store_true", help="first check a saved folder against its checksums")
+
+    _add_token_files(inspect)
+
+    pack = command("pack", "pack the rows to one length, and save them")
+    pack.set_defaults(run=pack_files)
+    add = pack.add_argument
+    add("--length", type=_positive, required=True, metavar="N", help="the most tokens in a pack")
+    add("--strategy", choices=["best_fit", "concat"], default="best_fit", help="default: best_fit")
+    add(
+        "--overflow",
+        choices=["error", "split", "truncate", "drop"],
+        default="error",
+        help="what best_fit does with a row longer than a pack (default: error)",
+    )
+    add("--separator", type=int, metavar="ID", help="a token to append to each row")
+    add(
+        "--boundaries",
+        action=argparse.BooleanOptionalAction,
+        help="store the documents' lengths (default: with best_fit only)",
+    )
+    add("--drop-last", action="store_true", help="drop the remainder that concat leaves")
+    add("--seed", type=int, default=0, metavar="N", help="decides which rows meet (default: 0)")
+    _add_token_files(pack)
+    _add_saving(pack)
+
+    tokenize = command("tokenize", "turn the text of the rows into token ids, and save them")
+    tokenize.set_defaults(run=tokenize_files)
+    add = tokenize.add_argument
+    add("--tokenizer", required=True, metavar="NAME", help="a model on the Hub, or a folder")
+    add("--column", metavar="NAME", help="default: text, or with --chat messages")
+    add("--chat", action="store_true", help="apply the chat template, and add assistant_masks")
+    add("--max-length", type=_positive, metavar="N", help="truncate rows to this many tokens")
+    _add_saving(tokenize)
+    return parser
+
+
+def _add_token_files(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("flat files of token ids").add_argument
+    add("--dtype", metavar="TYPE", help="their type, such as uint16, if they have no header")
+    add("--row-end", type=int, metavar="ID", help="a row ends with each of these")
+    add("--row-length", type=_positive, metavar="N", help="a row ends after this many tokens")
+
+
+def _add_saving(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("destination", metavar="DEST", help="the folder to write")
+    add("--columns", nargs="+", metavar="NAME", help="the columns to read (default: all)")
+    add("--format", choices=["arrow", "parquet"], default="arrow", help="default: arrow")
+    add("--max-shard-size", default="500MB", metavar="SIZE", help="default: 500MB")
+    add("--num-shards", type=_positive, metavar="N", help="this many shards, whatever their size")
+    add("--overwrite", action="store_true", help="replace a dataset saved at DEST")
+    add("--no-progress", dest="progress", action="store_false", help="show no progress bar")

@@ -1,0 +1,146 @@
+"""`padwise pack` and `padwise tokenize`, which read files and save a folder."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from tqdm import tqdm
+
+from padwise import _files, _save
+from padwise._cli.sources import find_sources
+from padwise._data.dataset import Dataset
+from padwise._data.fragment import Fragment
+from padwise._data.ipc import spool_in
+from padwise._data.packs import PackOptions
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._errors import DataError
+from padwise._schema.names import INPUT_IDS, TEXT
+from padwise._schema.unify import with_same_columns
+from padwise._stream.stream import Stream
+from padwise._util.arguments import parse_size
+from padwise._util.messages import escaped, with_progress
+
+
+def pack_files(options: Namespace) -> None:
+    # Whatever can be refused is refused before the source is read.
+    packing = {field.name: getattr(options, field.name) for field in fields(PackOptions)}
+    PackOptions(**packing)
+    shard_size = parse_size(options.max_shard_size, "--max-shard-size")
+    files = find_sources(options)
+    destination = _save.prepare(options.destination, options.overwrite)
+
+    columns = options.columns and list(dict.fromkeys(options.columns))
+    _files.warn_of_lost_columns(files, columns)
+    data = _mapped(files, columns, destination.parent, options.progress)
+    packed = data.pack(**packing)
+    packed.save(
+        destination,
+        format=options.format,
+        max_shard_size=shard_size,
+        num_shards=options.num_shards,
+        overwrite=options.overwrite,
+        progress=options.progress,
+    )
+    report = packed.report
+    figures = {
+        "rows in": f"{report.rows_in:,}",
+        "rows out": f"{report.rows_out:,}",
+        "tokens in": f"{report.tokens_in:,}",
+        "tokens dropped": f"{report.tokens_dropped:,}",
+        "fill": f"{report.fill:.2%}",
+    }
+    print_saved(destination, figures)
+
+
+def _mapped(
+    files: list[_files.File], columns: Sequence[str] | None, scratch: Path, progress: bool
+) -> Dataset:
+    """All the rows, in no memory of their own: what must be decoded goes to a nameless file."""
+    held: list[list[pa.RecordBatch | slice]] = []
+    total = sum(file.whole_size for file in files)
+    with (
+        spool_in(scratch) as spool,
+        tqdm(
+            desc="Reading",
+            total=total,
+            unit="B",
+            unit_scale=True,
+            leave=False,
+            disable=None if progress else True,
+            delay=1,
+        ) as bar,
+    ):
+        for file in files:
+            held.append([])
+            for part in _files.parts(file, columns):
+                for batch in _files.read_part(part, columns):
+                    held[-1].append(batch if _files.is_mapped(part, batch) else spool.write(batch))
+                bar.update(part.size)
+        read = ([spool.read(it) if isinstance(it, slice) else it for it in own] for own in held)
+        fragments = [
+            Fragment(with_same_columns(batches), name=file.name)
+            for file, batches in zip(files, read, strict=True)
+            if batches
+        ]
+    if not fragments:
+        raise DataError(f"{files[0].name} has no rows to pack")
+    return Dataset._of(SourceView.of(Source(fragments)))
+
+
+_ROWS_READ_AT_ONCE = 16_384
+
+
+def tokenize_files(options: Namespace) -> None:
+    # Whatever can be refused is refused before the tokenizer is loaded.
+    shard_size = parse_size(options.max_shard_size, "--max-shard-size")
+    files = _files.find(options.sources, split=options.split)
+    destination = _save.prepare(options.destination, options.overwrite)
+
+    columns = options.columns and list(dict.fromkeys(options.columns))
+    texts = Stream([file.url for file in files], columns=columns, batch_size=_ROWS_READ_AT_ONCE)
+    tokenize = texts.tokenize_chat if options.chat else texts.tokenize
+    column = options.column or ("messages" if options.chat else TEXT)
+    tokenized = tokenize(_load(options.tokenizer), column, max_length=options.max_length)
+    counts = {"rows": 0, "tokens": 0}
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        with closing(tokenized.batches()) as made:
+            for batch in with_progress(made, "Tokenizing", None) if options.progress else made:
+                counts["rows"] += len(batch)
+                counts["tokens"] += len(pc.list_flatten(batch[INPUT_IDS], recursive=True))
+                yield batch
+        if not counts["rows"]:
+            raise DataError(f"{files[0].name} has no rows to tokenize")
+
+    _save.save(
+        batches,
+        destination,
+        schema=None,
+        rows=None,
+        format=options.format,
+        max_shard_size=shard_size,
+        num_shards=options.num_shards,
+        overwrite=options.overwrite,
+        progress=False,
+    )
+    print_saved(destination, {label: f"{count:,}" for label, count in counts.items()})
+
+
+def _load(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ImportError("padwise tokenize needs transformers; install it with pip") from None
+    return AutoTokenizer.from_pretrained(name)
+
+
+def print_saved(destination: Path, figures: Mapping[str, str]) -> None:
+    print(f"Saved to {escaped(str(destination))}")
+    for label, value in figures.items():
+        print(f"  {label:<15}{value:>18}")

@@ -1,0 +1,191 @@
+"""One pass over the files, and what the lengths of their rows say about padding."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _files, _native
+from padwise._collate.cost import TokenCost
+from padwise._data.fragment import Fragment
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._data.targets import count_targets, holds_token_ids, lengths_of, target_columns
+from padwise._data.view import View
+from padwise._loader.batching import Batching
+from padwise._schema.names import ATTENTION_MASK, SEQ_LENGTHS
+from padwise._schema.roles import Column, classify, named_or_main
+from padwise._util import Integers
+
+
+class Survey:
+    def __init__(self, schema: pa.Schema, column: str | None) -> None:
+        self._schema, self._columns = schema, classify(schema)
+        roles = {it.role: it.name for it in reversed(self._columns.values())}
+        # Speech has no tokens but those of its transcript.
+        column = column or (None if "tokens" in roles else roles.get("labels"))
+        self.column = named_or_main(self._columns, column)
+        self._deciding = target_columns(self._columns, self.column)
+        self._tentative = [it for it in self._columns.values() if it.needs_lengths_of_ids]
+        self._misfits: set[str] = set()
+        self._lengths = [np.empty(0, np.int64)]
+        self._targets = self._tokens = 0
+        self._has_targets = False
+
+    def read(self, file: _files.File) -> None:
+        ids = (self._columns[it.ids] for it in self._tentative if it.ids)
+        columns = (self.column, *self._deciding, *self._tentative, *ids)
+        names, row = list(dict.fromkeys(column.leaf.path[0] for column in columns)), 0
+        for part in _files.parts(file, names):
+            for batch in _files.read_part(part, names):
+                view = SourceView.of(Source([Fragment([batch], name=file.name, first_row=row)]))
+                lengths = view.lengths(named_or_main(view.columns, self.column.name).leaf)
+                self._lengths.append(lengths)
+                self._find_misfits(view)
+                self._count_targets(batch, lengths)
+                row += len(batch)
+
+    def _find_misfits(self, view: View) -> None:
+        for column in self._tentative:
+            # A block of JSON may have other types than the first.
+            own, ids = view.columns.get(column.key), view.columns.get(column.ids or ())
+            if not (
+                own and ids and own.needs_lengths_of_ids and _have_equal_lengths(view, own, ids)
+            ):
+                self._misfits.add(column.name)
+
+    def _count_targets(self, batch: pa.RecordBatch, lengths: Integers) -> None:
+        self._tokens += int(lengths.sum())
+        aligned = []
+        for column in self._deciding:
+            own = lengths_of(batch, column)
+            if np.array_equal(own, lengths):
+                aligned.append(column)
+            elif column.is_labels and holds_token_ids(batch, column):
+                # Those of an encoder-decoder are tokens of their own.
+                self._tokens += int(own.sum())
+                aligned = [column]
+                break
+        if any(column.companion != ATTENTION_MASK for column in aligned):
+            self._has_targets = True
+            self._targets += int(count_targets(batch, aligned).sum())
+
+    @property
+    def lengths(self) -> Integers:
+        return np.concatenate(self._lengths)
+
+    @property
+    def target_share(self) -> float | None:
+        """None if no column says which tokens are targets."""
+        return self._targets / self._tokens if self._has_targets and self._tokens else None
+
+    @property
+    def columns(self) -> list[Column]:
+        return list(classify(self._schema, misfits=self._misfits).values())
+
+
+def _have_equal_lengths(view: View, column: Column, ids: Column) -> bool:
+    return np.array_equal(view.token_counts(column), view.token_counts(ids))
+
+
+_PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
+_BINS = 16
+
+WAYS = {
+    "fixed": "fixed width",
+    "dynamic": "dynamic padding",
+    "grouped": "length grouping",
+    "packed": "packing",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Its fields are the keys of `padwise inspect --json`."""
+
+    files: int
+    columns: dict[str, str]
+    #: By column, with the members of a struct as "struct.member".
+    roles: dict[str, str]
+    guessed: list[str]
+    column: str
+    rows: int
+    tokens: int
+    target_share: float | None
+    empty_rows: int
+    percentiles: dict[str, int]
+    histogram: list[dict[str, int]]
+    batch_size: int
+    length: int
+    truncated_rows: int
+    padding: dict[str, float]
+
+
+def summarize(
+    files: int,
+    columns: dict[str, str],
+    survey: Survey,
+    batch_size: int,
+    length: int | None,
+) -> Summary:
+    lengths, found = survey.lengths, survey.columns
+    guesses = (it for it in found if it.is_padded and it.basis == "guess")
+    length = length or int(lengths.max(initial=0))
+    return Summary(
+        files=files,
+        columns=columns,
+        roles={it.name: "boundaries" if it.name == SEQ_LENGTHS else it.role for it in found},
+        guessed=[it.name for it in guesses if it.name != SEQ_LENGTHS],
+        column=survey.column.name,
+        rows=len(lengths),
+        tokens=int(lengths.sum()),
+        target_share=survey.target_share,
+        empty_rows=int((lengths == 0).sum()),
+        percentiles=_percentiles(lengths) if len(lengths) else {},
+        histogram=_histogram(lengths) if len(lengths) else [],
+        batch_size=batch_size,
+        length=length,
+        truncated_rows=int((lengths > length).sum()),
+        padding=_padding(np.minimum(lengths, length), batch_size, length),
+    )
+
+
+def _percentiles(lengths: Integers) -> dict[str, int]:
+    values = np.percentile(lengths, _PERCENTILES, method="inverted_cdf")
+    return {str(percent): int(value) for percent, value in zip(_PERCENTILES, values, strict=True)}
+
+
+def _histogram(lengths: Integers) -> list[dict[str, int]]:
+    """Even bins, but a few very long rows share the last, so that they do not hide the rest."""
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    usual = int(np.percentile(lengths, 99, method="inverted_cdf"))
+    width = (usual - shortest) // _BINS + 1
+    counts = np.bincount(np.minimum((lengths - shortest) // width, _BINS))
+    starts = [shortest + index * width for index in range(len(counts))]
+    ends = [start - 1 for start in starts[1:]] + [longest]
+    return [
+        {"from": start, "to": end, "rows": int(count)}
+        for start, end, count in zip(starts, ends, counts, strict=True)
+    ]
+
+
+def _padding(lengths: Integers, batch_size: int, length: int) -> dict[str, float]:
+    """The share of all cells that would be padding, over one shuffled epoch."""
+    tokens = int(lengths.sum())
+    if not tokens:
+        return dict.fromkeys(WAYS, 0.0)
+
+    def batched(group_by_length: bool) -> int:
+        batching = Batching.checked(batch_size, None, True, 0, group_by_length, False)
+        batches = batching.epoch([TokenCost(lengths)], 0)
+        widths = np.maximum.reduceat(lengths[batches.order], batches.offsets[:-1])
+        return int(widths @ np.diff(batches.offsets))
+
+    *_, pack_sizes = _native.best_fit(lengths, length, "truncate", 0)
+    cells = {
+        "fixed": len(lengths) * length,
+        "dynamic": batched(group_by_length=False),
+        "grouped": batched(group_by_length=True),
+        "packed": len(pack_sizes) * length,
+    }
+    return {way: 1 - tokens / cells[way] for way in WAYS}

@@ -1,0 +1,183 @@
+"""The one way to write a recipe. `Collator` and the converted collators each bring their rules."""
+
+import importlib
+from collections.abc import Sequence
+
+from padwise import _native
+from padwise._collate.batch import Batch
+from padwise._collate.masking import MaskedLM
+from padwise._collate.options import CollateOptions
+from padwise._collate.recipe import Assembly, BatchEntry, Recipe
+from padwise._collate.spec import Copy, GroupSpec, Padding, Segment, Words
+from padwise._data.view import View
+from padwise._errors import DataError
+from padwise._schema.names import CU_SEQ_LENS, LABELS, MAX_LENGTHS, POSITION_IDS, SEQ_IDX
+from padwise._schema.roles import Axis, Column, axes_below
+from padwise._schema.types import Leaf, Path
+
+
+class Builder:
+    def __init__(self, view: View, options: CollateOptions) -> None:
+        self.options, self.packs, self.packed = options, view.packs, view.packed
+        self.assembly = Assembly({})
+        #: See `Recipe`.
+        self.columns: list[Column] = []
+        self.tentative: set[str] = set()
+        self._leaves: dict[Path, Leaf] = {}
+        self._groups: list[Group] = []
+        self._parents: set[Path] = set()
+
+    def group(self, padding: Padding | None) -> "Group":
+        """Inputs that share a grid. Without `padding`, their rows are stacked as they are."""
+        self._groups.append(Group(self, len(self._groups), padding))
+        return self._groups[-1]
+
+    def column(self, leaf: Leaf) -> int:
+        """The number by which the core knows `leaf`."""
+        self._leaves.setdefault(leaf.path, leaf)
+        return list(self._leaves).index(leaf.path)
+
+    def entry(self, key: Path, value: BatchEntry) -> None:
+        """Adds a key to the batch."""
+        entries = self.assembly.entries
+        if key in entries or key in self._parents or key[:-1] in entries:
+            raise DataError(
+                f"two outputs would be named {'.'.join(key)!r}; mask_names={{...}} renames or "
+                "drops a mask, and columns=[...] leaves a column out"
+            )
+        entries[key] = value
+        self._parents.update(key[:end] for end in range(1, len(key)))
+
+    def finish(self) -> Recipe:
+        options, assembly = self.options, self.assembly
+        groups = [group.spec for group in self._groups]
+        paths = [key for group in self._groups for key in group.keys]
+        is_flat = all(len(key) == 1 for key in paths)
+        is_final = is_flat and paths == list(assembly.entries)
+        native = _native.Recipe(
+            {"groups": groups, "pad_nulls": options.pad_nulls, "max_bytes": options.max_bytes},
+            [key[0] for key in paths] if is_final else paths,
+            Batch,
+            importlib.import_module("torch").from_numpy if options.return_tensors == "pt" else None,
+        )
+        return Recipe(
+            native,
+            groups,
+            tuple(self._leaves.values()),
+            None if is_final else assembly,
+            tuple(warning for group in self._groups for warning in group.warnings),
+            tuple(self.columns),
+            frozenset(self.tentative),
+        )
+
+
+class Group:
+    """Reading gives the number of an input, from which outputs are then made."""
+
+    def __init__(self, builder: Builder, number: int, padding: Padding | None) -> None:
+        self._builder, self.number = builder, number
+        self.spec: GroupSpec = {"padding": padding, "inputs": [], "outputs": [], "checks": []}
+        self.keys: list[Path] = []
+        self.warnings: list[str] = []
+
+    def read(self, leaf: Leaf, features: tuple[Axis, ...] = ()) -> int:
+        index = self.read_joined([[(leaf, None)]])
+        spec = self.spec["inputs"][index]
+        spec["features"] = features
+        if packed := self._builder.packed.get(leaf.name):
+            # Packs are made along the first axis, whatever the role.
+            spec["features"] = features if len(features) == leaf.depth - 1 else axes_below(leaf, 0)
+            spec["separator"] = packed.separator(self._builder.column)
+            spec["pad_nulls"] = packed.column.null is not None
+        return index
+
+    def read_joined(self, blocks: Sequence[Sequence[tuple[Leaf, int | None]]]) -> int:
+        """A line a row for each block: its columns end to end, or a constant for their values."""
+        column = self._builder.column
+        segments: list[list[Segment]] = [
+            [{"column": column(leaf), "constant": constant} for leaf, constant in block]
+            for block in blocks
+        ]
+        self.spec["inputs"].append({"blocks": segments})
+        return len(self.spec["inputs"]) - 1
+
+    def add(self, key: Path, kind: Copy, input: int, dtype: str, pad: float = 0) -> int:
+        return self._output(key, {kind: input}, dtype, pad)
+
+    def check(self, check: dict[str, object], warning: str) -> None:
+        """Gives `warning` for a batch that shows `check`."""
+        self.spec["checks"].append(check)
+        self.warnings.append(warning)
+
+    def add_kept(self) -> Path:
+        """An output that is no part of the batch: what truncation keeps of each line."""
+        self.keys.append(key := ("", "kept", str(self.number), str(len(self.keys))))
+        self.spec["outputs"].append({"content": "kept", "dtype": "int64", "pad": 0})
+        return key
+
+    def add_positions(self, key: Path = (POSITION_IDS,), start: int = 0) -> None:
+        self._output(key, {"positions": start}, self._builder.options.dtype)
+
+    def _output(self, key: Path, content: object, dtype: str, pad: float = 0) -> int:
+        self._builder.entry(key, None)
+        self.keys.append(key)
+        self.spec["outputs"].append({"content": content, "dtype": dtype, "pad": pad})
+        return len(self.keys) - 1
+
+    def add_causal_labels(self, targets: int, pad: float, gates: Sequence[int] = ()) -> int:
+        content = {"next_tokens": {"input": targets, "gates": list(gates)}}
+        return self._output((LABELS,), content, self._builder.options.dtype, pad)
+
+    def add_masked_labels(
+        self,
+        pad: float,
+        special_ids: list[int],
+        special_input: int | None,
+        words: Words | None,
+    ) -> int:
+        """Masks the group's first output."""
+        options = self._builder.options
+        objective, vocabulary = options.objective, options.vocabulary
+        assert isinstance(objective, MaskedLM) and vocabulary is not None  # noqa: PT018
+        labels = self._output((LABELS,), "blank", options.dtype, pad)
+        self.spec["masking"] = {
+            "ids_output": 0,
+            "labels_output": labels,
+            "probability": float(objective.probability),
+            "mask_share": float(objective.mask_replace_prob),
+            "random_share": float(objective.random_replace_prob),
+            "mask_id": vocabulary.mask_id,
+            "vocabulary": vocabulary.size,
+            "special_ids": special_ids,
+            "special_input": special_input,
+            "words": words,
+        }
+        return labels
+
+    def add_documents(
+        self,
+        lengths: Leaf | None,
+        *,
+        flash_attn_kwargs: bool,
+        seq_idx: bool,
+        stored_positions: int | None = None,
+    ) -> None:
+        """Makes it a packed batch. Without `lengths`, each row is one document."""
+        documents: dict[str, object] = {"boundaries": "rows", "stored_positions": stored_positions}
+        if lengths and self._builder.packs:
+            documents["boundaries"] = "pieces"
+        elif lengths and lengths.is_numeric and lengths.depth == 1:
+            documents["boundaries"] = {"column": self._builder.column(lengths)}
+        elif lengths:
+            raise DataError(
+                f"column {lengths.name!r} must list the lengths of each row's documents, but it "
+                f"holds {lengths.type}; columns=[...] leaves it out"
+            )
+        self.spec["documents"] = documents
+        if flash_attn_kwargs:
+            for name in CU_SEQ_LENS:
+                self._output((name,), "document_offsets", "int32")
+            for name in MAX_LENGTHS:
+                self._output((name,), "longest_document", "int64")
+        if seq_idx:
+            self._output((SEQ_IDX,), "document_index", "int32")

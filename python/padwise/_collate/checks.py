@@ -1,0 +1,187 @@
+"""The checks that a recipe makes of each batch, for what may be wrong but is no error."""
+
+import sys
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from padwise._collate.builder import Group
+from padwise._collate.options import CollateOptions, setting
+from padwise._collate.recipe import Recipe
+from padwise._collate.spec import Change, Effect, Excuse
+from padwise._data.view import View
+from padwise._schema.names import ATTENTION_MASK, INPUT_VALUES, WORD_IDS
+from padwise._schema.roles import Column
+from padwise._schema.types import Path
+from padwise._util.messages import Warnings, warn
+from padwise._util.optional import installed_version, is_older_than
+
+NO_TARGET = (
+    "a batch has no target at all, so the model learns nothing from it, and its loss may be NaN; "
+)
+NO_CAUSAL_TARGET = NO_TARGET + (
+    "its labels are all -100, or a mask such as assistant_masks is all 0. "
+    "padwise.show(batch, tokenizer) shows them; tokenize_chat() makes such a mask for any template"
+)
+NO_MASKED_TARGET = NO_TARGET + "use larger batches, or a higher probability in MaskedLM"
+
+
+def cut_targets(name: str) -> str:
+    return (
+        f"truncation left a row with no target in {name!r}, so it adds nothing to the loss; "
+        "raise max_length, or try the other truncation_side"
+    )
+
+
+def rounding(name: str) -> str:
+    return (
+        f"column {name!r} holds whole numbers, such as times or ids, that float32 changes; "
+        'float_dtype="float64" keeps them'
+    )
+
+
+def guessed(name: str) -> str:
+    return (
+        f"column {name!r} has no known role, and the options for text changed it, or moved or cut "
+        f'the tokens that it may belong to; say what it is: roles={{{name!r}: "per_token"}}, or '
+        '"features", "concat", "labels" or "tokens"'
+    )
+
+
+def _multi_hot(name: str) -> str:
+    return (
+        f"column {name!r} looks like multi-hot classes, but was widened or cut like the labels of "
+        f'tokens; stack=[{name!r}] leaves it as it is, and roles={{{name!r}: "labels"}} says '
+        "that they are token labels"
+    )
+
+
+def _ignored_mask(column: Column) -> str:
+    return (
+        f"column {column.name!r} was padded, but models ignore a mask named {column.mask!r}; pass "
+        f"mask_names={{{column.name!r}: {ATTENTION_MASK!r}}}, or None there if yours takes no mask"
+    )
+
+
+def warn_of_misfits(names: Collection[str], recipe: Recipe, view: View, warnings: Warnings) -> None:
+    """Word ids that lack the lengths of their tokens are text, in which None is no longer -1."""
+    for column in recipe.columns:
+        is_word_ids = column.name in names and column.key[-1] == WORD_IDS
+        if is_word_ids and view.stored(column.leaf).has_nulls:
+            warnings.once(
+                f"column {column.name!r} does not have one value for each token in every row, so "
+                f"its nulls are padded like text, and not with -1; mend those rows, or pass "
+                f"pad_value={{{column.name!r}: -1}}"
+            )
+
+
+class Placed(NamedTuple):
+    """A column as an input of the group that `lead` decides."""
+
+    column: Column
+    lead: Column
+    group: Group
+    input: int
+
+
+def add_checks(options: CollateOptions, placed: Mapping[Path, Placed]) -> None:
+    doubts = _Checks(options, list(placed.values()))
+    for each in placed.values():
+        doubts.check_guess(each)
+        doubts.check_multi_hot(each)
+        doubts.check_audio_mask(each)
+
+
+class _Checks:
+    def __init__(self, options: CollateOptions, placed: list[Placed]) -> None:
+        self._options, self._placed = options, placed
+        self._roles = {each.column.role for each in placed}
+        self._texts = [each for each in placed if each.column.is_text]
+
+    def check_guess(self, own: Placed) -> None:
+        column = own.column
+        is_mask = column.role == "mask"
+        # Labels with more axes than any text would be padded along the wrong one.
+        depths = [text.column.token_depth for text in self._texts]
+        is_deep = column.role == "labels" and column.token_depth > max(depths, default=0)
+        is_deep &= column.basis != "option" and bool(depths or "features" in self._roles)
+        if not (column.basis == "guess" or is_mask or is_deep):
+            return
+        effects: list[Effect] = [*self._text_effects(own), "slipped"]
+        if not self._texts:
+            # Audio beside its transcript: only `features` and a cut show whom the options are for.
+            if "tokens" in self._roles or "labels" not in self._roles:
+                return
+            if not ((is_mask or is_deep) and "features" in self._roles):
+                effects = [effect for effect in effects if effect == "cut"]
+        if is_mask:
+            owners = [it for it in self._placed if it.column.role in ("tokens", "labels")]
+            self._add(own, effects, owners, "aligned", guessed(column.name))
+        else:
+            is_flags = column.is_labels and column.leaf.kind == "bool"
+            warning = _multi_hot if is_flags else guessed
+            self._add(own, effects, self._texts, None, warning(column.name))
+
+    def check_multi_hot(self, own: Placed) -> None:
+        column = own.column
+        if column.role == "labels" and column.basis != "option" and column.leaf.depth == 1:
+            effects: list[Effect] = [
+                it for it in self._text_effects(own) if it in ("cut", "widened")
+            ]
+            texts = [it for it in self._placed if it.column.role == "tokens"]
+            self._add(own, effects, texts, "not_multi_hot", _multi_hot(column.name))
+
+    def check_audio_mask(self, own: Placed) -> None:
+        column = own.column
+        if column.key[-1] != INPUT_VALUES or not column.mask:
+            return
+        stored = (*column.key[:-1], ATTENTION_MASK)
+        has_stored = any(it.column.key == stored and not it.column.ids for it in self._placed)
+        if not has_stored and setting(self._options.mask_names, column, "") == "":
+            self._add(own, ["padded"], [], None, _ignored_mask(column))
+
+    def _text_effects(self, own: Placed) -> list[Effect]:
+        """What the text options can do to a column, as against those that name it."""
+        options, column = self._options, own.column
+        if not column.is_padded:
+            return []
+        limit = setting(options.max_lengths, own.lead, None)
+        multiple = options.pad_to_multiple_of or 1
+        if options.to_max_length and limit is not None:
+            widens = limit % multiple != 0
+        else:
+            widens = multiple > 1 or (options.to_max_length and options.max_length is not None)
+        has_own_pad = setting(options.pad_values, column, None) is not None
+        possible: dict[Effect, object] = {
+            "padded": column.role == "tokens" and options.pad_id and not has_own_pad,
+            "cut": options.truncation and limit is None and options.max_length,
+            "widened": widens,
+            "moved": not options.pack_rows
+            and (options.padding_free or options.padding_side == "left"),
+        }
+        return [effect for effect, is_possible in possible.items() if is_possible]
+
+    def _add(
+        self,
+        own: Placed,
+        effects: list[Effect],
+        texts: list[Placed],
+        unless: Excuse | None,
+        warning: str,
+    ) -> None:
+        if effects:
+            groups = list(dict.fromkeys(text.group.number for text in texts))
+            change = Change(input=own.input, effects=effects, texts=groups, unless=unless)
+            own.group.check({"change": change}, warning)
+
+
+def warn_if_packs_leak() -> None:
+    """Earlier releases pass over the `position_ids` when they build an attention mask."""
+    if not (sys.modules.get("transformers") and sys.modules.get("torch")):
+        return
+    if is_older_than("transformers", "5.0" if is_older_than("torch", "2.6") else "4.54"):
+        transformers, torch = map(installed_version, ("transformers", "torch"))
+        warn(
+            f"with transformers {transformers} and torch {torch}, packed documents attend to each "
+            "other unless the model uses FlashAttention; upgrade to transformers 4.57 and "
+            "torch 2.6, or later"
+        )

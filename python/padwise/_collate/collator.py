@@ -1,0 +1,301 @@
+"""`Collator` and `pad_batch`."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, SupportsIndex, TypeAlias, Unpack
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _native
+from padwise._collate import checks
+from padwise._collate.batch import Batch
+from padwise._collate.builder import Builder
+from padwise._collate.cost import TokenCosts, column_cost
+from padwise._collate.masking import MaskedLM, Seeds
+from padwise._collate.options import Keywords, resolve_options
+from padwise._collate.recipe import Recipe
+from padwise._collate.remedies import remedy_for
+from padwise._collate.rules import Rules
+from padwise._data.dataset import with_views
+from padwise._data.fragment import Fragment
+from padwise._data.inputs import (
+    ArrowArrayExportable,
+    ArrowStreamExportable,
+    arrow_batches,
+    is_polars_frame,
+    open_batch,
+)
+from padwise._data.source import Source, is_read_as_stored
+from padwise._data.source_view import SourceView
+from padwise._data.view import View
+from padwise._errors import RowError
+from padwise._schema.names import warn_of_lost_boundaries
+from padwise._schema.roles import Column, main_column, named_or_main
+from padwise._util import Integers
+from padwise._util.cached import cached_property
+from padwise._util.messages import Warnings
+from padwise._util.pickling import Pickled, PublicObject
+
+Data: TypeAlias = (
+    ArrowArrayExportable | ArrowStreamExportable | Mapping[str, Any] | Sequence[Any] | Any
+)
+
+#: Collators and schemas come in small numbers. These only bound a caller that makes them endlessly.
+_MAX_RECIPES = 256
+_MAX_PREPARED = 32
+_MAX_KNOWN = 8
+_SIMPLE_TYPES = frozenset({bool, int, str, type(None)})
+_recipes: dict[object, Recipe] = {}
+_NO_MISFITS: frozenset[str] = frozenset()
+
+
+class Collator(PublicObject):
+    """A picklable `collate_fn` that pads Arrow data, light rows or Python rows.
+
+    Args:
+        tokenizer: Gives the pad id, the two sides and the length to truncate to. It is read once.
+        columns: The columns to read. By default, all.
+        roles: `{column: role}`, where the name does not tell. A role is "tokens", "labels",
+            "per_token", "features" or "concat".
+        pad_value: The pad id, or `{column: value}`. By default the tokenizer's, else 0.
+        padding: "longest", the default, or "max_length".
+        max_length: One number, or `{column: number}`. Without `truncation`, a longer row raises.
+        truncation: Cut rows to `max_length`, or to the tokenizer's `model_max_length`.
+        keep_special_tokens: Make truncation keep the tokens around a text, such as `[SEP]`.
+        padding_side: "left" or "right". By default the tokenizer's, else "right".
+        truncation_side: The same, for the end that is cut.
+        pad_to_multiple_of: Round the width up to a multiple of this.
+        dtype: Of integers: "int64", the default, or "int32".
+        float_dtype: Of floats: "float32", the default, or "float64".
+        mask_dtype: Of masks: "int64", the default, "int32" or "bool".
+        mask_names: `{column: name}` names a column's mask, and `{column: None}` drops it.
+        stack: List columns to stack unpadded. Their rows must be equally long.
+        nulls: "raise", the default, or "pad" to treat them as padding.
+        objective: "causal" or a `MaskedLM`. Either adds `labels`.
+        padding_free: Join all rows into one, of shape `[1, T]`.
+        pack_rows: Pack the rows into fewer, of the width that the batch would have had.
+        return_position_ids: Add `position_ids`, which number the real tokens.
+        position_ids_start: The first position. By default 0, but RoBERTa needs 2.
+        return_flash_attn_kwargs: False leaves `cu_seq_lens_*` and `max_length_*` out of packs.
+        return_seq_idx: False leaves `seq_idx` out of packs.
+        return_tensors: "pt", the default, or "np" for NumPy arrays.
+        max_bytes: A larger batch is refused. By default, 4 GiB.
+
+    Example:
+        >>> collate = padwise.Collator(objective="causal", pad_to_multiple_of=4)
+        >>> batch = collate([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
+        >>> batch["input_ids"].tolist()
+        [[5, 6, 7, 0], [8, 9, 0, 0]]
+        >>> batch["labels"].tolist()
+        [[5, 6, 7, -100], [8, 9, -100, -100]]
+    """
+
+    __module__ = "padwise"
+    _pickled = Pickled("collator", "tokenizer", "_options", "_seeds")
+
+    _masks_by_rank = True
+    #: Whether the schema alone decides what is made of a record batch.
+    _knows_by_schema = True
+
+    def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:
+        self.tokenizer = tokenizer
+        self._options = resolve_options(tokenizer, options)
+        objective = self._options.objective
+        self._seeds = Seeds(objective.seed) if isinstance(objective, MaskedLM) else None
+
+    def __call__(self, data: Data) -> Batch:
+        if (unpacked := _native.unpack(data)) is not None:
+            view, indices = unpacked
+            return self._run(view, indices)
+        return self._run_on(data, None)
+
+    @cached_property
+    def _token(self) -> object:
+        """This key for caches hashes faster than the options, and unlike `id` is never reused."""
+        return object()
+
+    @cached_property
+    def _known(self) -> list[_native.KnownSchema]:
+        return []
+
+    @cached_property
+    def _warnings(self) -> Warnings:
+        return Warnings()
+
+    def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
+        seed = self._seeds.draw(self._masks_by_rank) if self._seeds else 0
+        columns = self._options.columns
+        is_arrow = type(data) in (pa.RecordBatch, pa.Table) or is_polars_frame(data)
+        if not (is_arrow and self._knows_by_schema):
+            with self._warnings.covering() if columns else nullcontext():
+                view = open_batch(with_views(data), columns)
+            return self._run(view, _positions(view, indices), seed)
+        if indices is not None and isinstance(indices, Iterator):  # which may be read twice
+            indices = list(indices)
+        # The core checks a record batch itself.
+        is_ready = type(data) is pa.RecordBatch and columns is None
+        chunks = [data] if is_ready else self._chunks(data)
+        if made := _native.collate_known(self._known, chunks, indices, seed):
+            batch, findings, recipe = made
+            if findings is None and recipe.assembly is None:
+                return batch  # type: ignore[no-any-return]
+            return self._finished(batch, findings, recipe, None, ())
+        # A view finds the recipe, or names the fault.
+        view = SourceView.of(Source([Fragment(self._chunks(data) if is_ready else chunks)]))
+        batch = self._run(view, _positions(view, indices), seed)
+        self._learn(chunks[0], self._prepare(view)[2])
+        return batch
+
+    def _chunks(self, data: Any) -> list[pa.RecordBatch]:
+        with self._warnings.covering():
+            return arrow_batches(data, self._options.columns)
+
+    def _learn(self, chunk: pa.RecordBatch, recipe: Recipe) -> None:
+        if known := _known_schema(chunk, recipe):
+            others = (it for it in self._known[: _MAX_KNOWN - 1] if it != known)
+            self._known = [known, *others]
+
+    def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
+        native, columns, recipe = view.prepared.get(self._token) or self._prepare(view)
+        if seed is None:
+            seed = self._seeds.draw(self._masks_by_rank) if self._seeds else 0
+        misfits = _NO_MISFITS
+        while True:
+            try:
+                batch, findings = view.native.collate(native, columns, indices, seed)
+                break
+            except RowError as error:
+                if not (error.kind and error.column and error.column in recipe.tentative):
+                    way_out = remedy_for(error, recipe.columns, view)
+                    raise error.named(view.describe, way_out) from None
+                misfits |= {error.column}
+            native, columns, recipe = self._prepare(view, misfits)
+        if misfits:
+            checks.warn_of_misfits(
+                misfits - dict(self._options.pad_values).keys(), recipe, view, self._warnings
+            )
+        if findings is None and recipe.assembly is None:
+            return batch  # type: ignore[no-any-return]
+        return self._finished(batch, findings, recipe, view, indices)
+
+    def _finished(
+        self, batch: Any, findings: list[int] | None, recipe: Recipe, view: Any, indices: Any
+    ) -> Batch:
+        for number in findings or ():
+            self._warnings.once(recipe.warnings[number])
+        if recipe.assembly is not None:
+            batch = recipe.assembly.batch(batch, view, indices, self._warnings)
+        return batch  # type: ignore[no-any-return]
+
+    def _prepare(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> tuple[Any, ...]:
+        key = (self._token, misfits) if misfits else self._token
+        if (prepared := view.prepared.get(key)) is None:
+            recipe = self._recipe(view, misfits)
+            if self._options.columns is not None:
+                with self._warnings.covering():
+                    warn_of_lost_boundaries(view.fields, self._options.columns)
+            if len(view.prepared) >= _MAX_PREPARED:
+                view.prepared.clear()
+            columns = tuple(map(view.stored, recipe.leaves))
+            view.prepared[key] = prepared = recipe.native, columns, recipe
+        return prepared
+
+    def _recipe(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> Recipe:
+        """Streams and Python rows make a new view for each batch, but rarely a new schema."""
+        packing = view.packs is None, tuple(view.packed.values())
+        key = self._recipe_key(view), view.schema.serialize().to_pybytes(), packing, misfits
+        if (recipe := _recipes.get(key)) is None:
+            if len(_recipes) >= _MAX_RECIPES:
+                _recipes.clear()
+            recipe = _recipes[key] = self._build(view, misfits).finish()
+        return recipe
+
+    def _costs(self, view: View, names: Sequence[str] | None) -> TokenCosts:
+        """What the columns `names`, or else the main one, count against a token budget."""
+        recipe = self._recipe(view)
+        if names is None:
+            return [recipe.cost(view, self._main_column(view, recipe))]
+        read = {column.key: column for column in recipe.columns} or view.columns
+        return [recipe.cost(view, named_or_main(read, name)) for name in names]
+
+    # Converted collators bring their own rules through the rest.
+
+    def _cost_options(self) -> dict[str, Any]:
+        """What decides `_costs`, as the state of a stream spells it."""
+        options = self._options
+        is_limited = options.truncation or options.to_max_length
+        return {
+            "columns": options.columns and list(options.columns),
+            "roles": dict(options.roles) | dict.fromkeys(options.stack, "stacked"),
+            "max_length": [options.max_length, dict(options.max_lengths)] if is_limited else None,
+            "to_max_length": options.to_max_length,
+            "multiple": options.pad_to_multiple_of or 1,
+            "joined": options.padding_free,
+        }
+
+    def _build(self, view: View, misfits: frozenset[str]) -> Builder:
+        return Rules(self._options, view, misfits).build()
+
+    def _recipe_key(self, view: View) -> Hashable:
+        """What the recipe depends on, beside the schema."""
+        return self._options
+
+    def _main_column(self, view: View, recipe: Recipe) -> Column:
+        columns = {column.key: column for column in recipe.columns}
+        if not any(column.role == "tokens" for column in columns.values()):
+            columns = Rules(self._options, view).columns  # all of them, to say what is amiss
+        return main_column(columns)
+
+
+def token_costs(collate_fn: object, view: View, names: Sequence[str] | None) -> TokenCosts:
+    """Returns what the columns `names`, or else the main one, count against a token budget."""
+    if isinstance(collate_fn, Collator):
+        return collate_fn._costs(view, names)
+    if names is None:
+        return [column_cost(view, main_column(view.columns))]
+    return [column_cost(view, named_or_main(view.columns, name)) for name in names]
+
+
+def _positions(view: View, indices: Iterable[SupportsIndex] | None) -> Integers:
+    return np.arange(len(view)) if indices is None else view.positions(indices)
+
+
+def pad_batch(
+    data: Data, indices: Iterable[SupportsIndex] | None = None, **options: Unpack[Keywords]
+) -> Batch:
+    """Pads one batch. To take many from one large table, wrap it in a `Dataset` first.
+
+    Args:
+        data: Arrow data, a frame, a `Dataset`, a dict of columns or a list of rows.
+        indices: The rows to take. By default, all.
+        options: Those of `Collator`.
+
+    Example:
+        >>> import pyarrow as pa
+        >>> rows = pa.record_batch({"input_ids": [[5, 6, 7], [8]]})
+        >>> padwise.pad_batch(rows, padding_side="left")["input_ids"].tolist()
+        [[5, 6, 7], [0, 0, 8]]
+    """
+    is_simple = not options or _SIMPLE_TYPES.issuperset(map(type, options.values()))
+    collator = (_cached_collator if is_simple else Collator)(**options)
+    collator._warnings.given.clear()  # Other callers share it. Python drops a line's repeats.
+    may_be_light_rows = indices is None and isinstance(data, list)
+    return collator(data) if may_be_light_rows else collator._run_on(data, indices)
+
+
+_cached_collator: Callable[..., Collator] = functools.lru_cache(maxsize=32, typed=True)(Collator)
+
+
+def _known_schema(batch: pa.RecordBatch, recipe: Recipe) -> _native.KnownSchema | None:
+    """None if `recipe`, which was made for this batch, needs Python to read any column."""
+    entries = recipe.assembly.entries.values() if recipe.assembly else ()
+    if not all(entry is None or isinstance(entry, bool) for entry in entries):
+        return None
+    schema = batch.schema
+    for leaf in recipe.leaves:
+        if len(leaf.path) > 1 or not is_read_as_stored(schema.field(leaf.name).type, leaf):
+            return None
+    columns = [(leaf.name, schema.get_field_index(leaf.name)) for leaf in recipe.leaves]
+    return _native.KnownSchema.of(batch, recipe.native, columns, recipe)

@@ -1,0 +1,308 @@
+"""The options of `Collator` and `pad_batch`: checked, and completed from the tokenizer."""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict, TypeVar
+
+import numpy as np
+
+from padwise._collate.masking import MaskedLM, Vocabulary
+from padwise._collate.spec import Side
+from padwise._collate.special_tokens import SpecialTokens, special_tokens
+from padwise._schema.roles import GIVEN_ROLES, Column, GivenRole
+from padwise._util.arguments import (
+    check_keywords,
+    choice,
+    column_names,
+    flag,
+    integer,
+    optional_integer,
+)
+from padwise._util.pickling import Picklable, Pickled
+
+T = TypeVar("T")
+
+#: Tokenizers report about 1e30 when their model has no limit.
+_NO_MODEL_LIMIT = 10**12
+
+
+class Keywords(TypedDict, total=False):
+    """The options as users give them. `Collator` describes each."""
+
+    columns: Iterable[str] | None
+    roles: Mapping[str, GivenRole] | None
+    pad_value: int | Mapping[str, float] | None
+    padding: Literal["longest", "max_length", True]
+    max_length: int | Mapping[str, int] | None
+    truncation: bool
+    keep_special_tokens: bool
+    padding_side: Side | None
+    truncation_side: Side | None
+    pad_to_multiple_of: int | None
+    dtype: Literal["int64", "int32"]
+    float_dtype: Literal["float32", "float64"]
+    mask_dtype: Literal["int64", "int32", "bool"]
+    mask_names: Mapping[str, str | None] | None
+    stack: Iterable[str]
+    nulls: Literal["raise", "pad"]
+    objective: Literal["causal"] | MaskedLM | None
+    padding_free: bool
+    pack_rows: bool
+    return_position_ids: bool
+    position_ids_start: int | None
+    return_flash_attn_kwargs: bool | None
+    return_seq_idx: bool | None
+    return_tensors: Literal["pt", "np"]
+    max_bytes: int
+
+
+@dataclass(frozen=True)
+class CollateOptions(Picklable):
+    """Hashable, so that recipes can be cached by it."""
+
+    _pickled = Pickled(
+        "collate options",
+        "columns",
+        "pad_id",
+        "pad_token_type",
+        "pad_values",
+        "to_max_length",
+        "max_length",
+        "max_lengths",
+        "truncation",
+        "padding_side",
+        "pad_to_multiple_of",
+        "dtype",
+        "mask_dtype",
+        "mask_names",
+        "stack",
+        "pad_nulls",
+        "objective",
+        "vocabulary",
+        "has_tokenizer",
+        "padding_free",
+        "return_position_ids",
+        "position_ids_start",
+        "return_flash_attn_kwargs",
+        "return_seq_idx",
+        "return_tensors",
+        "max_bytes",
+        "pack_rows",
+        "roles",
+        "float_dtype",
+        "special_tokens",
+    )
+
+    columns: tuple[str, ...] | None
+    #: None if the tokenizer has no id to pad with, so that `pad_values` must name each column.
+    pad_id: int | None
+    pad_token_type: int
+    pad_values: tuple[tuple[str, float], ...]
+    to_max_length: bool
+    max_length: int | None
+    max_lengths: tuple[tuple[str, int], ...]
+    #: The side to cut, or None to raise.
+    truncation: Side | None
+    padding_side: Side
+    pad_to_multiple_of: int | None
+    dtype: str
+    mask_dtype: str
+    mask_names: tuple[tuple[str, str | None], ...]
+    stack: tuple[str, ...]
+    pad_nulls: bool
+    objective: Literal["causal"] | MaskedLM | None
+    vocabulary: Vocabulary | None
+    has_tokenizer: bool
+    padding_free: bool
+    return_position_ids: bool
+    position_ids_start: int | None
+    return_flash_attn_kwargs: bool
+    return_seq_idx: bool
+    return_tensors: str
+    max_bytes: int
+    pack_rows: bool = False
+    roles: tuple[tuple[str, GivenRole], ...] = ()
+    float_dtype: str = "float32"
+    #: What truncation spares.
+    special_tokens: SpecialTokens | None = None
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether several rows of the data come to lie in one row of the batch."""
+        return self.padding_free or self.pack_rows
+
+
+def setting(by_column: Iterable[tuple[str, T]], column: Column, default: T) -> T:
+    """What an option of the form `{column: value}` says of `column`."""
+    values = dict(by_column)
+    return next((values[name] for name in column.spellings if name in values), default)
+
+
+def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
+    check_keywords(given, Keywords)
+    if tokenizer is not None and not hasattr(tokenizer, "pad_token_id"):
+        raise TypeError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r}")
+
+    def side(name: Literal["padding_side", "truncation_side"]) -> Side:
+        chosen = given.get(name)
+        chosen = getattr(tokenizer, name, "right") if chosen is None else chosen
+        return choice(name, chosen, ("left", "right"))
+
+    def on_unless_off(name: Literal["return_flash_attn_kwargs", "return_seq_idx"]) -> bool:
+        return given.get(name) is None or flag(name, given[name])
+
+    padding = choice("padding", given.get("padding", True), ("longest", "max_length", True))
+    truncation, cut_side = (
+        flag("truncation", given.get("truncation", False)),
+        side("truncation_side"),
+    )
+    padding_free = flag("padding_free", given.get("padding_free", False))
+    if padding_free and padding == "max_length":
+        raise ValueError(
+            'padding_free=True does not pad rows, so padding="max_length" cannot apply'
+        )
+    pack_rows = flag("pack_rows", given.get("pack_rows", False))
+    if pack_rows and padding_free:
+        raise ValueError("padding_free=True joins all rows into one, so pack_rows cannot apply")
+    max_length = _max_length(
+        given.get("max_length"), tokenizer, truncation or padding == "max_length"
+    )
+
+    keeps_special = flag("keep_special_tokens", given.get("keep_special_tokens", False))
+    if keeps_special and tokenizer is None:
+        raise ValueError("keep_special_tokens needs a Collator with a tokenizer, which says which")
+
+    objective, vocabulary = given.get("objective"), None
+    if isinstance(objective, MaskedLM):
+        vocabulary = Vocabulary.of(tokenizer, objective.whole_word)
+    elif objective not in (None, "causal"):
+        raise ValueError(f'objective must be "causal", a MaskedLM or None, not {objective!r}')
+
+    dtype = _dtype("dtype", given.get("dtype", "int64"), ("int64", "int32"))
+    columns, pad_value = given.get("columns"), given.get("pad_value")
+    return CollateOptions(
+        columns=None if columns is None else column_names("columns", columns),
+        pad_id=_pad_id(pad_value, tokenizer, dtype),
+        pad_token_type=getattr(tokenizer, "pad_token_type_id", 0),
+        pad_values=_by_column("pad_value", pad_value, _number),
+        to_max_length=padding == "max_length",
+        max_length=max_length,
+        max_lengths=_by_column(
+            "max_length", given.get("max_length"), lambda name, it: integer(name, it, 1)
+        ),
+        truncation=cut_side if truncation else None,
+        padding_side=side("padding_side"),
+        pad_to_multiple_of=optional_integer(
+            "pad_to_multiple_of", given.get("pad_to_multiple_of"), 1
+        ),
+        dtype=dtype,
+        mask_dtype=_dtype(
+            "mask_dtype", given.get("mask_dtype", "int64"), ("int64", "int32", "bool")
+        ),
+        mask_names=_mask_names(given.get("mask_names")),
+        stack=column_names("stack", given.get("stack", ())),
+        pad_nulls=choice("nulls", given.get("nulls", "raise"), ("raise", "pad")) == "pad",
+        objective=objective,
+        vocabulary=vocabulary,
+        has_tokenizer=tokenizer is not None,
+        padding_free=padding_free,
+        pack_rows=pack_rows,
+        return_position_ids=flag("return_position_ids", given.get("return_position_ids", False)),
+        position_ids_start=_position_ids_start(
+            given, vocabulary is not None and (padding_free or pack_rows)
+        ),
+        return_flash_attn_kwargs=on_unless_off("return_flash_attn_kwargs"),
+        return_seq_idx=on_unless_off("return_seq_idx"),
+        return_tensors=choice("return_tensors", given.get("return_tensors", "pt"), ("pt", "np")),
+        max_bytes=integer("max_bytes", given.get("max_bytes", 4 << 30), 1),
+        roles=_roles(given.get("roles")),
+        float_dtype=_dtype(
+            "float_dtype", given.get("float_dtype", "float32"), ("float32", "float64")
+        ),
+        special_tokens=special_tokens(tokenizer, cut_side)
+        if keeps_special and truncation
+        else None,
+    )
+
+
+ENCODERS_LEAK = (
+    "most encoders let packed documents attend to each other, so MaskedLM refuses a packed batch; "
+    "pack with boundaries=False and do without padding_free and pack_rows, or pass "
+    "position_ids_start if your model keeps documents apart"
+)
+
+
+def _position_ids_start(given: Keywords, masks_packed_batches: bool) -> int | None:
+    start = given.get("position_ids_start")
+    if start is None and masks_packed_batches:
+        raise ValueError(ENCODERS_LEAK)
+    return None if start is None else integer("position_ids_start", start, 0, 2**31 - 1)
+
+
+def _max_length(given: Any, tokenizer: Any, is_needed: bool) -> int | None:
+    """The limit of the columns that have none of their own."""
+    if given is not None and not isinstance(given, Mapping):
+        return integer("max_length", given, 1)
+    limit = getattr(tokenizer, "model_max_length", None)
+    if is_needed and limit is not None and limit < _NO_MODEL_LIMIT:
+        return int(limit)
+    if is_needed and given is None:
+        raise ValueError(
+            'truncation and padding="max_length" need max_length, '
+            "or a tokenizer with a model_max_length"
+        )
+    return None
+
+
+def _pad_id(pad_value: Any, tokenizer: Any, dtype: str) -> int | None:
+    if pad_value is not None and not isinstance(pad_value, Mapping):
+        if isinstance(pad_value, float) and pad_value.is_integer():
+            pad_value = int(pad_value)
+        return integer("pad_value", pad_value, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if tokenizer is None:
+        return 0
+    for pad_id in (tokenizer.pad_token_id, getattr(tokenizer, "eos_token_id", None)):
+        if pad_id is not None:
+            return int(pad_id)
+    if pad_value is None:
+        raise ValueError("the tokenizer has neither a pad nor an end-of-text token; pass pad_value")
+    return None
+
+
+def _dtype(name: str, value: Any, allowed: tuple[str, ...]) -> str:
+    """Takes NumPy's and torch's dtypes as well as their names."""
+    spelled = getattr(value, "__name__", str(value)).removeprefix("torch.").removesuffix("_")
+    return choice(name, spelled if spelled in allowed else str(value), allowed)
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, numbers.Integral):
+        return integer(name, int(value), -(2**63))
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def _by_column(name: str, values: Any, check: Callable[[str, Any], T]) -> tuple[tuple[str, T], ...]:
+    if not isinstance(values, Mapping):
+        return ()
+    columns = column_names(name, values)
+    return tuple((column, check(f"{name}[{column!r}]", values[column])) for column in columns)
+
+
+def _mask_names(names: Any) -> tuple[tuple[str, str | None], ...]:
+    def mask_name(name: str, value: Any) -> str | None:
+        if value is not None and not isinstance(value, str):
+            raise TypeError(f"{name} must be a name or None, not {value!r}")
+        return value
+
+    if names is not None and not isinstance(names, Mapping):
+        raise TypeError(f"mask_names must be a dict, not {names!r}")
+    return _by_column("mask_names", names, mask_name)
+
+
+def _roles(roles: Any) -> tuple[tuple[str, GivenRole], ...]:
+    if roles is not None and not isinstance(roles, Mapping):
+        raise TypeError(f"roles must be a dict, not {roles!r}")
+    return _by_column("roles", roles, lambda name, role: choice(name, role, GIVEN_ROLES))

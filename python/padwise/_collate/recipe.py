@@ -1,0 +1,90 @@
+"""A recipe: what the core makes of a schema's columns, and how that becomes a batch."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from padwise import _native
+from padwise._collate.batch import Batch
+from padwise._collate.cost import TokenCost, column_cost
+from padwise._collate.spec import GroupSpec, Padding, Segment
+from padwise._data.view import View
+from padwise._schema.roles import Column
+from padwise._schema.types import Leaf, Path
+from padwise._util import Integers
+from padwise._util.messages import Warnings
+
+
+class PythonColumn(Protocol):
+    def values(
+        self, outputs: Mapping[Any, Any], view: View, indices: Iterable[Any], warnings: Warnings
+    ) -> list[Any]: ...
+
+
+#: What a key of a batch holds: Python values, a constant, or None for an output of the core.
+BatchEntry = PythonColumn | bool | None
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """Nests the core's outputs, and adds what is no tensor."""
+
+    #: In the order of the batch.
+    entries: dict[Path, BatchEntry]
+
+    def batch(
+        self, outputs: dict[Any, Any], view: View, indices: Iterable[Any], warnings: Warnings
+    ) -> Batch:
+        batch = Batch()
+        for key, entry in self.entries.items():
+            value: Any = entry
+            if entry is None:
+                value = outputs[key]
+            elif not isinstance(entry, bool):
+                value = entry.values(outputs, view, indices, warnings)
+            parent: dict[str, Any] = batch
+            for name in key[:-1]:
+                parent = parent.setdefault(name, {})
+            parent[key[-1]] = value
+        return batch
+
+
+@dataclass(frozen=True)
+class Recipe:
+    native: _native.Recipe
+    groups: list[GroupSpec]
+    leaves: tuple[Leaf, ...]
+    #: None if the core's result is the batch already.
+    assembly: Assembly | None
+    #: One for each of the core's checks.
+    warnings: tuple[str, ...]
+    #: The columns that the core reads, if they were given roles.
+    columns: tuple[Column, ...]
+    #: Those that follow some ids only in the batches where they have their lengths.
+    tentative: frozenset[str]
+
+    def cost(self, view: View, column: Column) -> TokenCost:
+        """What each row adds to the output that `column` becomes."""
+        for group in self.groups:
+            for blocks in (input["blocks"] for input in group["inputs"]):
+                if self.leaves[blocks[0][0]["column"]].path != column.leaf.path:
+                    continue
+                if len(blocks) == len(blocks[0]) == 1:
+                    return column_cost(view, column, group["padding"])
+                return self._cost_of_blocks(view, blocks, group["padding"] or {})
+        return column_cost(view, column)
+
+    def _cost_of_blocks(
+        self, view: View, blocks: list[list[Segment]], padding: Padding
+    ) -> TokenCost:
+        def lengths(block: list[Segment]) -> Integers:
+            leaves = (self.leaves[segment["column"]] for segment in block)
+            return functools.reduce(np.add, map(view.lengths, leaves))
+
+        widths = _native.line_widths(functools.reduce(np.maximum, map(lengths, blocks)), padding)
+        # A row becomes one line for each block, all of the same width.
+        widths *= len(blocks)
+        return TokenCost(widths, (padding.get("multiple") or 1) * len(blocks))

@@ -1,0 +1,74 @@
+"""The way out of an error, where an option that helps one column could damage another."""
+
+from collections.abc import Sequence
+
+from padwise._data.view import View
+from padwise._errors import RowError
+from padwise._schema.roles import Column
+
+
+def remedy_for(error: RowError, columns: Sequence[Column], view: View) -> str | None:
+    """`columns` are all that were read as numbers. A converted collator has none."""
+    column = next((it for it in columns if it.name == error.column), None)
+    if column is None:
+        return None
+    others = [it for it in columns if it is not column]
+    match error.kind:
+        case "null":
+            return _for_null(column, others, view)
+        case "too long":
+            return _for_length(column, others)
+        case "ragged":
+            return _for_ragged(column)
+        case "misaligned":
+            return _for_misaligned(column)
+    return None
+
+
+def _role(column: Column, role: str) -> str:
+    return f'roles={{{column.name!r}: "{role}"}}'
+
+
+def _for_null(column: Column, others: Sequence[Column], view: View) -> str:
+    holding = (it for it in others if it.null is None and view.stored(it.leaf).has_nulls)
+    if other := next(holding, None):
+        return f"fill the nulls, or filter such rows out. Column {other.name!r} has some too"
+    advice = 'nulls="pad" treats nulls as padding'
+    if column.role == "tokens" and column.basis == "guess":
+        return f"{advice}, and pad_value={{{column.name!r}: ...}} says with what"
+    return advice
+
+
+def _for_length(column: Column, others: Sequence[Column]) -> str:
+    if column.role == "features":
+        return "raise its max_length"
+    doubtful = [it for it in (column, *others) if it.basis == "guess" and it.is_padded]
+    if not any(it.is_text or it.role == "labels" for it in (column, *others)):
+        # The only token column is the text, whatever its name.
+        tokens = [it for it in doubtful if it.role == "tokens"]
+        doubtful = [it for it in doubtful if [it] != tokens]
+    if not doubtful:
+        is_plain_labels = column.role == "labels" and column.basis != "option"
+        classes = f". Multi-hot classes need stack=[{column.name!r}]" if is_plain_labels else ""
+        return f"truncation=True cuts the row{classes}"
+    first = doubtful[0]
+    return (
+        f"column {first.name!r} has no known role, so give it one before you truncate: "
+        f'{_role(first, "features")} leaves it whole, and "per_token" or "tokens" cuts it as text'
+    )
+
+
+def _for_ragged(column: Column) -> str | None:
+    if column.role not in ("stacked", "concat") or column.basis == "option":
+        return None
+    return f"{_role(column, 'labels' if column.is_labels else 'features')} pads them"
+
+
+def _for_misaligned(column: Column) -> str:
+    if column.token_depth and not column.companion:
+        return f"{_role(column, 'per_token')} takes its further axes for features"
+    if column.basis == "guess":
+        return f"{_role(column, 'features')} pads it by itself"
+    if column.role == "labels" and column.basis != "option":
+        return "a row needs one label for each token here; columns=[...] leaves a column out"
+    return "columns=[...] leaves a column out"

@@ -1,0 +1,393 @@
+"""Applies a collator's options to a schema: which outputs there are, and what each is made of."""
+
+import math
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from padwise._collate import checks
+from padwise._collate.builder import Builder, Group
+from padwise._collate.masking import MaskedLM
+from padwise._collate.objects import Objects, PerTokenObjects
+from padwise._collate.options import ENCODERS_LEAK, CollateOptions, setting
+from padwise._collate.spec import Copy, Padding, Words
+from padwise._data.view import View
+from padwise._errors import DataError
+from padwise._schema.metadata import separator_ids
+from padwise._schema.names import (
+    ATTENTION_MASK,
+    IGNORED_LABEL,
+    INDEX_COMPANIONS,
+    INPUT_IDS,
+    LABELS,
+    NO_WORD,
+    OFFSET_MAPPING,
+    POSITION_IDS,
+    SEQ_LENGTHS,
+    SPECIAL_TOKENS_MASK,
+    TARGET_GATES,
+    USE_CACHE,
+    check_tokenized,
+    columns_to_read,
+    require_columns,
+)
+from padwise._schema.roles import Column, check_types, classify, ids_for, main_column
+from padwise._schema.types import Leaf, Path
+
+#: The roles that no text option touches.
+_NOT_TEXT = ("features", "concat")
+
+
+@dataclass
+class _Members:
+    """A group, and the inputs that its columns became."""
+
+    group: Group
+    lead: Column
+    columns: list[Column]
+    inputs: dict[Path, int]
+
+    def companion(self, name: str) -> int | None:
+        own = (it.key for it in self.columns if (it.ids, it.companion) == (self.lead.key, name))
+        return self.inputs.get(next(own, self.lead.companion_key(name)))
+
+
+class Rules:
+    def __init__(self, options: CollateOptions, view: View, misfits: Collection[str] = ()) -> None:
+        self.options, self.packs, self.misfits = options, view.packs, misfits
+        self.separator_ids = separator_ids(view.schema)
+        self.columns = columns = self._classify(view.schema)
+        masks = (it for it in columns.values() if it.companion == ATTENTION_MASK)
+        self.stored_masks = {it.ids: it.key for it in masks}
+        self.placed: dict[Path, checks.Placed] = {}
+        self._check_named_columns()
+        self.seq_lengths = columns.pop((SEQ_LENGTHS,), None)
+        self.is_packed = options.shares_rows or self.seq_lengths is not None
+        needs_main = self.is_packed or options.objective or options.return_position_ids
+        self.main = self._find_main() if needs_main else None
+        self.builder = Builder(view, options)
+
+    def _classify(self, schema: pa.Schema) -> dict[Path, Column]:
+        options, names = self.options, columns_to_read(schema, self.options.columns)
+        schema = pa.schema(field for field in schema if field.name in names)
+        columns = self._with_roles(schema, self.misfits)
+        # A limit of its own always applies, and then it cannot be cut with its ids.
+        if apart := [
+            it.name
+            for it in columns.values()
+            if it.needs_lengths_of_ids and it.ids and self._has_own_limit(it, columns[it.ids])
+        ]:
+            columns = self._with_roles(schema, [*self.misfits, *apart])
+        check_types(columns)
+        if options.columns is None:
+            check_tokenized([it.leaf for it in columns.values()], options.has_tokenizer)
+            return columns
+        return dict(sorted(columns.items(), key=lambda it: names.index(it[1].leaf.path[0])))
+
+    def _with_roles(self, schema: pa.Schema, misfits: Collection[str]) -> dict[Path, Column]:
+        roles, stack = dict(self.options.roles), self.options.stack
+        return classify(schema, roles=roles, stack=stack, misfits=misfits)
+
+    def _check_named_columns(self) -> None:
+        """A misspelt name would leave its column with the defaults, unnoticed."""
+        options = self.options
+        known = [name for column in self.columns.values() for name in column.spellings]
+        known += [LABELS] if options.objective else []
+        by_column = (*options.roles, *options.pad_values, *options.max_lengths, *options.mask_names)
+        require_columns(dict.fromkeys(known), [*options.stack, *(name for name, _ in by_column)])
+
+    def _find_main(self) -> Column:
+        main = main_column(self.columns)
+        rivals = [it.name for it in self.columns.values() if it.role == "tokens" and it is not main]
+        if self.options.objective and main.key != (INPUT_IDS,) and rivals:
+            raise DataError(
+                f"an objective needs one column of ids, but there are {main.name!r} and "
+                f"{rivals[0]!r}; name it {INPUT_IDS!r}, or choose it with columns=[...]"
+            )
+        if (self.is_packed and main.token_depth) or (self.options.objective and main.features):
+            raise DataError(f"column {main.name!r} must hold plain lists for these options")
+        labels = self.columns.get((LABELS,))
+        if labels and labels.role != "labels" and self.options.objective:
+            if labels.leaf.values == pa.null():
+                labels = replace(labels, leaf=Leaf.of(labels.leaf.path, pa.list_(pa.null())))
+            if not (labels.leaf.is_numeric and labels.leaf.depth):
+                raise DataError(
+                    f"column {labels.name!r} is no list of token labels, but the objective needs "
+                    f"the name {LABELS!r}; columns=[...] leaves it out"
+                )
+            if labels.basis == "option" and labels.role != "stacked":
+                raise ValueError(f'the objective needs {labels.name!r} to have the role "labels"')
+            self.columns[labels.key] = replace(labels, role="labels", basis="name")
+        for column in self.columns.values():
+            is_own_labels = column.role == "labels" and column.ids == main.key and not labels
+            is_targets = self.options.objective and (column.key == (LABELS,) or is_own_labels)
+            if (is_targets or main.accompanied_by(column)) and not column.is_offsets:
+                self._check_per_token(column, main)
+        return main
+
+    def _check_per_token(self, column: Column, main: Column) -> None:
+        if column.features or not column.is_padded or column.name in self.options.stack:
+            raise DataError(
+                f"column {column.name!r} must hold one number for each token of {main.name!r}, "
+                "and cannot be stacked, with these options"
+            )
+
+    def lead_of(self, column: Column) -> Column:
+        """The column that decides the grid of `column`."""
+        main, options = self.main, self.options
+        ids = self.columns.get(column.ids or ())
+        ids = ids if ids and ids.role == "tokens" else None
+        if not column.is_padded or column.role in _NOT_TEXT:
+            return column
+        if main and options.shares_rows and not column.token_depth:
+            return main
+        if column.role == "per_token":
+            return ids or column
+        if main and (options.objective or self.is_packed) and main.accompanied_by(column):
+            return main
+        if main and column.role == "labels" and (options.objective or self.is_packed):
+            return ids or (main if len(column.key) == len(main.key) else column)
+        if text := self._text_to_follow(column):
+            self.builder.tentative.add(column.name)
+            return text
+        return column
+
+    def _text_to_follow(self, column: Column) -> Column | None:
+        """Where truncation spares the end of a text, what has its lengths must be cut with it."""
+        if not self.options.special_tokens or column.is_text or column is self.main:
+            return None
+        text = ids_for(column, self.columns)
+        if text is None or text is column or column.name in self.misfits:
+            return None
+        is_alike = column.token_depth == text.token_depth
+        is_alike &= text.is_text or column.role != "tokens"  # Of two guesses, neither leads.
+        return text if is_alike and self.max_length(column) == self.max_length(text) else None
+
+    def max_length(self, lead: Column) -> int | None:
+        shared = None if lead.role in _NOT_TEXT else self.options.max_length
+        return setting(self.options.max_lengths, lead, shared)
+
+    def _has_own_limit(self, column: Column, lead: Column) -> bool:
+        limit = self.max_length(lead)
+        return setting(self.options.max_lengths, column, limit) != limit
+
+    def build(self) -> Builder:
+        followers: dict[Path, list[Column]] = {}
+        for column in self.columns.values():
+            followers.setdefault(self.lead_of(column).key, []).append(column)
+        for key, columns in followers.items():
+            lead = self.columns[key]
+            if lead.role == "objects":
+                self.builder.entry(key, Objects(lead, self._cut_texts()))
+            elif lead.role == "per_token" and not lead.leaf.is_numeric:
+                continue
+            elif self.options.pack_rows and lead is not self.main:
+                raise DataError(
+                    f"column {lead.name!r} has values for whole rows, which pack_rows=True "
+                    "reorders and joins; columns=[...] leaves it out, and "
+                    "padwise.hf.skip_padding(model) saves the padding without moving rows"
+                )
+            else:
+                self._add_group(lead, [lead, *(it for it in columns if it is not lead)])
+        for column in self.columns.values():
+            if column.role == "per_token" and not column.leaf.is_numeric:
+                ids = self.placed[column.ids or ()]
+                kept = ids.group.add_kept()
+                self.builder.entry(column.key, PerTokenObjects(column, ids.column, kept))
+        if self.is_packed and self.options.objective == "causal":
+            # With the cache on, transformers ignores the positions when it builds its mask.
+            self.builder.entry((USE_CACHE,), False)
+            checks.warn_if_packs_leak()
+        checks.add_checks(self.options, self.placed)
+        return self.builder
+
+    def _cut_texts(self) -> list[tuple[Column, int]]:
+        texts = (it for it in self.columns.values() if it.is_text and not it.token_depth)
+        limits = ((text, self.max_length(text)) for text in texts)
+        return [(text, limit) for text, limit in limits if limit and self.options.truncation]
+
+    def _add_group(self, lead: Column, columns: list[Column]) -> None:
+        group = self.builder.group(self._padding(lead) if lead.is_padded else None)
+        inputs = {it.key: self._add_input(group, it, lead) for it in columns}
+        members = _Members(group, lead, columns, inputs)
+        group.spec["special_tokens"] = self._special_tokens(lead)
+        if lead.role == "tokens":
+            group.spec["stored_mask"] = members.companion(ATTENTION_MASK)
+        is_main = lead is self.main
+        consumed = self._consumed(members) if is_main else set()
+        for column in columns:
+            if members.inputs[column.key] not in consumed:
+                self._add_values(members, column)
+        if is_main and self.options.objective:
+            self._add_objective(members)
+        if is_main and (self.is_packed or self.options.return_position_ids):
+            key, start = lead.companion_key(POSITION_IDS), self.options.position_ids_start or 0
+            group.add_positions(key, start)
+        if is_main and self.is_packed:
+            self._add_documents(members)
+
+    def _special_tokens(self, lead: Column) -> dict[str, object] | None:
+        special = self.options.special_tokens
+        # The end of a pack is that of its last document, and not of the one that is cut.
+        if not special or lead.features or self.packs or self.seq_lengths:
+            return None
+        if lead.role == "labels":
+            return asdict(replace(special, pad_id=IGNORED_LABEL))
+        return asdict(special) if lead.role == "tokens" else None
+
+    def _padding(self, lead: Column) -> Padding:
+        options = self.options
+        padding: Padding = {
+            "max_length": self.max_length(lead),
+            "to_max_length": options.to_max_length,
+            "truncation": options.truncation,
+        }
+        if lead.role in _NOT_TEXT:
+            return {**padding, "joined": lead.role == "concat", "flat": lead.role == "concat"}
+        return {
+            **padding,
+            "side": "right" if self.is_packed else options.padding_side,
+            "multiple": options.pad_to_multiple_of,
+            "joined": options.padding_free and lead is self.main,
+            "packed": options.pack_rows,
+        }
+
+    def _add_input(self, group: Group, column: Column, lead: Column) -> int:
+        if self._has_own_limit(column, lead):
+            raise ValueError(
+                f"column {column.name!r} is cut with {lead.name!r}, so it cannot have a "
+                "max_length of its own"
+            )
+        index = group.read(column.leaf, column.features)
+        spec = group.spec["inputs"][index]
+        spec["pad_nulls"] = spec.get("pad_nulls") or column.null is not None
+        spec["cut_whole"] = column.companion == POSITION_IDS
+        self.placed[column.key] = checks.Placed(column, lead, group, index)
+        self.builder.columns.append(column)
+        if column.needs_lengths_of_ids:
+            self.builder.tentative.add(column.name)
+        return index
+
+    def _consumed(self, members: _Members) -> set[int | None]:
+        """The inputs of the main group that are no outputs as they are."""
+        objective, names = self.options.objective, []
+        if self.is_packed:
+            names += [ATTENTION_MASK]
+        if self.is_packed or self.options.return_position_ids:
+            names += [POSITION_IDS]
+        if objective:
+            names += (
+                TARGET_GATES if objective == "causal" else (SPECIAL_TOKENS_MASK, OFFSET_MAPPING)
+            )
+        labels = members.inputs.get((LABELS,)) if objective else None
+        # A suffixed name is none that a model would misread, so such a column stays.
+        staying = {members.inputs[it.key] for it in members.columns if it.basis == "fit"}
+        return {labels, *map(members.companion, names)} - staying
+
+    def _add_values(self, members: _Members, column: Column) -> None:
+        group, index, options = members.group, members.inputs[column.key], self.options
+        key, dtype, stored_mask = column.key, self._dtype(column), group.spec.get("stored_mask")
+        content: Copy = "values"
+        if column.basis == "fit":
+            is_mask = column.companion == ATTENTION_MASK and options.mask_dtype != "int64"
+            dtype = options.mask_dtype if is_mask else dtype
+        elif index == stored_mask:
+            renamed = setting(options.mask_names, members.lead, None) or key[-1]
+            key, content, dtype = (*key[:-1], renamed), "stored_mask", options.mask_dtype
+        elif column.companion == ATTENTION_MASK:
+            dtype = options.mask_dtype
+        output = group.add(key, content, index, dtype, self._pad(column, dtype))
+        if column.role == "labels" and options.truncation:
+            group.check({"cut_targets": output}, checks.cut_targets(column.name))
+        if dtype == "float32":
+            group.check({"rounding": output}, checks.rounding(column.name))
+
+        mask = setting(options.mask_names, column, column.mask)
+        hides_documents = self.is_packed and column is self.main
+        if mask and column.is_padded and not hides_documents:
+            mask_key = (*key[:-1], mask)
+            if not self._has_stored_mask(members, column, mask_key):
+                kind: Copy = "value_mask" if column.masks_features else "mask"
+                group.add(mask_key, kind, index, options.mask_dtype)
+
+    def _has_stored_mask(self, members: _Members, column: Column, mask: Path) -> bool:
+        stored = self.stored_masks.get(column.key)
+        if stored and self.columns[stored].basis == "fit":
+            return stored == mask
+        leads_one = column is members.lead and members.group.spec.get("stored_mask") is not None
+        return stored is not None or leads_one
+
+    def _dtype(self, column: Column) -> str:
+        kind = column.leaf.kind
+        if kind == "float" and column.role == "labels" and column.basis == "option":
+            return self.options.float_dtype
+        if kind in ("int", "null") or column.role in ("tokens", "labels"):
+            return self.options.dtype
+        if kind == "float" and column.companion in INDEX_COMPANIONS:
+            return self.options.dtype
+        if kind == "bool" and column.is_labels and not column.leaf.depth and self.options.pad_nulls:
+            return self.options.dtype  # A null label is -100, which no bool can say.
+        return self.options.float_dtype if kind == "float" else "bool"
+
+    def _pad(self, column: Column, dtype: str) -> float:
+        default = column.default_pad(self.options.pad_id, self.options.pad_token_type)
+        if dtype == "bool" and default in (IGNORED_LABEL, NO_WORD):
+            default = 0
+        pad = setting(self.options.pad_values, column, default)
+        if pad is None:
+            raise ValueError(
+                f"the tokenizer has no id to pad {column.name!r} with; "
+                f"pass pad_value={{{column.name!r}: ...}}"
+            )
+        if not _fits(pad, dtype):
+            raise ValueError(f"pad_value {pad} does not fit column {column.name!r}, of {dtype}")
+        return pad
+
+    def _add_objective(self, members: _Members) -> None:
+        options, group = self.options, members.group
+        stored = self.columns.get((LABELS,))
+        own = (it for it in members.columns if it.role == "labels" and it.ids == members.lead.key)
+        targets = stored or next(own, members.lead)
+        pad = dict(options.pad_values).get(LABELS, IGNORED_LABEL)
+        pad = self._pad(stored, options.dtype) if stored else pad
+        if not isinstance(options.objective, MaskedLM):
+            gates = [gate for gate in map(members.companion, TARGET_GATES) if gate is not None]
+            labels = group.add_causal_labels(members.inputs[targets.key], pad, gates)
+            if options.truncation:
+                group.check({"cut_targets": labels}, checks.cut_targets(targets.name))
+            group.check({"no_target": {"output": labels, "shifted": True}}, checks.NO_CAUSAL_TARGET)
+            return
+        if self.is_packed and options.position_ids_start is None:
+            raise DataError(ENCODERS_LEAK)
+        vocabulary = options.vocabulary
+        assert vocabulary is not None
+        words: Words | None = None
+        if options.objective.whole_word:
+            offsets = members.companion(OFFSET_MAPPING)
+            if offsets is not None and group.spec["inputs"][offsets]["features"] != (2,):
+                offsets = None
+            starts = vocabulary.word_starts(has_offsets=offsets is not None)
+            words = {"starts": starts, "offsets_input": offsets}
+        special_ids = [*vocabulary.special_ids, *self.separator_ids]
+        special_input = members.companion(SPECIAL_TOKENS_MASK)
+        labels = group.add_masked_labels(pad, special_ids, special_input, words)
+        group.check({"no_target": {"output": labels, "shifted": False}}, checks.NO_MASKED_TARGET)
+
+    def _add_documents(self, members: _Members) -> None:
+        # Packs without boundaries join documents on purpose.
+        is_joined = self.packs and not self.seq_lengths
+        members.group.add_documents(
+            self.seq_lengths.leaf if self.seq_lengths else None,
+            flash_attn_kwargs=self.options.return_flash_attn_kwargs,
+            seq_idx=self.options.return_seq_idx,
+            stored_positions=None if is_joined else members.companion(POSITION_IDS),
+        )
+
+
+def _fits(value: float, dtype: str) -> bool:
+    if dtype.startswith("float"):
+        return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and value == int(value)

@@ -1,0 +1,58 @@
+"""From padded tensors back to Arrow."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from padwise._data.cells import to_numpy
+from padwise._schema.types import list_array
+from padwise._util import Integers
+
+
+def unpad(values: Any, mask: Any) -> pa.Array:
+    """A list for each row, of the places in `values` where `mask` is not 0.
+
+    Args:
+        values: A tensor or an array of shape `[B, L, ...]`. Further axes become fixed-size lists.
+        mask: One of shape `[B, L]`, such as `batch["attention_mask"]`.
+
+    Example:
+        >>> batch = padwise.pad_batch({"input_ids": [[5, 6, 7], [8]]})
+        >>> padwise.unpad(batch["input_ids"] * 2, batch["attention_mask"]).to_pylist()
+        [[10, 12, 14], [16]]
+    """
+    kept = _numbers(mask, "mask") != 0
+    values = values if hasattr(values, "detach") else _numbers(values, "values")
+    if kept.ndim != 2 or tuple(values.shape[:2]) != kept.shape:
+        raise ValueError(
+            f"values of shape {list(values.shape)} do not fit a mask of shape {list(kept.shape)}; "
+            "they must be [B, L, ...] and [B, L]"
+        )
+    chosen = values[np.nonzero(kept)]  # on its device, so that no padding is copied from there
+    return lists_of(rows_of(_numbers(chosen, "values")), kept.sum(axis=1))
+
+
+def lists_of(items: pa.Array, lengths: Integers) -> pa.Array:
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    kind = pa.list_ if len(items) < 2**31 else pa.large_list
+    return list_array(kind(items.type), offsets, items)
+
+
+def rows_of(values: NDArray[Any]) -> pa.Array:
+    """An item for each place on the first axis. It may share the memory of `values`."""
+    array = pa.array(values.reshape(-1))
+    for axis in range(values.ndim - 1, 0, -1):
+        type, count = pa.list_(array.type, values.shape[axis]), math.prod(values.shape[:axis])
+        array = pa.Array.from_buffers(type, count, [None], children=[array])
+    return array
+
+
+def _numbers(value: Any, name: str) -> NDArray[Any]:
+    array = to_numpy(value)
+    if array.dtype.kind not in "iufb":
+        found = f"{type(value).__name__} of {array.dtype}"
+        raise TypeError(f"{name} must be a tensor or an array of numbers, not {found}")
+    return array

@@ -1,0 +1,372 @@
+"""The map-style dataset."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, SupportsIndex, Unpack, overload
+
+import pyarrow as pa
+from numpy.typing import ArrayLike, DTypeLike
+
+from padwise import _files, _native, _save, _text
+from padwise._data import cache
+from padwise._data.inputs import open_columns, open_files, open_source
+from padwise._data.mix_report import MixReport
+from padwise._data.pack import pack_view
+from padwise._data.packs import Overflow, PackOptions, PackReport, Strategy
+from padwise._data.project import projected, with_part
+from padwise._data.rows import row_pool
+from padwise._data.selection import check_names, count_test_rows, refuse_many, true_positions
+from padwise._data.tokenize import tokenize_view
+from padwise._data.view import CACHED_BATCH_BYTES, View
+from padwise._schema.names import require_columns, warn_of_lost_boundaries
+from padwise._schema.roles import named_or_main
+from padwise._util import Integers, arguments
+from padwise._util.cached import cached_property
+from padwise._util.pickling import Pickled, PublicObject
+
+
+class Dataset(PublicObject):
+    """Arrow data that a `DataLoader` fetches from without building Python rows.
+
+    Args:
+        source: A `datasets.Dataset` or `DatasetDict`, an Arrow table, a pandas or polars frame,
+            a dict of columns, a local path or glob, or a list of these to join end to end.
+        columns: The columns to read. By default, all.
+        split: The split to read, where the source has several.
+        cache_dir: A folder to decode into, once, the files that cannot be mapped as they are.
+            Without it they are decoded into memory.
+
+    Example:
+        >>> data = padwise.Dataset({"input_ids": [[5, 6, 7], [8], [9, 10]], "label": [0, 1, 1]})
+        >>> data[1]
+        {'input_ids': [8], 'label': 1}
+        >>> data.filter(data.lengths() <= 2).remove_columns("label").shuffle(seed=0)
+        padwise.Dataset(2 rows, columns=['input_ids'])
+    """
+
+    __module__ = "padwise"
+    _pickled = Pickled("dataset", "_view", "_cache_dir", "_report")
+
+    _cache_dir: str | None = None
+    _report: PackReport | MixReport | None = None
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        columns: Iterable[str] | None = None,
+        split: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        names = None if columns is None else arguments.column_names("columns", columns)
+        inherited = source._cache_dir if isinstance(source, Dataset) else None
+        self._cache_dir = cache.folder(cache_dir) or inherited
+        self._view = open_source(with_views(source), names, split, self._cache_dir)
+        self._report = getattr(source, "report", None) if isinstance(source, Dataset) else None
+
+    @classmethod
+    def from_tokens(
+        cls,
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        *,
+        dtype: DTypeLike | None = None,
+        separator: int | None = None,
+        length: int | None = None,
+    ) -> Self:
+        """Maps flat files of token ids as `input_ids`: raw ones, llm.c's or NumPy's.
+
+        Args:
+            path: A local file, folder or glob, or a list of these. No row spans two files.
+            dtype: The type of the ids, such as "uint16". Only a file without a header needs it.
+            separator: A row ends with each of these.
+            length: A row ends after this many tokens.
+
+        Example:
+            >>> import numpy as np
+            >>> np.array([5, 6, 0, 7, 0], np.uint16).tofile("train.bin")
+            >>> list(padwise.Dataset.from_tokens("train.bin", dtype="uint16", separator=0))
+            [{'input_ids': [5, 6, 0]}, {'input_ids': [7, 0]}]
+        """
+        paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+        files = _files.find_tokens(paths, _files.TokenLayout.checked(dtype, separator, length))
+        return cls._of(open_files(files, None, None))
+
+    @classmethod
+    def _of(cls, view: View, cache_dir: str | None = None) -> Self:
+        dataset = cls.__new__(cls)
+        dataset._view, dataset._cache_dir = view, cache_dir
+        return dataset
+
+    def _derive(self, view: View) -> Self:
+        """Some of the same rows or columns, which keep the report of the whole."""
+        dataset = self._of(view, self._cache_dir)
+        dataset._report = getattr(self, "report", None)
+        return dataset
+
+    @cached_property
+    def _row_pool(self) -> _native.HandlePool:
+        return row_pool(self._view)
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: str) -> pa.ChunkedArray: ...
+    def __getitem__(self, index: SupportsIndex | str) -> Any:
+        """One row as Python values, or by its name one column as Arrow."""
+        if isinstance(index, str):
+            return self._view.chunked(require_columns(self.column_names, [index])[0])
+        refuse_many(index, len(self))
+        return self._view.row(index)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self._view.batches(1 << 20):
+            yield from batch.to_pylist()
+
+    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Mapping[str, Any]]:
+        """Light rows. They act as dicts, but a `Collator` reads straight through them."""
+        return self._row_pool.handles(indices)
+
+    def __repr__(self) -> str:
+        return f"padwise.Dataset({len(self):,} rows, columns={self.column_names})"
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._view.fields)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._view.schema
+
+    @property
+    def report(self) -> Any:
+        """The `PackReport` or the `MixReport` of the call that made this dataset."""
+        report = self._view.packs.report if self._view.packs else self._report
+        if report is None:
+            raise AttributeError("only a dataset that pack() or mix() made has a report")
+        return report
+
+    def lengths(self, column: str | None = None) -> Integers:
+        """The length of each row's list: by default in `input_ids`, else the first token column."""
+        return self._view.lengths(named_or_main(self._view.columns, column).leaf)
+
+    def select(self, indices: Iterable[SupportsIndex]) -> Self:
+        """A view of the rows `indices`, in that order."""
+        return self._derive(self._view.select(indices))
+
+    def shuffle(self, seed: int) -> Self:
+        """A view of the rows in a random order, which only `seed` and their number decide."""
+        return self._derive(self._view.shuffled(arguments.random_seed(seed)))
+
+    def shard(self, num_shards: int, index: int) -> Self:
+        """A view of one of `num_shards` contiguous parts. The first ones get the extra rows."""
+        index, num_shards = arguments.shard(num_shards, index)
+        rows, extra = divmod(len(self), num_shards)
+        start = index * rows + min(index, extra)
+        return self.select(range(start, start + rows + (index < extra)))
+
+    def filter(self, mask: ArrayLike) -> Self:
+        """A view of the rows where a boolean array is true: `d.filter(d.lengths() <= 512)`."""
+        return self._derive(self._view.reordered(true_positions(mask, len(self))))
+
+    def train_test_split(self, test_size: float, seed: int = 0) -> dict[str, Self]:
+        """Views "train" and "test" of random rows. `test_size` is a share, or a count of rows."""
+        count, shuffled = count_test_rows(test_size, len(self)), self.shuffle(seed)
+        train, test = range(count, len(self)), range(count)
+        return {"train": shuffled.select(train), "test": shuffled.select(test)}
+
+    def select_columns(self, names: str | Iterable[str]) -> Self:
+        """A view of these columns, in this order."""
+        return self._projected({name: name for name in self._known(names)})
+
+    def remove_columns(self, names: str | Iterable[str]) -> Self:
+        """A view of the other columns."""
+        removed = self._known(names)
+        return self._projected({name: name for name in self.column_names if name not in removed})
+
+    def rename_columns(self, mapping: Mapping[str, str]) -> Self:
+        """A view in which the columns that are keys of `mapping` have its values for names."""
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"pass a dict such as {{'old': 'new'}}, not {mapping!r}")
+        self._known(mapping)
+        return self._projected({name: mapping.get(name, name) for name in self.column_names})
+
+    def add_column(self, name: str, values: Any) -> Self:
+        """A view with one more column, from Arrow data, an array or a list."""
+        check_names([*self.column_names, name])
+        column = open_columns({name: values})
+        if len(column) != len(self):
+            raise ValueError(f"there are {len(column):,} values for {len(self):,} rows")
+        return self._derive(with_part(self._view, column))
+
+    def _known(self, names: str | Iterable[str]) -> list[str]:
+        return require_columns(self.column_names, arguments.column_names("names", names))
+
+    def _projected(self, names: dict[str, str]) -> Self:
+        check_names(list(names.values()))
+        warn_of_lost_boundaries(self.column_names, names.values(), "the result")
+        return self._derive(projected(self._view, names))
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        column: str = "text",
+        *,
+        num_threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **options: Unpack[_text.TextKeywords],
+    ) -> Self:
+        """The rows with `input_ids` in place of their text, exactly as the tokenizer gives them.
+
+        Args:
+            tokenizer: A `transformers` tokenizer, or a `tokenizers.Tokenizer`.
+            column: The texts, or lists of them.
+            num_threads: By default, the cores that the process may use.
+            cache_dir: A folder to keep the result in, and to take it from the next time. By
+                default the dataset's own. Without one, the result is held in memory.
+            progress: Whether to show a progress bar.
+            options: Any of these keywords.
+                pair: A column of second texts. Adds `token_type_ids` if the model takes them.
+                completion: A column to append, with the end-of-text token. Adds `completion_mask`.
+                prefix: Goes before the names of the new columns.
+                max_length: The most tokens in a row. Longer ones are truncated.
+                add_special_tokens: False leaves out the tokens that go around each text.
+                keep_text: True keeps the text beside its ids.
+
+        Example:
+            >>> from transformers import AutoTokenizer
+            >>> tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+            >>> padwise.Dataset({"text": ["Hello world"]}).tokenize(tokenizer)[0]
+            {'input_ids': [15496, 995]}
+        """
+        task = _text.text_task(tokenizer, column, options)
+        return self._tokenized(task, num_threads, cache_dir, progress)
+
+    def tokenize_chat(
+        self,
+        tokenizer: Any,
+        column: str = "messages",
+        *,
+        num_threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **options: Unpack[_text.ChatKeywords],
+    ) -> Self:
+        """As `tokenize`, with the ids of `apply_chat_template`, and `assistant_masks`.
+
+        Args:
+            column: Lists of messages.
+            options: `max_length` and `keep_text` as in `tokenize`, and these.
+                tools: A column with the tools of each chat.
+                chat_template: A template, or the name of one, in place of the tokenizer's own.
+
+        Example:
+            >>> from transformers import AutoTokenizer
+            >>> tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+            >>> padwise.Dataset({"messages": [chat]}).tokenize_chat(tokenizer).column_names
+            ['input_ids', 'assistant_masks']
+        """
+        task = _text.chat_task(tokenizer, column, options)
+        return self._tokenized(task, num_threads, cache_dir, progress)
+
+    def _tokenized(
+        self,
+        task: _text.Task,
+        num_threads: int | None,
+        cache_dir: str | os.PathLike[str] | None,
+        progress: bool,
+    ) -> Self:
+        threads = _text.thread_count(num_threads)
+        folder = cache.folder(cache_dir) or self._cache_dir
+        arguments.flag("progress", progress)
+        return self._of(tokenize_view(self._view, task, threads, folder, progress), folder)
+
+    def pack(
+        self,
+        length: int,
+        *,
+        strategy: Strategy = "best_fit",
+        overflow: Overflow = "error",
+        separator: int | None = None,
+        boundaries: bool | None = None,
+        drop_last: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """A view whose rows are packs of up to `length` tokens. See its `report`.
+
+        Args:
+            length: The most tokens in a pack.
+            strategy: "best_fit" keeps documents whole. "concat" joins them in order and cuts.
+            overflow: What "best_fit" does with a document longer than `length`: "error",
+                "split", "truncate" or "drop".
+            separator: A token to append to each document.
+            boundaries: Whether to add `seq_lengths`. By default, only for "best_fit".
+            drop_last: Whether "concat" drops the last pack if it is short.
+            seed: Decides which documents meet under "best_fit", and the order of the packs.
+
+        Example:
+            >>> list(padwise.Dataset({"input_ids": [[5], [6, 7, 8]]}).pack(4))
+            [{'input_ids': [6, 7, 8, 5], 'seq_lengths': [3, 1]}]
+        """
+        options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
+        return self._of(pack_view(self._view, options), self._cache_dir)
+
+    def to_arrow(self) -> pa.Table:
+        """The rows of this view, copied."""
+        return pa.Table.from_batches(self._view.batches(), self.schema)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        reader = pa.RecordBatchReader.from_batches(self.schema, self._view.batches())
+        return reader.__arrow_c_stream__(requested_schema)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["arrow", "parquet"] = "arrow",
+        max_shard_size: int | str = "500MB",
+        num_shards: int | None = None,
+        overwrite: bool = False,
+        progress: bool = True,
+    ) -> None:
+        """Writes the rows of this view to a folder, which appears whole or not at all.
+
+        Args:
+            path: The folder.
+            format: "arrow" for `datasets.load_from_disk`, or "parquet".
+            max_shard_size: The size at which a new file is started.
+            num_shards: The number of files, in place of `max_shard_size`.
+            overwrite: Whether to replace a dataset that is saved at `path`.
+            progress: Whether to show a progress bar.
+
+        Example:
+            >>> padwise.Dataset({"input_ids": [[5, 6], [7]]}).save("saved")
+            >>> padwise.Dataset("saved")
+            padwise.Dataset(2 rows, columns=['input_ids'])
+        """
+        _save.save(
+            lambda: self._view.batches(CACHED_BATCH_BYTES),
+            path,
+            schema=self.schema,
+            rows=len(self),
+            format=format,
+            max_shard_size=max_shard_size,
+            num_shards=num_shards,
+            overwrite=overwrite,
+            progress=progress,
+        )
+
+
+def view_of(dataset: Dataset) -> View:
+    return dataset._view
+
+
+def with_views(data: Any) -> Any:
+    """`data`, or the list that it is, with a view in place of each `Dataset`."""
+    if isinstance(data, list | tuple):
+        return [item._view if isinstance(item, Dataset) else item for item in data]
+    return data._view if isinstance(data, Dataset) else data

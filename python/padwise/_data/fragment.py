@@ -1,0 +1,102 @@
+"""A fragment: the record batches of one file or table, and the way to read them again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+from padwise._data.ipc import deserialize, serialize
+from padwise._errors import DataError
+from padwise._schema.metadata import projected_schema
+from padwise._schema.types import empty_batch
+from padwise._util.cached import cached_property
+from padwise._util.pickling import Picklable, Pickled
+
+
+class Origin(Picklable, ABC):
+    """Where the batches of a fragment can be read again, so that a pickle need not hold them."""
+
+    @abstractmethod
+    def read(self) -> Sequence[pa.RecordBatch]: ...
+
+
+@dataclass(frozen=True)
+class Projection(Origin):
+    """Some columns of another origin. `names` maps the old name of each to its new one."""
+
+    _pickled = Pickled("projection", "origin", "names")
+
+    origin: Origin
+    names: Mapping[str, str]
+
+    def read(self) -> Sequence[pa.RecordBatch]:
+        return _project(self.origin.read(), self.names)
+
+
+@dataclass(frozen=True)
+class Fragment(Picklable):
+    """Record batches from one origin. With no rows, it needs an empty batch to have a schema."""
+
+    _pickled = Pickled("fragment", "name", "first_row", "origin", "stamp")
+
+    batches: Sequence[pa.RecordBatch]
+    #: Errors name a row by this file, in which the fragment starts at `first_row`.
+    name: str | None = None
+    first_row: int = 0
+    origin: Origin | None = field(default=None, repr=False)
+    #: This stands for the rows in the key of a cache. Without it, the rows are hashed.
+    stamp: str | None = None
+    #: The view that the batches are a copy of, if there is one.
+    copied_from: Any = field(default=None, repr=False)
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(batch.num_rows for batch in self.batches)
+
+    def projected(self, names: Mapping[str, str]) -> "Fragment":
+        """Returns a fragment of the columns `names`, each under its new name."""
+        renames = _renames(names)
+        return replace(
+            self,
+            batches=_project(self.batches, names),
+            origin=self.origin and Projection(self.origin, names),
+            stamp=self.stamp and f"{self.stamp}{names if renames else list(names)}",
+            copied_from=None if renames else self.copied_from,
+        )
+
+    def _to_data(self) -> dict[str, Any]:
+        if self.origin:
+            return super()._to_data() | {"rows": self.rows}
+        # Pickling a slice would copy all of its parent. IPC writes only the slice.
+        return super()._to_data() | {"batches": list(map(serialize, self.batches))}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        super()._from_data(data)
+        batches = self.origin.read() if self.origin else list(map(deserialize, data["batches"]))
+        object.__setattr__(self, "batches", batches)
+        if self.origin and self.rows != data["rows"]:
+            raise DataError(
+                f"{self.name or 'a file'} has changed since it was opened; open it again"
+            )
+
+
+def _renames(names: Mapping[str, str]) -> bool:
+    return any(old != new for old, new in names.items())
+
+
+def _project(batches: Sequence[pa.RecordBatch], names: Mapping[str, str]) -> list[pa.RecordBatch]:
+    chosen = [batch.select(list(names)) for batch in batches]
+    if not _renames(names):
+        return chosen
+    return [
+        pa.RecordBatch.from_arrays(batch.columns, schema=projected_schema(batch.schema, names))
+        for batch in chosen
+    ]
+
+
+def table_batches(table: pa.Table) -> list[pa.RecordBatch]:
+    """The chunks of `table`, cut where any column has a boundary. At least one."""
+    batches: list[pa.RecordBatch] = table.to_batches()
+    return batches or [empty_batch(table.schema)]

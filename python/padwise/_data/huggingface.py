@@ -1,0 +1,120 @@
+"""Reads Hugging Face datasets. The only module that uses private parts of `datasets`."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from padwise._data.fragment import Fragment, Origin, table_batches
+from padwise._errors import DataError
+from padwise._schema.names import columns_to_read, require_columns, warn_of_lost_boundaries
+from padwise._util import Integers, optional
+from padwise._util.pickling import Pickled
+
+#: After these steps of an `IterableDataset`, its shards together hold the rows that it does.
+#: Others, such as `take`, `repeat` and interleaving, go by a row's place, which sharding changes.
+_PLAIN_STEPS = re.compile(
+    r"(ShuffledDataSources)?(Arrow)?ExamplesIterable|SelectColumnsIterable"
+    r"|(RebatchedArrow|Mapped|Filtered|Formatted|Typed|VerticallyConcatenatedMultiSources)"
+    r"ExamplesIterable"
+)
+#: So they do after these, but only shards that are read together get mixed.
+_MIXING_STEPS = re.compile(r"(BufferShuffled|InterleavedShards)ExamplesIterable")
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """Whether `value` is a `datasets.<class_name>`, without importing the package."""
+    return optional.is_a(value, "datasets", class_name)
+
+
+def choose_split(splits: Any, split: str | None) -> Any:
+    """One dataset of a `DatasetDict`."""
+    if split is None and len(splits) == 1:
+        return next(iter(splits.values()))
+    if split not in splits:
+        problem = "there are several splits" if split is None else f"there is no split {split!r}"
+        raise DataError(f"{problem}; choose one of {', '.join(map(repr, splits))} with split=")
+    return splits[split]
+
+
+def open_dataset(dataset: Any, columns: Sequence[str] | None) -> tuple[Fragment, Integers | None]:
+    """The dataset's table, and the rows of it that `shuffle`, `filter` or `select` left."""
+    form = dataset.format
+    if form["type"] == "custom":
+        raise DataError(
+            "the dataset has a transform, which runs on Python rows and would be skipped; "
+            "apply it with .map(), or remove it with .with_format(None)"
+        )
+    if columns is None:
+        columns = columns_to_read(dataset.data.schema, None)
+        if not form["output_all_columns"]:
+            columns = [name for name in columns if name in form["columns"]]
+    names = require_columns(dataset.column_names, columns)
+    warn_of_lost_boundaries(dataset.column_names, names)
+    metadata = dataset.features.arrow_schema.metadata
+    origin = TableOrigin(dataset.data, names, metadata)
+    fragment = Fragment(origin.read(), origin=origin if dataset.cache_files else None)
+    if dataset._indices is None:
+        return fragment, None
+    return fragment, dataset._indices.column(0).to_numpy().astype(np.int64)
+
+
+@dataclass(frozen=True)
+class TableOrigin(Origin):
+    """A mapped table of `datasets`, which pickles as its path and the steps applied to it."""
+
+    _pickled = Pickled("table origin", "data", "names", "metadata")
+
+    data: Any
+    names: list[str]
+    metadata: dict[bytes, bytes]
+
+    def read(self) -> Sequence[pa.RecordBatch]:
+        table = self.data.table.select(self.names)
+        return table_batches(table.replace_schema_metadata(self.metadata))
+
+
+def shards_to_read(stream: Any, shares: int) -> int:
+    """Into how many shards to cut an `IterableDataset` that is read in `shares` shares."""
+    steps = list(steps_of(stream))
+    names = [type(step).__name__ for step in steps]
+    if shares == 1:
+        return 1
+    unusual = [name for name in names if not _PLAIN_STEPS.fullmatch(name)]
+    if any(map(_maps_by_place, steps)) or not all(map(_MIXING_STEPS.fullmatch, unusual)):
+        return 1
+    # No share then lies across two, so each is mixed as a whole.
+    return math.gcd(stream.num_shards, shares) if unusual else int(stream.num_shards)
+
+
+def steps_of(stream: Any) -> Iterator[Any]:
+    """Yields the steps that an `IterableDataset` is made of, the last one first."""
+    return _steps(stream._ex_iterable)
+
+
+def _steps(step: Any) -> Iterator[Any]:
+    yield step
+    for inner in (
+        [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+    ):
+        yield from _steps(inner)
+
+
+def _maps_by_place(step: Any) -> bool:
+    return any(getattr(step, option, False) for option in ("with_indices", "drop_last_batch"))
+
+
+def is_unseeded(stream: Any) -> bool:
+    """Without a seed, NumPy draws 128 bits, which is more than anyone gives."""
+    generators = (getattr(step, "generator", None) for step in steps_of(stream))
+    seeds = (getattr(it.bit_generator.seed_seq, "entropy", 0) for it in generators if it)
+    return any(isinstance(seed, int) and seed >= 2**64 for seed in seeds)
+
+
+def shares_made(stream: Any) -> int | None:
+    """The `world_size` of `split_dataset_by_node`, if that was applied."""
+    return getattr(stream._distributed, "world_size", None)

@@ -1,0 +1,223 @@
+"""Plans a mix of views from the lengths of their rows."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from padwise import _native
+from padwise._data.inputs import open_columns
+from padwise._data.join import joined
+from padwise._data.mix_report import Bookmark, MixReport, SourceName, SourceReport
+from padwise._data.project import with_part
+from padwise._data.source import member
+from padwise._data.view import View
+from padwise._errors import DataError
+from padwise._schema.roles import Column, main_column
+from padwise._schema.types import list_lengths, storage_array
+from padwise._schema.unify import unify_schemas
+from padwise._util import Integers
+from padwise._util.pickling import Picklable, Pickled
+
+#: Planning holds two of these for each row, which is why they are narrow.
+Counts = NDArray[np.uint32]
+_MOST = 2**32 - 1
+NO_LIMIT = 2**63
+#: More would gain little, and each holds a source's whole order while it works.
+_THREADS = 2
+_ROWS_SUMMED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class MixOptions(Picklable):
+    _pickled = Pickled("mix options", "names", "weights", "by", "size", "seed", "source_column")
+
+    names: tuple[SourceName, ...]
+    #: They add up to 1.
+    weights: tuple[float, ...]
+    by: Literal["tokens", "rows"]
+    size: int | None
+    seed: int
+    source_column: str | None
+
+    def label(self, number: int) -> str:
+        return f"source {self.names[number]!r}"
+
+    def check_columns(self, schemas: Sequence[tuple[int, pa.Schema]]) -> None:
+        schema = unify_schemas((self.label(number), own) for number, own in schemas)
+        if self.source_column in schema.names:
+            raise DataError(
+                f"the sources have a column {self.source_column!r} already; "
+                "give source_column another name"
+            )
+
+    def tokens(self, view: View, number: int) -> NDArray[Any] | None:
+        """Those in the main column of each row. Rows that are only counted need have none."""
+        try:
+            main = main_column(view.columns)
+        except DataError as error:
+            if self.by == "rows":
+                return None
+            raise DataError(f'{self.label(number)}: {error}; or mix with by="rows"') from None
+        tokens = _nested_tokens(view, main) if main.token_depth else view.token_counts(main)
+        if max(len(view), tokens.max(initial=0)) > _MOST:
+            raise DataError(f"{self.label(number)} has 2**32 rows, or tokens in a row; split it")
+        return tokens.astype(np.min_scalar_type(tokens.max(initial=0)))
+
+    def report(
+        self,
+        rows: Sequence[int],
+        tokens: Sequence[int | None],
+        passes: Sequence[float],
+        bookmarks: dict[SourceName, Bookmark] | None = None,
+    ) -> MixReport:
+        amounts = rows if self.by == "rows" else [count or 0 for count in tokens]
+        total = max(sum(amounts), 1)
+        sources = map(SourceReport, rows, tokens, (it / total for it in amounts), passes)
+        return MixReport(dict(zip(self.names, sources, strict=True)), bookmarks)
+
+
+def _nested_tokens(view: View, column: Column) -> Integers:
+    counts = []
+    for piece in view.pieces():
+        lists = member(view.array(column.leaf.path[0], piece), column.leaf.path)
+        bounds = np.arange(len(lists) + 1)
+        for _ in range(column.token_depth + 1):
+            bounds = np.concatenate([[0], np.cumsum(list_lengths(lists))])[bounds]
+            lists = storage_array(lists).flatten()
+        counts.append(np.diff(bounds))
+    return np.concatenate(counts)
+
+
+def source_numbers(numbers: Iterable[int]) -> pa.Array:
+    """The values of `source_column`."""
+    return pa.array(numbers, pa.int32())
+
+
+def mix_views(
+    views: Sequence[View], options: MixOptions, after: MixReport | None
+) -> tuple[View, MixReport]:
+    for number, view in enumerate(views):
+        if not len(view):
+            raise DataError(f"{options.label(number)} has no rows")
+    options.check_columns([(number, view.schema) for number, view in enumerate(views)])
+    earlier = _bookmarks(options, after)
+
+    def open_source(number: int) -> _LineUp:
+        return _LineUp(views[number], options, number, earlier.get(options.names[number]))
+
+    with ThreadPoolExecutor(_THREADS, "padwise-mix") as pool:
+        sources = list(pool.map(open_source, range(len(views))))
+        turns, counts = _turns(sources, options, pool)
+    tokens = [source.finish(count) for source, count in zip(sources, counts, strict=True)]
+    firsts = list(accumulate(map(len, views), initial=0))
+    positions = _native.take_in_turn(turns, [source.rows for source in sources], firsts)
+    bookmarks = earlier | {options.names[it.number]: it.bookmark for it in sources}
+    del sources
+
+    mixed = joined(views).reordered(positions)
+    if options.source_column is not None:
+        numbers = open_columns({options.source_column: source_numbers(range(len(views)))})
+        mixed = with_part(mixed, numbers.reordered(turns.astype(np.int64)))
+    passes = [count / len(view) for count, view in zip(counts, views, strict=True)]
+    return mixed, options.report(counts, tokens, passes, bookmarks)
+
+
+def _bookmarks(options: MixOptions, after: MixReport | None) -> dict[SourceName, Bookmark]:
+    if after is None:
+        return {}
+    if not isinstance(after, MixReport) or after._bookmarks is None:
+        raise TypeError("after must be the report of an earlier mix of Datasets")
+    if after._bookmarks.keys().isdisjoint(options.names):
+        raise ValueError(f"after knows none of these sources, only {list(after._bookmarks)}")
+    return after._bookmarks
+
+
+class _LineUp:
+    """The rows that a mix may read of one view, in the order that it would read them."""
+
+    def __init__(
+        self, view: View, options: MixOptions, number: int, bookmark: Bookmark | None
+    ) -> None:
+        self.number, self._seed, self._len = number, options.seed, len(view)
+        self.weight = options.weights[number]
+        self.bookmark = bookmark or Bookmark(len(view), 0, 0)
+        if self.bookmark.rows != len(view):
+            raise ValueError(
+                f"{options.label(number)} has {len(view):,} rows, but had {self.bookmark.rows:,} "
+                "in the earlier mix; give it another name to start it anew"
+            )
+        self.rows: Counts = np.empty(0, np.uint32)
+        #: Those of the view's rows, and after `line_up` those of `rows`.
+        self.tokens = options.tokens(view, number)
+        counted = self.tokens if options.by == "tokens" else None
+        self.total = len(view) if counted is None else int(counted.sum(dtype=np.int64))
+        self.longest = 1 if counted is None else int(counted.max())
+        self._is_counted = counted is not None
+        if not self.total:
+            raise DataError(f"{options.label(number)} has no tokens")
+
+    def line_up(self, amount: float, may_repeat: bool) -> None:
+        """Rows that come to more than `amount`, or without repeats the rest of the pass.
+
+        One more row follows, which a mix comes to only if it would have to repeat.
+        """
+        first, read = divmod(self.bookmark.read, self._len)
+        passes = int(amount // self.total) + 1 + bool(read) if may_repeat else 1
+        rows = np.zeros(passes * self._len + 1, np.uint32)
+        for number, order in enumerate(rows[:-1].reshape(passes, -1), first):
+            order[:] = _native.permutation(self._len, self._seed_of(number))
+        rows = rows[read:]
+        tokens = None if self.tokens is None else self.tokens[rows]
+        enough = int(amount)
+        if tokens is not None and self._is_counted:
+            starts = np.arange(0, len(tokens), _ROWS_SUMMED_AT_ONCE)
+            sums = np.add.reduceat(tokens, starts, dtype=np.int64).cumsum()
+            enough = (int(sums.searchsorted(enough, "right")) + 1) * _ROWS_SUMMED_AT_ONCE
+        self.rows = rows[: enough + 1]
+        self.tokens = None if tokens is None else tokens[: enough + 1]
+
+    def compact(self) -> None:
+        """For the calling thread, since what another allocates is slow to go back to the system."""
+        self.rows = self.rows.copy()
+        self.tokens = None if self.tokens is None else self.tokens.astype(np.uint32)
+
+    def _seed_of(self, number: int) -> int:
+        """A pass that an earlier mix began keeps its order."""
+        if number * self._len < self.bookmark.read:
+            return self.bookmark.seed
+        return _native.mix([self._seed, self.number, number])
+
+    def finish(self, count: int) -> int | None:
+        """Moves the bookmark past `count` rows, and returns their tokens."""
+        read, tokens, self.tokens = self.bookmark.read + count, self.tokens, None
+        self.bookmark = Bookmark(self._len, read, self._seed_of(read // self._len))
+        return None if tokens is None else int(tokens[:count].sum(dtype=np.int64))
+
+
+def _turns(
+    sources: Sequence[_LineUp], options: MixOptions, pool: ThreadPoolExecutor
+) -> tuple[NDArray[np.uint16], list[int]]:
+    """The source of each row, and how many rows each gives."""
+    # A source is never two rows from its share, and the last row may go past the size.
+    slack = 3 * max(source.longest for source in sources)
+    most = options.size or min((it.total + slack) / it.weight for it in sources if it.weight)
+    may_repeat = options.size is not None
+    lined_up = pool.map(lambda it: it.line_up(it.weight * most + slack, may_repeat), sources)
+    for source, _ in zip(sources, lined_up, strict=True):
+        source.compact()
+    ones = np.ones(max(len(it.rows) for it in sources) if options.by == "rows" else 0, np.uint32)
+    sizes: list[Any] = [
+        ones[: len(it.rows)] if options.by == "rows" else it.tokens for it in sources
+    ]
+    limit = options.size or NO_LIMIT
+    turns, counts = _native.interleave(sizes, options.weights, [0] * len(sources), limit)
+    if options.size is None:  # It has stopped at the row after a pass.
+        counts[turns[-1]] -= 1
+        turns = turns[:-1]
+    return turns, counts

@@ -1,0 +1,131 @@
+"""Plans packs from the lengths of documents, and decides which columns go into them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from padwise import _native
+from padwise._data.packs import PackOptions, PackReport, Packs, is_packable
+from padwise._data.project import plain, with_columns
+from padwise._data.source_view import SourceView
+from padwise._data.targets import count_targets, target_columns
+from padwise._data.view import CACHED_BATCH_BYTES, View
+from padwise._errors import DataError, RowError
+from padwise._schema.names import LABELS, SEQ_LENGTHS, require_columns
+from padwise._schema.roles import Column, main_column
+from padwise._util import Integers
+from padwise._util.messages import columns_option, option, warn
+
+
+def pack_view(
+    view: View, options: PackOptions, columns: Sequence[str] | None = None, *, skip: int = 0
+) -> View:
+    """A view of packs. For "concat", the first `skip` tokens are left out."""
+    if view.packs:
+        raise ValueError("this dataset is packed already; pack the one that it was made from")
+    names = packable_columns(view, columns)
+    packs = _plan(view, options, names, skip)
+    if left_out := [name for name in view.fields if name not in names]:
+        warn(
+            f"packing leaves out {', '.join(map(repr, left_out))}: "
+            "only columns with a number for each token can be packed"
+        )
+    is_cut = options.strategy == "best_fit" and options.overflow == "truncate"
+    if is_cut and packs.report.tokens_dropped and _cuts_all_targets(view, names, options.length):
+        split = option('overflow="split" or "drop"', "--overflow split or drop")
+        warn(
+            "packing cut every target from a document, which then adds nothing to the loss; "
+            f"raise the length, or pass {split}"
+        )
+    rows = view if isinstance(view, SourceView) else plain(with_columns(view, names))
+    if rows.order is not None:
+        packs = replace(packs, rows=rows.order[packs.rows])
+    return SourceView(rows.source, None, packs)
+
+
+def _cuts_all_targets(view: View, names: Sequence[str], length: int) -> bool:
+    main = _main(view)
+    columns = [it for it in target_columns(view.columns, main) if it.name in names]
+    if not columns:
+        return False
+    long = view.select(np.flatnonzero(view.token_counts(main) > length))
+    for batch in with_columns(long, [it.name for it in columns]).batches(CACHED_BATCH_BYTES):
+        # Nothing predicts a document's first token.
+        kept = count_targets(batch, columns, 1, length)
+        cut = count_targets(batch, columns, length)
+        if ((kept == 0) & (cut > 0)).any():
+            return True
+    return False
+
+
+def document_lengths(view: View, separator: int | None) -> Integers:
+    """The tokens of each row as packing counts them."""
+    lengths = view.token_counts(_main(view), allow_nulls=False)
+    if separator is not None:
+        np.add(lengths, 1, out=lengths, where=lengths > 0)
+    return lengths
+
+
+def packable_columns(view: View, required: Sequence[str] | None = None) -> list[str]:
+    """The columns that are packed with the main one. Each of `required` must be, and no other."""
+    main = _main(view)
+    names, expected = [], None
+    for column in view.columns.values():
+        if not is_packable(column):
+            continue
+        if required is not None and column.name not in required:
+            continue
+        if column.masks_features and required is None and view.stored(column.leaf).has_nulls:
+            continue
+        if column is not main:
+            expected = view.token_counts(main) if expected is None else expected
+            if (differs := view.token_counts(column) != expected).any():
+                is_own = column.ids == main.key and column.basis == "name"
+                if required or is_own or column.key == (LABELS,):
+                    row = view.describe_position(int(differs.argmax()))
+                    raise DataError(
+                        f"column {column.name!r}, {row}: its length differs from that of "
+                        f"{main.name!r}, so they cannot be packed together; "
+                        f"{columns_option()} leaves a column out"
+                    )
+                continue
+        names.append(column.name)
+    return names if required is None else require_columns(names, required)
+
+
+def _main(view: View) -> Column:
+    main = main_column(view.columns)
+    if main.token_depth or len(main.key) > 1:
+        raise DataError(f"column {main.name!r} is nested, and only plain lists can be packed")
+    return main
+
+
+def _plan(view: View, options: PackOptions, names: Sequence[str], skip: int) -> Packs:
+    if options.boundaries and (SEQ_LENGTHS,) in view.columns:
+        no_boundaries = option("boundaries=False", "--no-boundaries")
+        raise DataError(
+            f"the rows are packed already: packing them again would lose the boundaries in "
+            f"{SEQ_LENGTHS!r}; pack the original documents, or pass {no_boundaries}"
+        )
+    main, lengths = _main(view), document_lengths(view, options.separator)
+    if options.strategy == "concat":
+        offsets, rows, starts, sizes = _native.concat(
+            lengths, options.length, options.drop_last, skip
+        )
+    else:
+        try:
+            offsets, rows, starts, sizes = _native.best_fit(
+                lengths, options.length, options.overflow, options.seed
+            )
+        except RowError as error:
+            allow = option(
+                'overflow="split", "truncate" or "drop"', "--overflow split, truncate or drop"
+            )
+            raise DataError(
+                f"column {main.name!r}, {view.describe_position(error.row)}: {error.problem}; "
+                f"{allow} allows it"
+            ) from None
+    tokens_in, kept = max(int(lengths.sum()) - skip, 0), int(sizes.sum())
+    report = PackReport.of(len(lengths), len(sizes), tokens_in, kept, options.length)
+    return Packs(offsets, rows, starts, sizes, options, report, tuple(names))

@@ -1,0 +1,114 @@
+"""Choosing, renaming and adding the columns of a view."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from padwise._data.fragment import Fragment
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._data.view import View
+from padwise._data.zipped import Zipped
+from padwise._errors import DataError
+from padwise._schema.metadata import projected_schema
+from padwise._schema.names import SEQ_LENGTHS, require_columns
+from padwise._schema.types import list_array
+
+#: The columns to keep, in order, each with its new name.
+Names = Mapping[str, str]
+
+
+def with_columns(view: View, names: Sequence[str]) -> View:
+    return projected(view, {name: name for name in require_columns(view.fields, names)})
+
+
+def projected(view: View, names: Names) -> View:
+    parts = [
+        projection
+        for part in parts_of(view, SEQ_LENGTHS in names)
+        for projection in _projected(part, {it: names[it] for it in names if it in part.fields})
+    ]
+    return zipped(parts, projected_schema(view.schema, names))
+
+
+def with_part(view: View, part: SourceView) -> View:
+    """With the columns of `part` after its own."""
+    own = projected_schema(view.schema, {name: name for name in view.fields})
+    return zipped([*parts_of(view), part], pa.schema([*own, *part.schema], own.metadata))
+
+
+def zipped(parts: Sequence[SourceView], schema: pa.Schema) -> View:
+    return parts[0] if len(parts) == 1 and not parts[0].packs else Zipped(parts, schema)
+
+
+def plain(view: View) -> SourceView:
+    """The rows as those of one source. They are copied unless they are that already."""
+    if isinstance(view, SourceView) and not view.packs:
+        return view
+    return SourceView.of(Source([Fragment(list(view.batches()), copied_from=view)]))
+
+
+def parts_of(view: View, with_boundaries: bool = True) -> Sequence[SourceView]:
+    """Packs give their boundaries as a part of its own, which is then like any stored column."""
+    if isinstance(view, Zipped):
+        return view.parts
+    assert isinstance(view, SourceView)
+    if not (view.packs and view.packs.options.boundaries):
+        return [view]
+    packs = replace(view.packs, options=replace(view.packs.options, boundaries=False))
+    tokens = SourceView(view.source, view.order, packs)
+    return [tokens, _boundaries(view)] if with_boundaries else [tokens]
+
+
+def _boundaries(view: SourceView) -> SourceView:
+    packs = view.packs
+    assert packs is not None
+    any_column = next(iter(view.packed.values())).column.leaf
+    pieces = SourceView(view.source, packs.rows, None).lengths(any_column)
+    pieces += packs.options.separator is not None
+    if packs.starts is not None:
+        pieces -= packs.starts
+    # Only the last piece of a pack can end before its document does.
+    pieces[packs.offsets[1:] - 1] -= np.add.reduceat(pieces, packs.offsets[:-1]) - packs.sizes
+    lengths = pa.array(pieces, pa.int32())
+    lists = list_array(view.fields[SEQ_LENGTHS].type, packs.offsets, lengths)
+    batch = pa.record_batch({SEQ_LENGTHS: lists})
+    return SourceView(Source([Fragment([batch])]), view.order, None)
+
+
+def _projected(part: SourceView, names: Names) -> list[SourceView]:
+    if not names:
+        return []
+    fragments = [fragment.projected(names) for fragment in part.source.fragments]
+    if part.packs is None:
+        return [SourceView.of(Source(fragments, part.order))]
+    packs = replace(part.packs, names=tuple(names.values()))
+    trial = SourceView(Source(fragments), part.order, packs)
+    before, after = rules_of(part, names), rules_of(trial, {})
+    kept = {old: new for old, new in names.items() if before[old] == after.get(new)}
+    if kept == names:
+        return [trial]
+    # What a column holds at a separator follows from names, so these must be copied to stay so.
+    changed = {old: new for old, new in names.items() if old not in kept}
+    batches = [batch.select(list(changed)) for batch in part.batches()]
+    copy = Fragment(batches, copied_from=part).projected(changed)
+    return [*_projected(part, kept), SourceView.of(Source([copy]))]
+
+
+def rules_of(part: SourceView, names: Names) -> dict[str, tuple[object, ...]]:
+    """What decides the values of each packed column, once the others have these names."""
+    try:
+        packed = part.packed
+    except DataError:  # No column of ids is left.
+        return {}
+    return {
+        name: (
+            it.column.features,
+            it.column.null,
+            it.at_separator,
+            it.ids and (names or {it.ids.name: it.ids.name}).get(it.ids.name, NotImplemented),
+        )
+        for name, it in packed.items()
+    }

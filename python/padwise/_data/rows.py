@@ -1,0 +1,89 @@
+"""Light rows: what a `DataLoader` passes to a `collate_fn`."""
+
+import functools
+from collections.abc import Iterator, KeysView, MutableMapping
+from typing import Any
+
+from padwise import _native
+from padwise._data.view import View
+
+_UNREAD = object()
+
+
+class Row(_native.Handle):
+    """Acts as a dict, but reads a value only when it is asked for.
+
+    A `Collator` goes straight to the view, unless the row has been changed.
+    """
+
+    __slots__ = ()
+    _view: View
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._opened()[name]
+        if value is _UNREAD:
+            value = self._view.value(self._position, name)
+            self._remember(name, value)
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.keys() else default
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._opened()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._opened()[name]
+
+    def keys(self) -> KeysView[str]:
+        return (self._view.fields if self._values is None else self._values).keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.keys())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.keys()
+
+    def __eq__(self, other: object) -> bool:
+        return self._whole() == other
+
+    def __or__(self, other: dict[str, Any]) -> dict[str, Any]:
+        return self._whole() | other
+
+    def __ror__(self, other: dict[str, Any]) -> dict[str, Any]:
+        return other | self._whole()
+
+    def __repr__(self) -> str:
+        return repr(self._whole())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._whole(),)
+
+    def __getattr__(self, name: str) -> Any:
+        """`items`, `pop` and the other methods of a dict."""
+        # Libraries probe objects for attributes. That must fail here, before the row is read.
+        getattr({}, name)
+        return getattr(self._whole(), name)
+
+    def _opened(self) -> dict[str, Any]:
+        values = self._values
+        return self._open(self._view.fields, _UNREAD) if values is None else values
+
+    def _whole(self) -> dict[str, Any]:
+        values = self._opened()
+        unread = [name for name, value in values.items() if value is _UNREAD]
+        # A pack is copied out whole, so asking column by column would repeat the work.
+        pack = self._view.row(self._position) if unread and self._view.packs else None
+        for name in unread:
+            self._remember(name, pack[name] if pack else self._view.value(self._position, name))
+        return values
+
+
+MutableMapping.register(Row)
+
+
+def row_pool(view: View) -> _native.HandlePool:
+    return _native.HandlePool(view.native, functools.partial(Row, view))

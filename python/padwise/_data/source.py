@@ -1,0 +1,145 @@
+"""A source: record batches end to end, never copied and never concatenated."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _native
+from padwise._data.fragment import Fragment
+from padwise._schema.types import Leaf, Path, empty_batch, is_list, storage_array, unflattened
+from padwise._schema.unify import cast_array, unify_schemas
+from padwise._util import Integers
+from padwise._util.cached import cached_property
+from padwise._util.pickling import Picklable, Pickled
+
+#: So few chunks are imported into the core in no time.
+_FEW_CHUNKS = 64
+
+
+class Source(Picklable):
+    """`order` holds the rows as the user passed them, where that is not all of them in turn.
+
+    `objects` holds, for Python input, the columns that Arrow has only a placeholder for.
+    """
+
+    _pickled = Pickled("source", "fragments", "order", "objects")
+
+    def __init__(
+        self,
+        fragments: Sequence[Fragment],
+        order: Integers | None = None,
+        objects: Mapping[Path, Sequence[object]] | None = None,
+    ) -> None:
+        self.fragments, self.order, self.objects = fragments, order, objects or {}
+        self.schema = unify_schemas(
+            (fragment.name or f"source {number}", batch.schema)
+            for number, fragment in enumerate(fragments)
+            for batch in fragment.batches
+        )
+        chunks = [batch for fragment in fragments for batch in fragment.batches if batch.num_rows]
+        self.chunks = chunks or [empty_batch(self.schema)]
+        self.chunk_lens = [chunk.num_rows for chunk in self.chunks]
+        self._columns: dict[tuple[Path, int], _native.Column] = {}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        Source.__init__(self, **data)
+
+    @cached_property
+    def starts(self) -> Integers:
+        """The first row of each chunk, then the number of rows."""
+        return np.cumsum([0, *self.chunk_lens], dtype=np.int64)
+
+    def by_chunk(self, of_fragments: Sequence[int | None]) -> list[int | None]:
+        """For each chunk, the value of its fragment."""
+        pairs = zip(self.fragments, of_fragments, strict=True)
+        return [value for fragment, value in pairs for it in fragment.batches if it.num_rows]
+
+    def column(self, leaf: Leaf) -> _native.Column:
+        """The core's handle on a numeric column, imported when first needed."""
+        key = leaf.path, leaf.depth
+        if key not in self._columns:
+            self._columns[key] = _native.Column(leaf.name, list(self._arrays(leaf)))
+        return self._columns[key]
+
+    def is_worth_importing(self, leaf: Leaf, rows: int) -> bool:
+        """Importing a chunk takes about as long as copying a row without the core."""
+        return (leaf.path, leaf.depth) in self._columns or len(self.chunks) <= _FEW_CHUNKS + rows
+
+    def _arrays(self, leaf: Leaf) -> Iterator[pa.Array]:
+        last_type, readable = None, False
+        for chunk in self.chunks:
+            array = member(chunk[leaf.path[0]], leaf.path)
+            if leaf.depth > 1 and isinstance(leaf.type, pa.FixedShapeTensorType):
+                array = unflattened(cast_array(array, leaf.type, leaf.name), leaf.sizes)
+            if last_type is None or array.type != last_type:
+                last_type, readable = array.type, _is_readable(array.type, leaf)
+            if not readable:
+                array = cast_array(array, leaf.type, leaf.name)
+            yield _with_offsets(array) if leaf.depth > 1 or not len(array) else array
+
+    def locate(self, row: int) -> tuple[Fragment, int]:
+        """The fragment that holds a row, and the row's number in it."""
+        for fragment in self.fragments:
+            if row < fragment.rows:
+                return fragment, row
+            row -= fragment.rows
+        raise IndexError("the source has no such row")
+
+    def describe(self, row: int) -> str:
+        """Names a row as the user knows it."""
+        given = row if self.order is None else int(np.argmax(self.order == row))
+        if row >= self.starts[-1]:
+            return f"row {given}"
+        fragment, row = self.locate(row)
+        if fragment.name is None:
+            return f"row {given}"
+        in_file = f"row {fragment.first_row + row} of {fragment.name}"
+        is_whole_file = fragment.origin is not None
+        return f"row {given} ({in_file})" if is_whole_file and given != row else in_file
+
+
+def _is_readable(kind: pa.DataType, leaf: Leaf) -> bool:
+    found = Leaf.of(leaf.path, kind)
+    return found.depth == leaf.depth and (found.is_numeric or found.kind == "null")
+
+
+def is_read_as_stored(kind: pa.DataType, leaf: Leaf) -> bool:
+    """Whether the core gets `leaf` from arrays of this type as they are."""
+    return not isinstance(leaf.type, pa.FixedShapeTensorType) and _is_readable(kind, leaf)
+
+
+def _with_offsets(array: pa.Array) -> pa.Array:
+    """Arrow lets an empty list array leave out its offsets, but arrow-rs cannot import that."""
+    if not len(array):
+        return pa.nulls(0, array.type)
+    if not is_list(array.type) or (values := _with_offsets(inner := array.values)) is inner:
+        return array
+    buffers, rows = array.buffers()[: array.type.num_buffers], len(array)
+    return pa.Array.from_buffers(array.type, rows, buffers, offset=array.offset, children=[values])
+
+
+def member(array: pa.Array, path: Path) -> pa.Array:
+    """Follows `path[1:]` into the struct `array`. A member of a null struct is null."""
+    for name in path[1:]:
+        array = storage_array(array)
+        index = array.type.get_field_index(name) if pa.types.is_struct(array.type) else -1
+        array = array.flatten()[index] if index >= 0 else pa.nulls(len(array))
+    return array
+
+
+def join(sources: Sequence[tuple[Sequence[Fragment], Integers | None]]) -> Source:
+    """One source of several, each given as its fragments and the order of their rows."""
+    fragments = [fragment for own, _ in sources for fragment in own]
+    rows = [sum(fragment.rows for fragment in own) for own, _ in sources]
+    return Source(fragments, join_orders([order for _, order in sources], rows))
+
+
+def join_orders(orders: Sequence[Integers | None], counts: Sequence[int]) -> Integers | None:
+    """One order of several, each of which picks among so many items. None picks all in turn."""
+    if len(orders) == 1 or all(order is None for order in orders):
+        return orders[0]
+    shifted = zip(orders, counts, accumulate(counts, initial=0), strict=False)
+    return np.concatenate([at + (np.arange(n) if it is None else it) for it, n, at in shifted])

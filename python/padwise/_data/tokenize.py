@@ -1,0 +1,70 @@
+"""Tokenizes a view, in pieces of like size that threads take in turn."""
+
+import functools
+from collections.abc import Generator
+from contextlib import closing, suppress
+
+import pyarrow as pa
+
+from padwise._data import cache, export
+from padwise._data.fragment import Fragment
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._data.view import View
+from padwise._errors import RowError
+from padwise._text import EngineDiffers, Task, TaskRun
+from padwise._util.messages import with_progress
+from padwise._util.threads import Prefetcher, ThreadGroup
+
+#: About ten milliseconds of the engine's time.
+PIECE_BYTES = 1 << 20
+#: How many pieces may wait behind a long document, while the other threads go on.
+_PIECES_AHEAD = 256
+
+
+def tokenize_view(
+    view: View, task: Task, threads: int, cache_dir: str | None, progress: bool
+) -> View:
+    run = TaskRun(task)
+    run.inputs(view.schema)
+
+    def batches() -> Generator[pa.RecordBatch, None, None]:
+        run.warn_if_slow()
+        with closing(_batches(view, run, threads)) as made:
+            yield from with_progress(made, "Tokenizing", len(view), progress)
+
+    def fragment() -> Fragment:
+        if cache_dir is None:
+            return Fragment(list(batches()))
+        return cache.cached(cache_dir, "tokenized", [cache.stamp(view), run.identity()], batches)
+
+    with suppress(EngineDiffers):
+        return SourceView.of(Source([fragment()]))
+    # The rows before the sample are in doubt too, so the tokenizer starts again from the first.
+    return SourceView.of(Source([fragment()]))
+
+
+def _batches(view: View, run: TaskRun, threads: int) -> Generator[pa.RecordBatch, None, None]:
+    work = functools.partial(tokenize_piece, view, run)
+    with ThreadGroup() as group:
+        pieces = view.pieces(PIECE_BYTES)
+        for batches in Prefetcher(group, pieces, work, limit=_PIECES_AHEAD, threads=threads):
+            yield from batches
+
+
+def tokenize_piece(view: View, run: TaskRun, positions: range) -> list[pa.RecordBatch]:
+    names = run.inputs(view.schema)
+    texts = [view.array(name, positions) for name in names]
+    try:
+        made = run.encode(names, texts)
+    except RowError as error:
+        raise error.named(lambda row: view.describe_position(positions[row])) from None
+    if not (isinstance(view, SourceView) and view.order is None and positions):
+        return [run.put_in(view.take(positions), names, made)]
+    # The other columns stay where they are, mapped or not.
+    batches, done, source = [], 0, view.source
+    for chunk, start, rows in export.runs_of(source, view.source_rows(positions)):
+        own = [column.slice(done, rows) for column in made]
+        batches.append(run.put_in(source.chunks[chunk].slice(start, rows), names, own))
+        done += rows
+    return batches

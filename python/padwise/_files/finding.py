@@ -1,0 +1,300 @@
+"""From paths, folders, globs and URLs to the list of files that hold the rows."""
+
+import errno
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import Any, TypeVar
+
+from padwise._errors import DataError
+from padwise._files import filenames, manifest, paths
+from padwise._files.file import RETRIES, File, MissingFiles, TokenLayout, cut_off
+from padwise._files.globs import WILDCARD, matching
+from padwise._files.manifest import INFO, MANIFEST, SPLITS, STATE, SavedShard
+from padwise._files.pairs import is_megatrons, paired
+from padwise._files.paths import is_url
+from padwise._files.route import is_http, routed
+from padwise._files.splits import Found, choose, of_split
+from padwise._files.storage.filesystems import HubCommits
+from padwise._files.storage.remote import note_version
+from padwise._files.storage.retry import Retry
+from padwise._files.storage.store import Entry, Store
+from padwise._files.tables import warn_of_dead_files
+from padwise._util.messages import Warnings, warn
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_REQUESTS_AT_ONCE = 8
+#: Of more files, each process notes the versions as it reads, so that opening stays quick.
+_MOST_VERSIONS_ASKED = 1000
+
+# Folders whose presence means that the files beside them are not simply the table's rows.
+_NOT_PLAIN_FILES = {
+    "_delta_log": "is a Delta table, which keeps deleted rows in its files; export it to Parquet",
+    "_temporary": "holds the output of an unfinished job; finish it, or remove _temporary",
+}
+
+
+def find(
+    sources: Sequence[str | os.PathLike[str]],
+    *,
+    split: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    retries: int = RETRIES,
+) -> list[File]:
+    """The data files of all the sources, in order. Each source has at least one."""
+    base = Store(dict(storage_options or {}), Retry(retries), warnings=Warnings())
+    names, commits = list(map(paths.resolved, sources)), HubCommits(base.options)
+    remote = any(map(is_url, names))
+    located = [_locate(base, commits, name) for name in names]
+    groups = _map(lambda it: [(it[0], *each) for each in _expand(*it, split)], located, remote)
+    files = _map(lambda found: _checked(*found), list(chain(*groups)), remote)
+    files = paired(base.retry, files, lambda function, items: _map(function, items, remote))
+    if remote and len(files) <= _MOST_VERSIONS_ASKED:
+        _map(lambda file: note_version(file, base.retry), files, remote)
+    # Some shards may be empty, but nothing at all is what a failed export leaves.
+    if files and all(file.is_local and not file.size for file in files):
+        raise cut_off(files[0], "it is empty")
+    return files
+
+
+def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) -> list[File]:
+    """Flat files of tokens. In a folder, those are the .bin and .npy files."""
+    store, files = Store({}, Retry(RETRIES)), []
+    if not sources:
+        raise ValueError("path is an empty list; give at least one")
+    for name in map(paths.resolved, sources):
+        if is_url(name):
+            shown = routed(name)[0]
+            raise ValueError(f"token files are mapped, so {shown} must be downloaded first")
+        entries = _token_entries(store, name)
+        if not entries:
+            raise MissingFiles(f"{name} holds no .bin or .npy file; check the path")
+        files += [replace(store.file(entry), layout=layout) for entry in entries]
+    return files
+
+
+def _token_entries(store: Store, name: str) -> list[Entry]:
+    entry = store.entry(name)
+    if entry is None and not WILDCARD.search(name):
+        raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
+    if entry and not entry.is_folder:
+        return [entry]
+    if entry:
+        below = (each for each, _ in _walk(store, name, store.children(name)))
+        entries = [each for each in below if filenames.is_flat_tokens(each.base)]
+        splits = set(filenames.splits_of([each.below(name) for each in entries]))
+        if len(splits) > 1:
+            listing = ", ".join(sorted(repr(split) for split in splits if split))
+            raise DataError(f"{name} holds several splits ({listing}); pass the files of one")
+    else:
+        entries = [each for each in matching(store, name)[1] if not each.is_folder]
+        entries = [each for each in entries if filenames.is_flat_tokens(each.base)] or entries
+    _require_all_shards([(each, None) for each in entries], name, () if entry else entries)
+    return sorted(entries, key=lambda each: filenames.natural_order(each.name))
+
+
+def _map(function: Callable[[T], U], items: Sequence[T], remote: bool) -> list[U]:
+    if not remote or len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))
+
+
+def _locate(base: Store, commits: HubCommits, source: str) -> tuple[Store, str]:
+    """The store that reaches a source, and the name that it has there."""
+    if not is_url(source):
+        return base, source
+    name, route = routed(source)
+    if name.startswith("hf://"):
+        route = base.retry.run(name, lambda: commits.route(name))
+    store = replace(base, route=route, listings={})
+    if not route.may_be_glob or ((entry := store.entry(name)) and not entry.is_folder):
+        return store, name
+    pattern, route = routed(source, is_glob=True)
+    store = replace(store, route=route)
+    with suppress(MissingFiles):  # whose message would show what may be a secret after all
+        matching(store, pattern)
+        return store, pattern
+    raise MissingFiles(f"no file is or matches {name}?...; check the URL")
+
+
+def _expand(store: Store, name: str, split: str | None) -> list[Found]:
+    if is_http(name) and "?" in name:  # A server would take the rest for a query.
+        return _from_glob(store, name, split)
+    entry = store.entry(name)  # first taken literally, since names may hold brackets
+    if entry is None and not filenames.partner(name):
+        entry = store.entry(f"{name}.idx")  # Megatron names a pair by what its files share.
+    if entry is None and WILDCARD.search(name):
+        return _from_glob(store, name, split)
+    if entry is None:
+        raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
+    if entry.is_folder:
+        return _from_folder(store, entry.name, split)
+    return (
+        [(entry, None)] if split is None else of_split(name, entry.parent, [(entry, None)], split)
+    )
+
+
+def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
+    children = store.children(folder)
+    if any(child.base == SPLITS for child in children):
+        listing = f"{folder}/{SPLITS}"
+        splits = manifest.parse_splits(listing, store.contents(listing))
+        chosen = choose(folder, splits, split, lambda name: f"{folder}/{name}")
+        if not any(child.base == chosen for child in children):
+            raise MissingFiles(f"{listing} lists the split {chosen!r}, whose folder is missing")
+        return _from_folder(store, f"{folder}/{chosen}", None)
+    found = of_split(folder, folder, _data(store, folder, _walk(store, folder, children)), split)
+    _refuse_copies(folder, found)
+    _require_all_shards(found, folder)
+    warn_of_dead_files(store, folder, (entry for entry, shard in found if not shard))
+    return found
+
+
+def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
+    root, matches = matching(store, pattern)
+    by_folder = defaultdict(list)
+    for match in matches:
+        by_folder[match.parent].append(match)
+    found: list[Found] = []
+    for folder, entries in by_folder.items():
+        if any(entry.base.endswith(".arrow") for entry in entries):
+            _refuse_stale_shards(store, pattern, folder, entries)
+        for entry in entries:
+            if entry.is_folder:
+                found += _walk(store, entry.name, store.children(entry.name))
+            elif entry.base != STATE or store.entry(f"{folder}/{INFO}") is None:
+                found.append((entry, None))
+    found = _data(store, pattern, dict(found).items())
+    if split is not None:
+        found = of_split(pattern, root, found, split)
+    _refuse_copies(pattern, found)
+    _require_all_shards(found, pattern, matches)
+    warn_of_dead_files(store, root, (entry for entry, shard in found if not shard))
+    return found
+
+
+def _walk(
+    store: Store, folder: str, children: list[Entry], above: tuple[str, ...] = ()
+) -> Iterator[Found]:
+    """Every visible file below `folder`. Of a saved dataset, only the shards that it lists."""
+    present = {child.base: child for child in children}
+    shards = _listed_shards(store, folder, present)
+    if shards is not None:
+        for shard in shards:
+            if shard.name not in present:
+                raise MissingFiles(
+                    f"the shard {folder}/{shard.name} is missing; copy or save the dataset again"
+                )
+            yield present[shard.name], shard
+        return
+    above = (*above, os.path.realpath(folder))
+    for child in children:
+        if child.is_folder and child.base in _NOT_PLAIN_FILES:
+            raise DataError(f"{folder} {_NOT_PLAIN_FILES[child.base]}")
+        if filenames.is_hidden(child.base):
+            continue
+        if not child.is_folder:
+            yield child, None
+        elif os.path.realpath(child.name) not in above:  # a link back up adds no new file
+            yield from _walk(store, child.name, store.children(child.name), above)
+
+
+def _listed_shards(
+    store: Store, folder: str, present: Mapping[str, Entry]
+) -> list[SavedShard] | None:
+    ours = theirs = None
+    if MANIFEST in present:
+        name = present[MANIFEST].name
+        ours = manifest.parse_manifest(name, store.contents(name))
+    if STATE in present:
+        name = present[STATE].name
+        theirs = manifest.parse_state(name, store.contents(name))
+    elif ours is None and INFO in present and any(map(manifest.is_shard_name, present)):
+        raise MissingFiles(f"{folder}/{STATE} is missing; copy or save the dataset again")
+    if ours is None or theirs is None:
+        return ours or theirs
+    # `save_to_disk` into a folder of ours leaves our manifest behind, out of date.
+    return ours if [each.name for each in ours] == [each.name for each in theirs] else theirs
+
+
+def _refuse_stale_shards(store: Store, pattern: str, folder: str, matches: list[Entry]) -> None:
+    state = store.entry(f"{folder}/{STATE}")
+    if state is None:
+        return
+    listed = {shard.name for shard in manifest.parse_state(state.name, store.contents(state.name))}
+    for match in matches:
+        if match.base.endswith(".arrow") and match.base not in listed:
+            raise DataError(
+                f"{pattern} matches {match.base}, which is left over and no part of the dataset "
+                f"saved there; pass the folder {folder} itself"
+            )
+
+
+def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
+    """The data files among `found`, in order."""
+    data: list[Found] = []
+    others: list[Found] = []
+    for entry, shard in found:
+        if shard or not filenames.is_beside_data(entry.base):
+            (data if shard or filenames.is_data(entry.base) else others).append((entry, shard))
+    index = next((entry for entry, _ in others if filenames.is_index(entry.name)), None)
+    if not data and index and is_megatrons(store, store.file(index)):
+        names = {entry.name for entry, _ in others}
+        data = [it for it in others if filenames.partner(it[0].name) in names]
+        others = [it for it in others if filenames.partner(it[0].name) not in names]
+    if data and others:
+        warn(
+            f"{source}: left out {len(others)} file(s) not named as data, such as "
+            f"{others[0][0].name}; to read them, pass a list of files"
+        )
+    if not data and not others:
+        raise MissingFiles(f"{source} holds no data; expected Arrow, Parquet, JSON, CSV or text")
+    # Without any file named as data, the contents of the others decide. Listed shards keep their
+    # listed order, since the sort is stable.
+    return sorted(
+        data or others,
+        key=lambda each: filenames.natural_order(each[0].parent + "/" if each[1] else each[0].name),
+    )
+
+
+def _refuse_copies(source: str, found: list[Found]) -> None:
+    """Data is often unpacked, converted or packed right beside what it was made from."""
+    loose = [entry.name for entry, shard in found if shard is None]
+    saved = ((name, entry.parent) for name in loose[:1] for entry, shard in found if shard)
+    for first, second in chain(filenames.copies(loose), saved):
+        raise DataError(
+            f"{source} holds both {first} and {second}, which may be the same rows twice; "
+            "pass a path or glob that picks one, or a list to read both"
+        )
+
+
+def _require_all_shards(found: list[Found], source: str, matches: Iterable[Entry] = ()) -> None:
+    """`matches` are those of a glob. A shard that it leaves out on purpose is not missing."""
+    globbed, pattern = {match.parent for match in matches}, Entry(source, False).base
+    for name in filenames.missing_shards(entry.name for entry, shard in found if shard is None):
+        missing = Entry(name, False)
+        if missing.parent not in globbed or fnmatchcase(missing.base, pattern):
+            raise MissingFiles(
+                f"the shard {name} is missing; fetch it, or pass the files that are there as a list"
+            )
+
+
+def _checked(store: Store, entry: Entry, shard: SavedShard | None) -> File:
+    file = store.file(entry, shard.bytes if shard else None)
+    if shard is None or shard.bytes is None:
+        return file
+    if file.size != shard.bytes:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, but was saved with {shard.bytes:,}: it is cut "
+            f"off or was replaced; copy or save the dataset again, or remove {MANIFEST} if the "
+            "change was meant"
+        )
+    return replace(file, rows=shard.rows, checksum=shard.xxh3_64)

@@ -1,0 +1,200 @@
+"""Arrow files (Feather too) and Arrow streams."""
+
+import io
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import pyarrow as pa
+
+from padwise._errors import DataError
+from padwise._files.file import File, Part, cut_off, part_size, require_in_file, require_rows, runs
+from padwise._files.formats.format import ColumnChoice, Format, SchemaAndBatches
+from padwise._files.storage.content import Content
+
+_AS_BYTES = {pa.string().id: pa.binary(), pa.large_string().id: pa.large_binary()}
+
+
+class ArrowFile(Format):
+    name = "arrow file"
+    may_be_mapped = True
+
+    def recognizes(self, content: Content) -> bool:
+        return content.head.startswith(b"ARROW1")
+
+    def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
+        file = content.file
+        count = _open_file(content, columns).num_record_batches
+        size = max(1, file.size // max(count, 1))  # pyarrow does not show the footer's sizes
+        return [
+            Part(file, size * len(span), None, None if span.start else 0, self.name, span)
+            for span in runs([size] * count, part_size(file))
+        ]
+
+    def counted(self, content: Content, parts: list[Part]) -> list[Part]:
+        reader = _open_file(content, None)
+        if not (parts and _can_map(content) and _is_mapped(reader.get_batch(0))):
+            return parts
+        rows = [len(reader.get_batch(at)) for at in range(reader.num_record_batches)]
+        return [replace(part, rows=sum(rows[at] for at in part.span or ())) for part in parts]
+
+    def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
+        reader = _open_file(content, columns)
+        indices = range(reader.num_record_batches) if span is None else span
+        # Told to read only some fields, pyarrow copies them, even out of a mapping.
+        if (
+            columns is not None
+            and indices
+            and not (_can_map(content) and _is_mapped(reader.get_batch(indices[0])))
+        ):
+            reader = _open_file(content, columns, sorted(map(reader.schema.names.index, columns)))
+        return _checked(reader.schema, map(reader.get_batch, indices), columns)
+
+    def is_mapped(self, file: File, batch: pa.RecordBatch) -> bool:
+        return file.is_local and _is_mapped(batch)
+
+
+class ArrowStream(Format):
+    name = "arrow stream"
+    may_be_mapped = True
+
+    def recognizes(self, content: Content) -> bool:
+        if content.head.startswith(b"\xff\xff\xff\xff"):
+            return True
+        if len(content.head) < 8:
+            return False
+        # Before Arrow 0.15 a stream began with its schema's length, then a FlatBuffer's root.
+        length, root = struct.unpack_from("<II", content.head)
+        return bool(length % 4 == root % 4 == 0 and 0 < root <= 64 and root < length < 2**30)
+
+    def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
+        file = content.file
+        if not file.is_local:  # a stream has no index, and walking it would be a download
+            return [Part.whole(file)]
+        reader, source = _open_stream(content, columns)
+        offsets, counts = [source.tell()], []
+        for batch in _until_end_mark(file, reader, source):
+            offsets.append(source.tell())
+            counts.append(batch.num_rows)
+        require_rows(file, file.rows, sum(counts))
+        if reader.stats.num_dictionary_batches:  # later batches depend on earlier bytes
+            return [Part.whole(file)]
+        starts = [0, *accumulate(counts)]
+        sizes = [stop - start for start, stop in pairwise(offsets)]
+        return [
+            Part(
+                file,
+                size=offsets[run.stop] - offsets[run.start],
+                rows=starts[run.stop] - starts[run.start],
+                first_row=starts[run.start],
+                format=self.name,
+                span=range(offsets[run.start], offsets[run.stop]),
+            )
+            for run in runs(sizes, part_size(file))
+        ]
+
+    def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
+        reader, source = _open_stream(content, columns)
+        if span is None:
+            return _checked(reader.schema, _until_end_mark(content.file, reader, source), columns)
+        return _checked(reader.schema, _within(span, reader, source), columns)
+
+    def is_mapped(self, file: File, batch: pa.RecordBatch) -> bool:
+        return file.is_local and _is_mapped(batch)
+
+
+def _is_mapped(batch: pa.RecordBatch) -> bool:
+    """Of a batch read from a local file: whether it still lies there, and is no copy."""
+    buffers = (buffer for column in batch.columns for buffer in column.buffers())
+    return not any(buffer.is_mutable for buffer in buffers if buffer is not None and buffer.size)
+
+
+def _can_map(content: Content) -> bool:
+    return content.file.is_local and not content.codec
+
+
+def _open_file(
+    content: Content, columns: ColumnChoice, fields: list[int] | None = None
+) -> pa.ipc.RecordBatchFileReader:
+    source = content.mapped() if _can_map(content) else content.seekable()
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    reader = pa.ipc.open_file(source, options=options)
+    require_in_file(content.file, columns, reader.schema.names)
+    return reader
+
+
+def _open_stream(
+    content: Content, columns: ColumnChoice
+) -> tuple[pa.ipc.RecordBatchStreamReader, pa.NativeFile]:
+    source = (
+        content.mapped() if _can_map(content) else pa.PythonFile(_Counting(content.stream()), "r")
+    )
+    reader = pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False))
+    require_in_file(content.file, columns, reader.schema.names)
+    return reader, source
+
+
+class _Counting(io.RawIOBase):
+    """Gives a position to pyarrow's buffered and decompressing streams, which have none."""
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream = stream
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data: bytes = self._stream.read(size)
+        self._position += len(data)
+        return data
+
+
+def _within(
+    span: range, reader: pa.RecordBatchReader, source: pa.NativeFile
+) -> Iterator[pa.RecordBatch]:
+    source.seek(span.start)  # the reader has the schema, and keeps no position of its own
+    while source.tell() < span.stop:
+        yield reader.read_next_batch()
+
+
+def _until_end_mark(
+    file: File, reader: pa.RecordBatchReader, source: pa.NativeFile
+) -> Iterator[pa.RecordBatch]:
+    """pyarrow takes a stream cut between batches for whole, and ignores what follows the mark."""
+    position = source.tell()
+    for batch in reader:
+        position = source.tell()
+        yield batch
+    if source.tell() == position:
+        raise cut_off(file, "the stream has no end mark")
+    if source.read(1):
+        raise DataError(
+            f"{file.name} goes on after the end of its Arrow stream; "
+            "keep each stream in a file of its own"
+        )
+
+
+def _checked(
+    schema: pa.Schema, batches: Iterator[pa.RecordBatch], columns: ColumnChoice
+) -> SchemaAndBatches:
+    """Puts the columns in the chosen order, and checks every offset, which pyarrow trusts."""
+    if columns is not None and list(columns) != schema.names:
+        schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
+        batches = (batch.select(schema.names) for batch in batches)
+    # Checking text as bytes looks at its offsets alone, so that it need not be read from disk.
+    views = [_AS_BYTES.get(kind.id) for kind in schema.types]
+    has_text = any(views)
+
+    def check(batch: pa.RecordBatch) -> pa.RecordBatch:
+        batch.validate(full=not has_text)
+        if has_text:
+            for column, view in zip(batch.columns, views, strict=True):
+                (column.view(view) if view else column).validate(full=True)
+        return batch
+
+    return schema, map(check, batches)

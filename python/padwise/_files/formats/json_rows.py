@@ -1,0 +1,154 @@
+"""Turning JSON rows into Arrow columns.
+
+Python's parser decides what a file means: it is exact about integers, takes NaN and odd text, and
+says where a fault is. pyarrow's parser, which needs no GIL, does the work wherever the rest of a
+block has the types of its first lines.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json
+
+from padwise._files.formats.json_ids import has_inexact_floats, with_integer_ids
+from padwise._files.formats.json_text import MAX_DEPTH, TOO_DEEP, JsonRow, parse_lines
+from padwise._files.formats.lines import BadLine
+from padwise._util.messages import columns_option
+
+MAX_KEYS = 1000
+
+_SAMPLE_ROWS = 8
+
+
+class _Unfit(Exception):
+    """Says why values cannot be one Arrow column."""
+
+
+def from_lines(first: int, lines: list[bytes], columns: Sequence[str] | None) -> pa.RecordBatch:
+    rows = parse_lines(first, lines)
+    sample = list(islice(rows, _SAMPLE_ROWS))
+    if len(lines) > len(sample) == _SAMPLE_ROWS:
+        batch = _parse_as(from_rows(sample, columns).schema, lines, chosen=columns is not None)
+        if batch is not None:
+            return batch
+    return from_rows([*sample, *rows], columns)
+
+
+def from_rows(rows: list[JsonRow], columns: Sequence[str] | None) -> pa.RecordBatch:
+    names = _keys(rows) if columns is None else list(columns)
+    return with_integer_ids(pa.record_batch({name: _column(name, rows) for name in names}), rows)
+
+
+def guess_schema(rows: list[JsonRow]) -> pa.Schema:
+    types = dict.fromkeys(_keys(rows), pa.null())
+    for name in types:
+        with suppress(_Unfit):
+            types[name] = _convert([row.get(name) for _, row in rows]).type
+    return pa.schema(types)
+
+
+def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordBatch | None:
+    """None unless pyarrow finds exactly what Python would."""
+    # pyarrow cannot ignore the other columns without also ignoring new keys within a struct.
+    has_struct = any(pa.types.is_struct(kind) for each in schema for kind, _ in _types(each.type))
+    text = b"\n".join(lines)
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(text),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+            pyarrow.json.ParseOptions(
+                explicit_schema=schema,
+                unexpected_field_behavior="ignore" if chosen and not has_struct else "error",
+            ),
+        )
+        table.validate(full=True)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    # pyarrow also takes several objects on a line, and older versions a bare null.
+    starts = b"".join(line.lstrip()[:1] for line in lines)
+    if starts != b"{" * table.num_rows:
+        return None
+    batch = table.combine_chunks().to_batches()[0]
+    return None if any(map(has_inexact_floats, batch.columns)) else batch
+
+
+def _keys(rows: list[JsonRow]) -> list[str]:
+    keys: dict[str, Any] = {}
+    for line, row in rows:
+        if not row.keys() <= keys.keys():
+            keys.update(row)
+            if len(keys) > MAX_KEYS:
+                problem = f"brings the number of different keys above {MAX_KEYS:,}"
+                raise BadLine(line, f"{problem}; choose some with {columns_option()}")
+            if not all(key == key.encode(errors="replace").decode() for key in row):
+                raise BadLine(line, "has a key that is not UTF-8; save the file as UTF-8")
+    if rows and not keys:
+        raise BadLine(rows[0][0], "is an empty object; remove such rows")
+    return list(keys)
+
+
+def _column(name: str, rows: list[JsonRow]) -> pa.Array:
+    values = [row.get(name) for _, row in rows]
+    try:
+        return _convert(values)
+    except _Unfit as error:
+        problem = error
+    # Halving finds the first row that does not go with those before it.
+    fits, fails = 0, len(values)
+    while fails - fits > 1:
+        middle = (fits + fails) // 2
+        try:
+            _convert(values[:middle])
+            fits = middle
+        except _Unfit as error:
+            fails, problem = middle, error
+    advice = f"or leave it out with {columns_option()}"
+    raise BadLine(rows[fits][0], f"column {name!r} {problem}, {advice}")
+
+
+def _convert(values: list[Any]) -> pa.Array:
+    try:
+        kind = pa.infer_type(values)
+        for count, (_, depth) in enumerate(_types(kind)):
+            if depth >= MAX_DEPTH:
+                raise _Unfit(TOO_DEEP)
+            if count > MAX_KEYS:
+                raise _Unfit(f"has more than {MAX_KEYS:,} different keys; store them as a list")
+        array = pa.array(values, kind)
+        if _has_bool_among_floats(values, kind):
+            raise _Unfit("mixes values that are numbers with true or false; write them all alike")
+        return array
+    except UnicodeError:
+        raise _Unfit("holds text that is not UTF-8; save the file as UTF-8") from None
+    except OverflowError:
+        raise _Unfit("holds an integer beyond 64 bits; write it as a string") from None
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        problem = f"mixes values that no one type holds ({str(error)[:200]})"
+        raise _Unfit(f"{problem}; write them all alike") from None
+
+
+def _has_bool_among_floats(values: list[Any], kind: pa.DataType) -> bool:
+    """pyarrow turns one that follows a float into 1.0 or 0.0."""
+    if not any(pa.types.is_floating(each) for each, _ in _types(kind)):
+        return False
+    if pa.types.is_floating(kind):
+        return bool in map(type, values)
+    present = [value for value in values if value is not None]
+    if pa.types.is_list(kind):
+        return _has_bool_among_floats(list(chain.from_iterable(present)), kind.value_type)
+    return any(
+        _has_bool_among_floats([value.get(field.name) for value in present], field.type)
+        for field in kind
+    )
+
+
+def _types(root: pa.DataType) -> Iterator[tuple[pa.DataType, int]]:
+    """Every type within `root`, and how many levels down it is."""
+    pending = [(root, 0)]
+    while pending:
+        kind, depth = pending.pop()
+        yield kind, depth
+        pending += [(kind.field(at).type, depth + 1) for at in range(kind.num_fields)]

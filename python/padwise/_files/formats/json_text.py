@@ -1,0 +1,203 @@
+"""Cutting JSON text into rows: lines of JSON Lines, or the objects of one array."""
+
+import codecs
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from padwise._files.formats.lines import (
+    BLOCK_BYTES,
+    MAX_LINE_BYTES,
+    TOO_LONG,
+    BadLine,
+    Line,
+    stored_chunks,
+)
+from padwise._files.storage.content import Content
+
+MAX_DEPTH = 32
+
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it"
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+JsonRow = tuple[Line, dict[str, Any]]
+
+
+def _encoding(content: Content) -> str:
+    """JSON starts with ASCII, so its zero bytes give the encoding away even with no mark."""
+    return json.detect_encoding(content.head)
+
+
+def first_text(content: Content) -> str:
+    return content.head.decode(_encoding(content), "replace").lstrip("\ufeff \t\r\n")
+
+
+def is_utf8(content: Content) -> bool:
+    return _encoding(content).startswith("utf-8")
+
+
+def chunks(content: Content) -> Iterator[bytes]:
+    """The whole text, as UTF-8."""
+    stored = stored_chunks(content)
+    if is_utf8(content):
+        return stored
+    text = codecs.iterdecode(stored, _encoding(content), "surrogatepass")
+    return (piece.encode("utf-8", "surrogatepass") for piece in text)
+
+
+def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
+    """Whole lines, a chunk's worth at a time, with the number of the first."""
+    number = 1
+    pending = bytearray()
+    for chunk in text:
+        head, newline, tail = chunk.rpartition(b"\n")
+        if len(pending) + (chunk.find(b"\n") if newline else len(chunk)) > MAX_LINE_BYTES:
+            raise BadLine(Line(number), TOO_LONG)
+        if newline:
+            lines = b"".join((pending, head, newline)).splitlines()
+            pending.clear()
+            yield number, lines
+            number += len(lines)
+        pending += tail
+    if pending:
+        yield number, bytes(pending).splitlines()
+
+
+def parse_lines(first: int, lines: list[bytes]) -> Iterator[JsonRow]:
+    for number, line in enumerate(lines, first):
+        # Joined files have byte-order marks within. Bad bytes matter only in a column that is read.
+        text = line.decode("utf-8", "surrogateescape").lstrip("\ufeff")
+        if text.strip():
+            try:
+                yield Line(number), _as_row(_DECODER.decode(text))
+            except (ValueError, RecursionError) as error:
+                raise BadLine(Line(number), _describe(error)) from None
+
+
+def parse_document(text: Iterator[bytes]) -> Iterator[list[JsonRow]]:
+    """The rows of one array, or of indented objects one after another, in bounded memory."""
+    scanner = _Scanner(codecs.iterdecode(text, "utf-8-sig", "surrogateescape"))
+    rows: list[JsonRow] = []
+    start = 0
+    for row in scanner.rows():
+        rows.append(row)
+        if scanner.consumed - start >= BLOCK_BYTES:
+            yield rows
+            rows, start = [], scanner.consumed
+    if rows:
+        yield rows
+
+
+class _Scanner:
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self.consumed = 0
+        self._pieces = pieces
+        self._text = ""
+        self._at = 0
+        self._line = 1
+        self._row_numbers = itertools.count()
+
+    def rows(self) -> Iterator[JsonRow]:
+        if not self._skip("["):
+            while self._peek():
+                yield self._row()
+            return
+        if not self._skip("]"):
+            yield self._row()
+            while self._skip(","):
+                yield self._row()
+            if not self._skip("]"):
+                raise BadLine(
+                    Line(self._line), "lacks a comma or the closing ]; is the file cut off?"
+                )
+        if self._peek():
+            raise BadLine(Line(self._line), "follows the end of the array; write one object a line")
+
+    def _row(self) -> JsonRow:
+        self._peek()
+        line = Line(self._line, next(self._row_numbers))
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+                row = _as_row(value)
+                break
+            except json.JSONDecodeError as error:
+                held = len(self._text) - self._at
+                if held > MAX_LINE_BYTES:
+                    raise BadLine(line, f"starts a row that is not valid or {TOO_LONG}") from None
+                within = self._text.count("\n", self._at, error.pos)
+                # The row may only be incomplete. Doubling keeps the repeated work linear.
+                if not self._extend(min(held, MAX_LINE_BYTES - held)):
+                    raise BadLine(Line(line.number + within, line.row), _describe(error)) from None
+            except (ValueError, RecursionError) as error:
+                raise BadLine(line, _describe(error)) from None
+        self._advance(end)
+        return line, row
+
+    def _peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            assert space
+            self._advance(space.end())
+            if self._at < len(self._text) or not self._extend(0):
+                return self._text[self._at : self._at + 1]
+
+    def _skip(self, character: str) -> bool:
+        found = self._peek() == character
+        self._advance(self._at + found)
+        return found
+
+    def _advance(self, end: int) -> None:
+        self._line += self._text.count("\n", self._at, end)
+        self.consumed += end - self._at
+        self._at = end
+
+    def _extend(self, beyond: int) -> bool:
+        """Reads more than `beyond` characters if there are so many. False if there were none."""
+        pieces, added = [self._text[self._at :]], 0
+        while added <= beyond and (piece := next(self._pieces, "")):
+            pieces.append(piece)
+            added += len(piece)
+        self._text, self._at = "".join(pieces), 0
+        return added > 0
+
+
+class _NotARow(ValueError):
+    pass
+
+
+def _as_row(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise _NotARow('holds a row that is not an object; write {"column": [1, 2, 3]}')
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        # The dict keeps first occurrences in order, so the two part ways at the first repeat.
+        repeat = next(
+            key for (key, _), kept in zip(pairs, [*row, None], strict=False) if key != kept
+        )
+        raise _NotARow(f"has the key {repeat!r} twice; keep one")
+    return row
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    if isinstance(error, _NotARow):
+        return str(error)
+    if not isinstance(error, json.JSONDecodeError):
+        return "holds a number with thousands of digits; write it as a string"
+    if not error.doc[error.pos :].strip() or error.msg.startswith("Unterminated"):
+        return "is cut off; copy or write the file again, or remove that row"
+    near = error.doc[error.pos : error.pos + 20]
+    return f"is not valid JSON ({error.msg.removesuffix(' at')} at {near!r}); mend or remove it"

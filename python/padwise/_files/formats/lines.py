@@ -1,0 +1,112 @@
+"""What the formats that are made of lines share: byte ranges, limits, and errors by line."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import NamedTuple
+
+from padwise._errors import DataError
+from padwise._files.file import File, Part, part_size
+from padwise._files.storage.content import Content
+
+BLOCK_BYTES = 2**20
+MAX_LINE_BYTES = 128 * 2**20
+TOO_LONG = f"is longer than {MAX_LINE_BYTES >> 20} MiB; write one row a line, and split long ones"
+
+_NOT_UTF8 = "is not UTF-8 text; save the file with the encoding UTF-8"
+_BYTES_WORTH_COUNTING = 2**30
+
+
+class Line(NamedTuple):
+    number: int
+    """Counted from 1, where the reading began."""
+    row: int | None = None
+    """Counted from 0, in an array. A whole array may be on one line."""
+
+
+class BadLine(Exception):
+    def __init__(self, line: Line, problem: str) -> None:
+        self.line = line
+        self.problem = problem
+
+
+def byte_ranges(file: File, format: str, smallest: int) -> list[Part]:
+    step = max(part_size(file), smallest)
+    if file.size <= step:
+        return [Part(file, file.size, first_row=0)]
+    count = -(-file.size // step)
+    ends = (file.size * at // count for at in range(count + 1))
+    return [
+        Part(file, stop - start, None, None if start else 0, format, range(start, stop))
+        for start, stop in pairwise(ends)
+    ]
+
+
+def stored_chunks(content: Content) -> Iterator[bytes]:
+    stream = content.stream()
+    return iter(lambda: stream.read(BLOCK_BYTES), b"")
+
+
+def chunks_within(content: Content, span: range) -> Iterator[bytes]:
+    """The lines that start within `span`. Adjacent spans thus share out every line once."""
+    stream = content.stored()
+    position = max(span.start - 1, 0)
+    stream.seek(position)
+    skipping = span.start > 0
+    overrun = 2**14
+    later = range(span.stop - 1, content.file.size)
+    content.expect([range(position, span.stop + 2 * overrun)], [later])
+    while not (skipping and position >= span.stop):
+        wanted = span.stop - position
+        if wanted <= 0:
+            overrun *= 2
+        chunk = stream.read(min(max(wanted, 0) + overrun, BLOCK_BYTES))
+        if not chunk:
+            return
+        position += len(chunk)
+        end = chunk.find(b"\n", max(wanted - 1, 0)) + 1
+        if end:
+            chunk = chunk[:end]
+        if skipping:
+            _, newline, chunk = chunk.partition(b"\n")
+            skipping = not newline
+        yield chunk
+        if end:
+            return
+
+
+def decoded(block: bytes, first_line: int, encoding: str = "utf-8") -> str:
+    """Returns the text of a block, in which every kind of line break has become a line feed."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(block), encoding).read()
+    except UnicodeDecodeError as error:
+        line = first_line + len((error.object[: error.start] + b"?").splitlines()) - 1
+        raise BadLine(Line(line), _NOT_UTF8) from None
+    # UTF-16 without a byte-order mark decodes as UTF-8, with a zero beside each letter.
+    if first_line == 1 and text[:4].count("\0") > 1:
+        raise BadLine(Line(1), _NOT_UTF8)
+    return text
+
+
+@contextmanager
+def naming_lines(content: Content, start: int) -> Iterator[None]:
+    try:
+        yield
+    except BadLine as bad:
+        line, row = bad.line
+        if row is not None:
+            where = f"row {row}, line {line}"
+        elif start > _BYTES_WORTH_COUNTING:
+            where = f"line {line} of those from byte {start}"
+        else:
+            where = f"line {line + _lines_starting_before(content, start)}"
+        raise DataError(f"{content.file.name}, {where}: {bad.problem}") from None
+
+
+def _lines_starting_before(content: Content, start: int) -> int:
+    if start == 0:
+        return 0
+    stream = content.stored()
+    sizes = (min(BLOCK_BYTES, start - 1 - at) for at in range(0, start - 1, BLOCK_BYTES))
+    return 1 + sum(stream.read(size).count(b"\n") for size in sizes)

@@ -1,0 +1,106 @@
+"""Parquet, by row group."""
+
+from collections.abc import Iterator
+from itertools import accumulate, chain
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from padwise._files.file import Part, part_size, require_in_file, require_rows, runs
+from padwise._files.formats.format import ColumnChoice, Format, SchemaAndBatches
+from padwise._files.storage.blocks import LARGEST_REQUEST
+from padwise._files.storage.content import Content
+
+_BATCH_BYTES = 4 * 2**20
+_BATCH_ROWS = 16_384  # the footer understates strings that a dictionary holds
+
+
+class Parquet(Format):
+    name = "parquet"
+
+    def recognizes(self, content: Content) -> bool:
+        return content.head.startswith(b"PAR1")
+
+    def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
+        metadata = _open(content, columns).metadata
+        groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
+        sizes = [sum(chunk.total_compressed_size for chunk in _chunks(group)) for group in groups]
+        starts = [0, *accumulate(group.num_rows for group in groups)]
+        require_rows(content.file, content.file.rows, starts[-1])
+        return [
+            Part(
+                content.file,
+                size=sum(sizes[span.start : span.stop]),
+                rows=starts[span.stop] - starts[span.start],
+                first_row=starts[span.start],
+                format=self.name,
+                span=span,
+            )
+            for span in runs(sizes, part_size(content.file))
+        ]
+
+    def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
+        reader = _open(content, columns)
+        schema = reader.schema_arrow
+        if columns is not None:
+            schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
+        groups = range(reader.num_row_groups) if span is None else span
+        if not content.file.is_local:
+            _announce(content, reader.metadata, columns, groups)
+        return schema, _batches(content, reader, columns, groups)
+
+
+def _open(content: Content, columns: ColumnChoice) -> pq.ParquetFile:
+    # With its default buffering, pyarrow holds whole column chunks, or the whole file.
+    reader = pq.ParquetFile(
+        content.seekable(), pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
+    )
+    require_in_file(content.file, columns, reader.schema_arrow.names)
+    return reader
+
+
+def _announce(
+    content: Content, metadata: pq.FileMetaData, columns: ColumnChoice, groups: range
+) -> None:
+    def extents(index: int) -> list[range]:
+        return list(map(_extent, _chunks(metadata.row_group(index), columns)))
+
+    own = list(map(extents, groups))
+    later = chain.from_iterable(map(extents, range(groups.stop, metadata.num_row_groups)))
+    # A row group's columns are read side by side, but small ones share a block.
+    readers = (min(len(it), 1 + sum(map(len, it)) // LARGEST_REQUEST) for it in own)
+    content.expect(list(chain.from_iterable(own)), later, max(readers, default=1))
+
+
+def _extent(chunk: pq.ColumnChunkMetaData) -> range:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return range(start, start + chunk.total_compressed_size)
+
+
+def _batches(
+    content: Content, reader: pq.ParquetFile, columns: ColumnChoice, groups: range
+) -> Iterator[pa.RecordBatch]:
+    names = None if columns is None else list(columns)
+    for index in groups:
+        group = reader.metadata.row_group(index)
+        size = _batch_rows(group, columns)
+        rows = 0
+        for batch in reader.iter_batches(size, [index], names, use_threads=False):
+            rows += batch.num_rows
+            # A name with a dot also fetches the struct field that it could mean.
+            yield batch if names is None else batch.select(names)
+        require_rows(content.file, group.num_rows, rows)
+
+
+def _batch_rows(group: pq.RowGroupMetaData, columns: ColumnChoice) -> int:
+    chunks = _chunks(group, columns)
+    decoded = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+    return int(max(1, min(group.num_rows * _BATCH_BYTES // max(decoded, 1), _BATCH_ROWS)))
+
+
+def _chunks(
+    group: pq.RowGroupMetaData, columns: ColumnChoice = None
+) -> Iterator[pq.ColumnChunkMetaData]:
+    prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
+    chunks = map(group.column, range(group.num_columns))
+    return (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))

@@ -1,0 +1,65 @@
+"""Says what a file is, when it is in no format that can be read."""
+
+import re
+
+from padwise._errors import DataError
+from padwise._files import filenames
+from padwise._files.file import cut_off
+from padwise._files.formats.json_text import first_text
+from padwise._files.storage.content import Content
+from padwise._util.messages import option
+
+_REWRITE = "save the rows as Parquet, Arrow or JSON Lines"
+_LFS_POINTER = b"version https://git-lfs"
+_UNREADABLE = {
+    _LFS_POINTER: "a Git LFS pointer, not the data; run `git lfs pull`",
+    b"PK\x03\x04": f"a zip archive; unpack it or, if it is not one of data files, {_REWRITE}",
+    b"PARE": "encrypted Parquet; decrypt it with pyarrow and pass the table",
+    b"FEA1": f"Feather version 1, which cannot hold lists; {_REWRITE}",
+    b"TNTIDX\0\0": "an index of fairseq or early Megatron; convert it to today's MMIDIDX",
+    b"\x93NUMPY": "a NumPy array",
+}
+
+
+def is_foreign(content: Content) -> bool:
+    """Whether it is known not to be the text that its name promises."""
+    is_binary = b"\0" in content.head and content.head.startswith(tuple(_UNREADABLE))
+    return is_binary or content.head.startswith(_LFS_POINTER)
+
+
+def lists_in_csv(line: str) -> str:
+    return (
+        f"looks like CSV (line 1 is {line[:60]!r}), where a list is only a string; "
+        f"parse the lists, with json.loads for instance, and {_REWRITE}"
+    )
+
+
+def unreadable(content: Content) -> DataError:
+    name = content.file.name
+    flat = option("open it with padwise.Dataset.from_tokens", "give --row-end or --row-length")
+    for magic, what in _UNREADABLE.items():
+        if content.head.startswith(magic):
+            other = (
+                f"; if it holds token ids, {flat}, or else {_REWRITE}" if "NumPy" in what else ""
+            )
+            return DataError(f"{name} is {what}{other}")
+    if filenames.is_flat_tokens(name) and content.head:
+        return DataError(
+            f"{name} is not Arrow, Parquet or JSON Lines, and has no Megatron index beside it; "
+            f"if it holds bare token ids, {flat}"
+        )
+    if text := first_text(content):
+        return DataError(f"{content.file.name} {_what_else(text)}")
+    return cut_off(content.file, "it is empty")
+
+
+def _what_else(text: str) -> str:
+    line = text.splitlines()[0]
+    if text.startswith("<"):
+        return "is a web page or XML, not data; use the address of the raw file"
+    if re.search(r'[,;\t\n]"?\[\d', text):
+        return lists_in_csv(line)
+    return (
+        f"is not Arrow, Parquet or JSON Lines (line 1 starts {line[:40]!r}); "
+        "if it is text, give it the extension .txt, .csv or .tsv, and tokenize it"
+    )

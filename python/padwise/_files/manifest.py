@@ -1,0 +1,123 @@
+"""The files that say which shards make up a saved dataset: ours, and those of `datasets`."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from padwise._errors import DataError
+
+MANIFEST = "_padwise.json"  # Parquet readers pass over names that start with an underscore
+STATE = "state.json"
+INFO = "dataset_info.json"
+SPLITS = "dataset_dict.json"
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class SavedShard:
+    name: str
+    rows: int | None = None
+    bytes: int | None = None
+    xxh3_64: str | None = None
+
+
+def shard_name(index: int, count: int, format: str) -> str:
+    digits = max(5, len(str(count)))  # readers that sort by name must get the rows in order
+    return f"data-{index:0{digits}}-of-{count:0{digits}}.{format}"
+
+
+def is_shard_name(name: str) -> bool:
+    """Whether `datasets` could have given a shard this name."""
+    return re.fullmatch(r"data-\d+-of-\d+\.arrow", name) is not None
+
+
+def is_leftover(name: str) -> bool:
+    """Whether this is a stale shard or a cache file, which `datasets` leaves in a saved folder."""
+    return is_shard_name(name) or re.fullmatch(r"cache-[0-9a-f]{8,}.*\.arrow", name) is not None
+
+
+def manifest_text(format: str, shards: Sequence[SavedShard]) -> str:
+    manifest = {"version": VERSION, "format": format, "shards": [asdict(each) for each in shards]}
+    return json.dumps(manifest, indent=2) + "\n"
+
+
+def state_text(shards: Sequence[SavedShard], fingerprint: str) -> str:
+    state: dict[str, Any] = {
+        "_data_files": [{"filename": shard.name} for shard in shards],
+        "_fingerprint": fingerprint,
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+        "_split": None,
+    }
+    return json.dumps(state, indent=2) + "\n"
+
+
+def parse_manifest(name: str, text: bytes) -> list[SavedShard]:
+    manifest = _object(name, text)
+    version = manifest.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise DataError(
+            f"{name} has format version {version}, and this padwise reads up to {VERSION}; "
+            "upgrade padwise"
+        )
+    try:
+        return [
+            SavedShard(
+                _plain_name(name, each["name"]),
+                int(each["rows"]),
+                int(each["bytes"]),
+                each.get("xxh3_64"),
+            )
+            for each in manifest["shards"]
+        ]
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise _damaged(name) from error
+
+
+def parse_state(name: str, text: bytes) -> list[SavedShard]:
+    state = _object(name, text)
+    if state.get("_indices_data_files") or state.get("_indices_files"):
+        raise DataError(
+            f"{name} keeps a row order apart from its rows, as early versions of datasets did; "
+            "load it with such a version, and save it again after flatten_indices()"
+        )
+    try:
+        return [SavedShard(_plain_name(name, each["filename"])) for each in state["_data_files"]]
+    except (KeyError, TypeError) as error:
+        raise _damaged(name) from error
+
+
+def parse_splits(name: str, text: bytes) -> list[str]:
+    splits = _object(name, text).get("splits")
+    if not isinstance(splits, list) or not splits:
+        raise _damaged(name)
+    return [_plain_name(name, split) for split in splits]
+
+
+def _object(name: str, text: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(name) from error
+    if not isinstance(value, dict):
+        raise _damaged(name)
+    return value
+
+
+def _plain_name(name: str, value: Any) -> str:
+    """A listed name may not lead out of its folder."""
+    if not isinstance(value, str) or value in ("", ".", "..") or set(value) & set("/\\\0"):
+        raise _damaged(name)
+    return value
+
+
+def _damaged(name: str) -> DataError:
+    return DataError(
+        f"{name} is not a sound list of a saved dataset's files; "
+        "copy the folder again, or pass its data files as a list"
+    )

@@ -1,0 +1,46 @@
+"""Megatron keeps a dataset in two files, and either one stands for both."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from padwise._files import filenames
+from padwise._files.file import File, MissingFiles
+from padwise._files.formats.megatron import Megatron
+from padwise._files.storage.content import opened
+from padwise._files.storage.retry import Retry
+from padwise._files.storage.store import Store
+
+Map = Callable[[Callable[[File], File], Sequence[File]], list[File]]
+
+
+def paired(retry: Retry, files: list[File], map: Map) -> list[File]:
+    """Each pair as its index, with the tokens for a sidecar, and once where both were named."""
+    if not any(filenames.partner(file.name) for file in files):
+        return files
+    named, seen, result = Counter(file.name for file in files), Counter[str](), []
+    for file, pair in zip(
+        files, map(lambda it: _pair(Store.of(it, retry), it), files), strict=True
+    ):
+        seen[file.name] += 1
+        if pair.name == file.name or seen[file.name] > named[pair.name]:
+            result.append(pair)
+    return result
+
+
+def _pair(store: Store, file: File) -> File:
+    """The file itself, unless the content of the index says that it is Megatron's."""
+    if (name := filenames.partner(file.name)) is None:
+        return file
+    partner = store.file(entry) if (entry := store.entry(name)) else None
+    index, tokens = (file, partner) if filenames.is_index(file.name) else (partner, file)
+    if index is None or not is_megatrons(store, index):
+        return file
+    if tokens is None:
+        raise MissingFiles(f"{name} is missing, and {index.name} cannot be read without it")
+    return replace(index, sidecar=tokens)
+
+
+def is_megatrons(store: Store, index: File) -> bool:
+    with opened(index, store.retry) as content:
+        return Megatron().recognizes(content)

@@ -1,0 +1,50 @@
+"""Local paths in the one form that the readers know: absolute, with "/" on every system."""
+
+import glob
+import os
+import re
+from urllib.request import url2pathname
+
+_FILE_URI = re.compile(r"file:(//(localhost(?=/))?|(?=/))")
+
+
+def is_url(name: str) -> bool:
+    return "://" in name and not (name.startswith("/") or os.path.isabs(name))
+
+
+def resolved(source: str | os.PathLike[str]) -> str:
+    """A path or a file URI as such a path. Any other URL stays as it is."""
+    name = os.fsdecode(source)
+    if scheme := _FILE_URI.match(name):
+        name = _from_uri(name[scheme.end() :])
+    elif is_url(name):
+        return name
+    elif not isinstance(source, str) and re.match(r"https?:/", _with_slashes(name)):
+        raise ValueError("a Path turns the // of a URL into /; pass the URL as a str")
+    if not name:
+        raise FileNotFoundError("the path is empty")
+    name = _with_slashes(os.path.expanduser(name))
+    # After a symbolic link, ".." cannot be resolved from the text alone.
+    absolute = os.path.realpath if ".." in name.split("/") else os.path.abspath
+    return _with_slashes(absolute(name))
+
+
+def pieces(name: str) -> list[str]:
+    """The root, then each folder. A drive or a share is part of the root, whatever it holds."""
+    drive, rest = os.path.splitdrive(name)
+    first, *others = rest.split("/")
+    return [drive + first, *others]
+
+
+def _with_slashes(name: str) -> str:
+    return name.replace(os.path.sep, "/")
+
+
+def _from_uri(path: str) -> str:
+    decoded = url2pathname(path)
+    # People also put "file://" before a path as it is, and Spark's folder names hold escapes.
+    return path if decoded != path and not _matches(decoded) and _matches(path) else decoded
+
+
+def _matches(path: str) -> bool:
+    return os.path.lexists(path) or any(glob.iglob(path, recursive=True))

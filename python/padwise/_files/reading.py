@@ -1,0 +1,126 @@
+"""Reading a file of any format, whole or in parts."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+
+from padwise._errors import DataError
+from padwise._files.file import File, Part, require_rows
+from padwise._files.formats import FORMATS, format_of
+from padwise._files.storage.content import opened
+from padwise._files.storage.retry import Retry
+from padwise._files.tables import partition_keys
+from padwise._schema.names import SEQ_LENGTHS, warn_of_lost_boundaries, with_chosen_columns
+from padwise._schema.types import empty_batch
+from padwise._schema.unify import with_null_columns
+from padwise._util.messages import columns_option, warn
+
+
+def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
+    """All of a file, mapped if its format allows. One with columns has at least one batch."""
+    with opened(file, Retry(file.retries)) as content:
+        schema, stream = format_of(content).read_all(content, columns)
+        batches = list(stream)
+    require_rows(file, file.rows, sum(map(len, batches)))
+    if not batches and schema.names:
+        batches = [empty_batch(schema)]
+    return with_chosen_columns(batches, columns)
+
+
+def parts(
+    file: File, columns: Sequence[str] | None, *, cancelled: threading.Event | None = None
+) -> list[Part]:
+    """The parts that together hold each row once. A file without rows may have none."""
+    retry = Retry(file.retries, cancelled or threading.Event())
+    return list(retry.again(file.name, lambda: _parts(file, columns, retry)))
+
+
+def counted_parts(
+    file: File, columns: Sequence[str] | None, *, cancelled: threading.Event | None = None
+) -> list[Part]:
+    """As `parts`, with the number of rows wherever that can be had without decoding them."""
+    listed = parts(file, columns, cancelled=cancelled)
+    if not (file.is_local and listed and listed[0].rows is None and listed[0].format):
+        return listed
+    with opened(file, Retry()) as content:
+        return FORMATS[listed[0].format].counted(content, listed)
+
+
+def _parts(file: File, columns: Sequence[str] | None, retry: Retry) -> list[Part]:
+    if not file.seekable:
+        return [Part.whole(file)]
+    with opened(file, retry) as content:
+        format = format_of(content)
+        return [Part.whole(file)] if content.codec else format.parts(content, columns)
+
+
+def read_part(
+    part: Part, columns: Sequence[str] | None, *, cancelled: threading.Event | None = None
+) -> Iterator[pa.RecordBatch]:
+    """The rows of a part, in bounded memory. Setting `cancelled` ends remote reads with OSError."""
+    retry = Retry(part.file.retries, cancelled or threading.Event())
+    return retry.again(part.file.name, lambda: _read_part(part, columns, retry))
+
+
+def _read_part(part: Part, columns: Sequence[str] | None, retry: Retry) -> Iterator[pa.RecordBatch]:
+    rows = 0
+    names: dict[str, None] = {}
+    with opened(part.file, retry) as content:
+        format = FORMATS[part.format] if part.format else format_of(content)
+        _, batches = format.read(content, columns, part.span)
+        for batch in filter(len, batches):
+            rows += len(batch)
+            names.update(dict.fromkeys(batch.schema.names))
+            yield from with_chosen_columns([with_null_columns(batch, list(names))], columns)
+    require_rows(part.file, part.rows, rows)
+
+
+def schema_of(file: File) -> pa.Schema:
+    """For display: a format without types of its own gives a guess."""
+    with opened(file, Retry(file.retries)) as content:
+        return format_of(content).schema(content)
+
+
+def warn_of_lost_columns(files: Sequence[File], columns: Sequence[str] | None) -> None:
+    """Of the boundaries of packs that `columns` leaves out, and of values in folder names."""
+    if columns is None:
+        by_name = {file.name: file for file in files}
+        for key, name in partition_keys(by_name).items():
+            if key not in (_column_names(by_name[name]) or ()):
+                warn(
+                    f"{name} lies in a folder that gives the column {key!r}, and only the "
+                    "columns within files are read; to keep it, pass pyarrow.parquet."
+                    f"read_table(folder), or else name the others with {columns_option()}"
+                )
+    elif SEQ_LENGTHS not in columns:
+        for file in {os.path.dirname(file.name): file for file in reversed(files)}.values():
+            if SEQ_LENGTHS in (names := _column_names(file) or []):
+                return warn_of_lost_boundaries(names, columns)
+
+
+def _column_names(file: File) -> list[str] | None:
+    """None if that would take a whole download, or fails. Reading the rows will report why."""
+    if file.is_local or file.seekable:
+        with suppress(DataError, OSError), opened(file, Retry()) as content:
+            return format_of(content).names(content)
+    return None
+
+
+def can_map(file: File) -> bool:
+    """Whether `read` leaves the rows in the file. The first batch stands for all."""
+    if not file.is_local:
+        return False
+    with opened(file, Retry()) as content:
+        format = format_of(content)
+        if content.codec or not format.may_be_mapped:
+            return False
+        first = next(filter(len, format.read(content, None, None)[1]), None)
+        return first is None or format.is_mapped(file, first)
+
+
+def is_mapped(part: Part, batch: pa.RecordBatch) -> bool:
+    """Whether a batch of `part` takes no memory of its own."""
+    return part.format is not None and FORMATS[part.format].is_mapped(part.file, batch)

@@ -1,0 +1,62 @@
+"""Tells a damaged file from a sound one that meets a limit. pyarrow says which only in words."""
+
+import errno
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from padwise._errors import DataError
+from padwise._files.file import File, cut_off
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|alloc of size|bad_alloc|cannot allocate|allocation error"
+)
+#: Only a damaged length asks for this many bytes at once.
+_ABSURD_SIZE = 2**40
+
+
+def explained(file: File, error: BaseException) -> Exception:
+    detail = str(error).strip().partition("\n")[0]
+    words = detail.lower()
+    if "memory mapping file failed" in words:
+        return _cannot_map(file, detail)
+    if "frame requires too much memory" in words:
+        return DataError(
+            f"{file.name} was compressed with a zstd window of over 128 MiB, which pyarrow does "
+            "not read; unpack it with `zstd -d --long=31`"
+        )
+    size = re.search(r"of size (-?\d+)", words)
+    if size and not 0 <= int(size[1]) < _ABSURD_SIZE:
+        return cut_off(file, detail)
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(words):
+        return MemoryError(
+            f"there is not enough memory to read {file.name} ({detail or 'none is left'}); "
+            "give Dataset a cache_dir or fewer columns, or use padwise.Stream"
+        )
+    if isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError):
+        return DataError(
+            f"{file.name} holds what pyarrow {pa.__version__} cannot read ({detail}); "
+            "upgrade pyarrow or, if no other reader opens it, copy or write it again"
+        )
+    return cut_off(file, detail)
+
+
+def most_mappings() -> int | None:
+    """How many memory mappings the system allows a process, if it says."""
+    with suppress(OSError, ValueError):
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    return None
+
+
+def _cannot_map(file: File, detail: str) -> OSError:
+    if "allocate" not in detail:
+        return OSError(f"{file.name} cannot be mapped ({detail}); copy it to a local disk")
+    most = most_mappings()
+    limit = f"the {most:,} mappings of vm.max_map_count" if most else "its mappings"
+    return OSError(
+        errno.ENOMEM,
+        f"{file.name} cannot be mapped, since this process has used up {limit}, or its address "
+        "space; raise that limit, or use padwise.Stream, which can also save fewer shards",
+    )

@@ -1,0 +1,170 @@
+"""Reads of a remote file that outlast a failing network, and never mix two versions of it."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+import fsspec
+
+from padwise._files.file import File
+from padwise._files.route import is_http
+from padwise._files.storage.blocks import LARGEST_REQUEST, Blocks
+from padwise._files.storage.filesystems import CHECK_VERSION, locate
+from padwise._files.storage.retry import Replaced, Retry
+
+# What stores call a digest of the content. A time in seconds would miss a quick second write.
+_DIGESTS = ("etag", "blob_id", "md5hash", "content-md5", "digest")
+
+
+def digests(info: Mapping[str, Any]) -> list[str]:
+    return sorted(str(it) for key, it in info.items() if it and key.lower() in _DIGESTS)
+
+
+@contextmanager
+def _open(file: File, **how: Any) -> Iterator[Any]:
+    """Also holds the file system, since that of an archive closes its files when it goes."""
+    filesystem, path = locate(file.url, file.storage_options)
+    if is_http(file.name):
+        # Given a size, fsspec does not ask for it. aiohttp shows each reply to this callback.
+        how.update(size=file.size or 1, raise_for_status=functools.partial(_check_reply, file))
+    with filesystem.open(path, "rb", **how) as handle:
+        yield handle
+
+
+async def _check_reply(file: File, reply: Any) -> None:
+    headers = reply.headers
+    if reply.status == 416:
+        raise Replaced("its size has changed; open it again")
+    reply.raise_for_status()
+    size = headers.get("Content-Range", "").rpartition("/")[2]
+    # A server that makes its replies up says that each was modified just now.
+    time = headers.get("Last-Modified") != headers.get("Date") and headers.get("Last-Modified")
+    tag = headers.get("ETag", "").removeprefix("W/")
+    try:
+        _require_same(file, int(size) if size.isdecimal() else file.size, tag or time)
+    except Replaced:
+        reply.close()
+        raise
+
+
+def _needs_asking(file: File) -> bool:
+    return not (file.is_local or is_http(file.name) or file.route.is_pinned)
+
+
+def note_version(file: File, retry: Retry) -> None:
+    """So that all workers expect the same. Over HTTP, asking for a range has done this."""
+    if _needs_asking(file):
+        retry.run(file.name, lambda: _check_store(file))
+
+
+def _check_store(file: File) -> None:
+    """For stores whose replies cannot be seen. Asked after a read, it also vouches for that."""
+    filesystem, path = locate(file.url, file.storage_options)
+    if file.name.startswith(("s3://", "s3a://")):
+        with filesystem.fs.open_input_file(path) as handle:
+            _require_same(file, handle.size(), handle.metadata().get("ETag", b"").decode())
+    else:
+        filesystem.invalidate_cache(path)
+        info = filesystem.info(path)
+        _require_same(file, info["size"], " ".join(digests(info)))
+
+
+def _require_same(file: File, size: int, version: str | None) -> None:
+    if size != file.size:
+        raise Replaced("its size has changed; open it again")
+    if not file.storage_options.get(CHECK_VERSION, True):
+        return
+    if version and file.route.versions.setdefault(file.name, version) != version:
+        raise Replaced(
+            "its content has changed; open it again or, if mirrors give one content different "
+            f'ETags, set "{CHECK_VERSION}": False in storage_options'
+        )
+
+
+def serves_ranges(file: File) -> bool:
+    """Whether the HTTP server can send the end of the file alone."""
+    with _open(file, cache_type="none") as handle:
+        try:
+            handle.seek(file.size - 1)
+            handle.read(1)
+        except ValueError:
+            return False
+    return True
+
+
+def download(file: File, target: IO[bytes], retry: Retry) -> None:
+    """Fetches a file that cannot be read in ranges."""
+
+    def attempt() -> None:
+        target.seek(0)
+        target.truncate()
+        with _open(file, block_size=0) as handle:
+            while chunk := handle.read(LARGEST_REQUEST):
+                retry.check(file.name)
+                target.write(chunk)
+        if file.size and target.tell() != file.size:
+            raise OSError(f"{target.tell()} bytes arrived, not {file.size}")
+
+    retry.run(file.name, attempt)
+
+
+class Connection:
+    """Fetches ranges of one file. After a failure it reconnects and asks for that range again."""
+
+    def __init__(self, file: File, retry: Retry) -> None:
+        self.file = file
+        self.blocks = Blocks(file, self._fetch)
+        self.failure: Exception | None = None
+        """Kept because a reader in C++ may report it as damage to the file."""
+        self._retry = retry
+        self._handle: Any = None
+        self._opened = ExitStack()
+
+    def _fetch(self, span: range) -> bytes:
+        requests = (
+            functools.partial(self._request, at, min(LARGEST_REQUEST, span.stop - at))
+            for at in span[::LARGEST_REQUEST]
+        )
+        try:
+            return b"".join(self._retry.run(self.file.name, request) for request in requests)
+        except Exception as error:
+            self.failure = error
+            raise
+
+    def _request(self, start: int, length: int) -> bytes:
+        asks_store = _needs_asking(self.file)
+        try:
+            if self._handle is None:
+                if asks_store:
+                    _check_store(self.file)
+                self._handle = self._opened.enter_context(_open(self.file, cache_type="none"))
+            self._handle.seek(start)
+            data: bytes = self._handle.read(length)
+            if asks_store:
+                _check_store(self.file)
+            if len(data) != length:
+                raise OSError(f"{len(data)} of {length} bytes arrived from byte {start}")
+        except Exception:
+            self._disconnect()
+            raise
+        return data
+
+    def _disconnect(self) -> None:
+        self._handle = None
+        self._opened.close()
+
+    def close(self) -> None:
+        self.blocks.close()
+        self._disconnect()
+
+
+class RemoteFile(fsspec.spec.AbstractBufferedFile):  # type: ignore[misc]
+    """A connection as the file object that pyarrow reads."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(None, connection.file.name, cache_type="none", size=connection.file.size)
+        self._blocks = connection.blocks
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._blocks.read(start, min(end, self.size))

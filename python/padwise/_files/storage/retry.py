@@ -1,0 +1,151 @@
+"""Which failed reads are tried again, and after how long."""
+
+import errno
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from itertools import islice
+from typing import Any, TypeVar
+
+from padwise._files.route import without_secrets
+from padwise._util.pickling import Pickled, PublicObject
+
+T = TypeVar("T")
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.2, 10.0
+#: Quotas are counted by the minute, so a throttle gets this many times as long to pass.
+_THROTTLE_FACTOR = 10
+_LONGEST_RETRY_AFTER = 3600
+#: What NFS and FUSE mounts report while their server is away.
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
+
+_log = logging.getLogger("padwise")
+
+
+class Replaced(Exception):
+    """Says what has changed of a remote file."""
+
+
+class ReadFailed(PublicObject, OSError):  # type: ignore[misc]
+    """The bytes did not arrive, which says nothing about whether they are good."""
+
+    _pickled = Pickled("failed read", "args")
+
+
+@dataclass(frozen=True)
+class Retry:
+    """How often to try again, and the event that ends the waiting."""
+
+    times: int = 0
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, url: str, request: Callable[[], T]) -> T:
+        failures = 0
+        while True:
+            self.check(url)
+            try:
+                return request()
+            except (TypeError, ImportError):  # wrong options, or a file system is not installed
+                raise
+            except Exception as error:
+                # fsspec reports every failed HTTP look-up as a missing file, with the cause.
+                cause = (isinstance(error, FileNotFoundError) and error.__cause__) or error
+            if refusal := _refusal(url, cause):
+                raise refusal from _unless_secret(cause)
+            problem, asked = _described(cause), _retry_after(cause)
+            if failures == self.times or _is_final(cause) or asked > _LONGEST_RETRY_AFTER:
+                wait = f"; the server asks to wait {asked:,.0f} s" if asked else ""
+                raise ReadFailed(
+                    f"could not read {url} in {failures + 1} attempt(s): {problem}{wait}"
+                ) from _unless_secret(cause)
+            delay = _delay(failures) * (_THROTTLE_FACTOR if _is_throttle(cause) else 1)
+            failures += 1
+            self._pause(url, problem, failures, max(delay, asked))
+
+    def again(self, path: str, read: Callable[[], Iterable[T]]) -> Iterator[T]:
+        """The items of `read()`, begun anew and skipped ahead if a mounted file system falters."""
+        done = failures = 0
+        while True:
+            try:
+                for item in islice(read(), done, None):
+                    yield item
+                    done, failures = done + 1, 0
+                return
+            except OSError as error:
+                if error.errno not in _PASSING_ERRORS or failures == self.times:
+                    raise
+                problem = _described(error)
+            self._pause(path, problem, failures + 1, _delay(failures))
+            self.check(path)
+            failures += 1
+
+    def _pause(self, name: str, problem: str, failures: int, seconds: float) -> None:
+        self.check(name)
+        message = "reading %s failed (%s); retry %d of %d in %.1f s"
+        _log.warning(message, name, problem, failures, self.times, seconds)
+        self.cancelled.wait(seconds)
+
+    def check(self, url: str) -> None:
+        if self.cancelled.is_set():
+            raise ReadFailed(f"reading {url} was cancelled")
+
+
+def _delay(failures: int) -> float:
+    return min(_FIRST_DELAY * 2.0 ** min(failures, 16), _LONGEST_DELAY)
+
+
+def _reply(error: BaseException) -> tuple[int | None, Any]:
+    """The status and the headers. aiohttp's errors hold them, and the Hub's hold a response."""
+    reply = error if getattr(error, "response", None) is None else error.response  # type: ignore[attr-defined]
+    status = getattr(reply, "status", None) or getattr(reply, "status_code", None)
+    return status, getattr(reply, "headers", None) or {}
+
+
+def _is_throttle(error: BaseException) -> bool:
+    return _reply(error)[0] == 429 or "SLOW_DOWN" in str(error)
+
+
+def _is_final(error: BaseException) -> bool:
+    """A bad URL or certificate, or a server that has stopped sending ranges."""
+    return isinstance(error, ValueError)
+
+
+def _retry_after(error: BaseException) -> float:
+    """The seconds that the server asks for, as a number or a date."""
+    value = _reply(error)[1].get("Retry-After", "")
+    with suppress(ValueError):
+        return max(0.0, float(value))
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    return 0.0
+
+
+def _refusal(url: str, error: BaseException) -> OSError | None:
+    """The error to raise if the server's answer is final."""
+    status = _reply(error)[0]
+    if isinstance(error, Replaced):
+        return ReadFailed(f"{url} was replaced: {error}")
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return FileNotFoundError(f"{url} does not exist")
+    if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):
+        return PermissionError(
+            f"access to {url} was denied; give credentials in storage_options, "
+            "or sign the URL again"
+        )
+    return None
+
+
+def _described(error: BaseException) -> str:
+    text = without_secrets(" ".join(str(error).split()))
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def _unless_secret(error: BaseException) -> BaseException | None:
+    """A cause is printed with the traceback, and with it any URL that it names."""
+    printed = "".join(traceback.format_exception(error))
+    return error if without_secrets(printed) == printed else None

@@ -1,0 +1,52 @@
+"""What stands for a file's content: in the key of a cache, and in a manifest."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+
+import xxhash
+
+from padwise._files.file import File
+from padwise._files.storage import remote
+from padwise._files.storage.content import opened, require_unchanged
+from padwise._files.storage.retry import Retry
+from padwise._files.storage.store import Store
+
+_BYTES_HASHED_AT_ONCE = 4 * 2**20
+
+
+def stamp(file: File) -> str:
+    """It changes whenever the content may have."""
+    sidecar = file.sidecar and stamp(file.sidecar)
+    return json.dumps(
+        [file.name + file.route.query, file.size, _version(file, Retry(file.retries)), sidecar]
+    )
+
+
+def _version(file: File, retry: Retry) -> object:
+    if file.is_local:
+        require_unchanged(file)
+        # `cp -p`, rsync and archives set the time of modification, but cannot set that of change.
+        return file.modified, os.stat(file.name).st_ctime_ns
+    if digests := remote.digests(Store.of(file, retry).ask("info", file.name)):
+        return digests
+    digest = hashlib.sha256()
+    for block in _stored_blocks(file, retry):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def checksum(file: File) -> str:
+    """What a manifest records of a shard."""
+    digest = xxhash.xxh3_64()
+    for block in _stored_blocks(file, Retry(file.retries)):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def _stored_blocks(file: File, retry: Retry) -> Iterator[bytes]:
+    with opened(file, retry) as content:
+        stored = content.stored()
+        while block := stored.read(_BYTES_HASHED_AT_ONCE):
+            yield block

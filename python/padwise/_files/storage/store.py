@@ -1,0 +1,152 @@
+"""Looking at folders, local or remote, through one small interface.
+
+fsspec's own `find` and `glob` pass over a folder that they fail to list, so they are not used.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from padwise._errors import DataError
+from padwise._files.file import File, readable
+from padwise._files.paths import is_url
+from padwise._files.route import Route, is_http
+from padwise._files.storage import remote
+from padwise._files.storage.filesystems import locate
+from padwise._files.storage.index_page import parse_index
+from padwise._files.storage.retry import Retry
+from padwise._util.messages import Warnings
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    """An absolute path or a URL."""
+    is_folder: bool
+    size: int | None = None
+
+    @property
+    def base(self) -> str:
+        return readable(self.name, self.name.rpartition("/")[2])
+
+    @property
+    def parent(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    def below(self, folder: str) -> str:
+        return readable(self.name, self.name.removeprefix(f"{folder}/"))
+
+
+@dataclass(frozen=True)
+class Store:
+    """For one search of one source. It lists each folder once."""
+
+    options: Mapping[str, Any]
+    retry: Retry
+    route: Route = field(default_factory=Route)
+    warnings: Warnings | None = None
+    listings: dict[str, list[Entry]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, file: File, retry: Retry) -> "Store":
+        return cls(file.storage_options, retry, file.route)
+
+    def entry(self, name: str) -> Entry | None:
+        """What is at `name`, if anything."""
+        if not is_url(name):
+            return _local_entry(name)
+        try:
+            info = self.ask("info", name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        reached = info.get("url", "").partition("?")[0]
+        if info["type"] == "directory" or (
+            info.get("mimetype") == "text/html" and reached.endswith("/")
+        ):
+            return Entry(name.rstrip("/"), True)
+        return Entry(name, False, info.get("size"))
+
+    def children(self, folder: str) -> list[Entry]:
+        if folder not in self.listings:
+            if not is_url(folder):
+                with os.scandir(f"{folder}/") as found:
+                    entries = [Entry(f"{folder}/{each.name}", each.is_dir()) for each in found]
+            else:
+                entries = self._linked(folder) if is_http(folder) else self._listed(folder)
+            self.listings[folder] = entries
+        return self.listings[folder]
+
+    def _linked(self, folder: str) -> list[Entry]:
+        index = parse_index(f"{folder}/", self.contents(f"{folder}/"))
+        if index.is_partial:
+            self.warn(
+                f"the index of {folder} has several pages, or links past its subfolders, and only "
+                "its own files are read; pass the URLs of all files as a list"
+            )
+        signed = (it for it in index.children if it.query and not it.is_folder)
+        self.route.own_queries.update({f"{folder}/{it.base}": it.query for it in signed})
+        return [Entry(f"{folder}/{it.base}", it.is_folder) for it in index.children]
+
+    def _listed(self, folder: str) -> list[Entry]:
+        own_path = locate(self.route.url(folder), self.options)[1].rstrip("/")
+        entries: dict[str, Entry] = {}
+        for info in self.ask("ls", folder, detail=True, fresh=True):
+            path = info["name"].rstrip("/")
+            base, is_folder = path.rpartition("/")[2], info["type"] == "directory"
+            # Stores may list the folder itself, or an empty object that stands for a folder.
+            if path != own_path and (is_folder or base not in entries):
+                entries[base] = Entry(f"{folder}/{base}", is_folder, info["size"])
+        return list(entries.values())
+
+    def contents(self, name: str) -> bytes:
+        if is_url(name):
+            return bytes(self.ask("cat_file", name))
+        with open(name, "rb") as handle:
+            return handle.read()
+
+    def file(self, entry: Entry, saved_size: int | None = None) -> File:
+        """`saved_size` stands in where a server does not say."""
+        if not is_url(entry.name):
+            status = os.stat(entry.name)
+            if not stat.S_ISREG(status.st_mode):
+                raise DataError(f"{entry.name} is a pipe or a device; write it to a file first")
+            return File(entry.name, status.st_size, status.st_mtime_ns, retries=self.retry.times)
+        size = self.ask("info", entry.name).get("size") if entry.size is None else entry.size
+        file = File(
+            entry.name,
+            size or 0,
+            storage_options=self.options,
+            route=self.route,
+            retries=self.retry.times,
+        )
+        if not is_http(file.name):
+            return file
+        if not size:
+            return replace(file, size=saved_size or 0, seekable=False)
+        return replace(file, seekable=self.retry.run(file.name, lambda: remote.serves_ranges(file)))
+
+    def ask(self, method: str, name: str, fresh: bool = False, **arguments: Any) -> Any:
+        def request() -> Any:
+            filesystem, path = locate(self.route.url(name), self.options)
+            if fresh and not self.route.is_pinned:  # File systems remember their listings.
+                filesystem.invalidate_cache(path)
+            return getattr(filesystem, method)(path, **arguments)
+
+        return self.retry.run(name, request)
+
+    def warn(self, message: str) -> None:
+        if self.warnings is not None:
+            self.warnings.once(message)
+
+
+def _local_entry(name: str) -> Entry | None:
+    try:
+        return Entry(name, stat.S_ISDIR(os.stat(name).st_mode))
+    except OSError as error:
+        # The last is how Windows answers for a name with a wildcard.
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):
+            return None
+        raise

@@ -1,0 +1,170 @@
+"""Which rows meet in a batch. `BatchSampler` and `Loader` both plan with this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from padwise import _native
+from padwise._collate.cost import TokenCosts
+from padwise._errors import RowError
+from padwise._util import Integers, arguments
+from padwise._util.pickling import Picklable, Pickled
+
+#: A sorted epoch takes half the memory.
+Order = Integers | NDArray[np.uint32]
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Batch `i` is the rows `order[offsets[i]:offsets[i + 1]]`."""
+
+    order: Order
+    offsets: Integers
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> Integers:
+        return np.asarray(self.order[self.offsets[index] : self.offsets[index + 1]], np.int64)
+
+    @property
+    def rows(self) -> Integers:
+        """How many each batch has."""
+        return np.diff(self.offsets)
+
+    def first(self, count: int) -> "Batches":
+        return Batches(self.order, self.offsets[: count + 1])
+
+    def take(self, chosen: Integers) -> "Batches":
+        offsets = np.zeros(len(chosen) + 1, np.int64)
+        np.cumsum(self.rows[chosen], out=offsets[1:])
+        return Batches(_native.gather_runs(self.order, self.offsets, chosen), offsets)
+
+    def shuffled(self, seed: int) -> "Batches":
+        """The same batches in random order."""
+        return self.take(_native.permutation(len(self), seed))
+
+    def followed_by(self, other: "Batches") -> "Batches":
+        order: Any = np.concatenate(
+            [self.order[: self.offsets[-1]], other.order.astype(self.order.dtype)]
+        )
+        return Batches(order, np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]]))
+
+
+@dataclass(frozen=True)
+class Batching(Picklable):
+    _pickled = Pickled(
+        "batching", "batch_size", "max_tokens", "shuffle", "seed", "group_by_length", "drop_last"
+    )
+
+    batch_size: int | None
+    max_tokens: int | None
+    shuffle: bool
+    seed: int
+    group_by_length: bool
+    drop_last: bool
+
+    @classmethod
+    def checked(
+        cls,
+        batch_size: object,
+        max_tokens: object,
+        shuffle: object,
+        seed: object,
+        group_by_length: object,
+        drop_last: object,
+    ) -> "Batching":
+        if batch_size is None and max_tokens is None:
+            raise ValueError("give batch_size, max_tokens or both")
+        return cls(
+            arguments.optional_integer("batch_size", batch_size, 1),
+            arguments.optional_integer("max_tokens", max_tokens, 1),
+            arguments.flag("shuffle", shuffle),
+            arguments.random_seed(seed),
+            arguments.flag("group_by_length", group_by_length),
+            arguments.flag("drop_last", drop_last),
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """Its keys in a state. A new option may appear only where it is in use."""
+        return {
+            "batch_size": self.batch_size,
+            "max_tokens": self.max_tokens,
+            "shuffle": self.shuffle,
+            "seed": self.seed,
+            "group_by_length": self.group_by_length,
+            "drop_last": self.drop_last,
+        }
+
+    @property
+    def needs_lengths(self) -> bool:
+        return self.max_tokens is not None or self.group_by_length
+
+    def rows_kept(self, rows: int) -> int:
+        """Those that are left to batch, where `drop_last` can be applied beforehand."""
+        if self.drop_last and self.batch_size and self.max_tokens is None:
+            return rows - rows % self.batch_size
+        return rows
+
+    def epoch(self, costs: TokenCosts, epoch: int) -> Batches:
+        """The batches of one epoch, as many as they come to."""
+        rows, seed = len(costs[0].widths), _native.mix([self.seed, epoch, 0])
+        # Dropped before any sorting, or it would be the longest rows in every epoch.
+        kept = self.rows_kept(rows)
+        if self.group_by_length:
+            batches = self.cut(costs, _native.shuffled_by_size(sort_keys(costs), kept, seed))
+            batches = batches.shuffled(_native.mix([self.seed, epoch, 1]))
+        else:
+            order = (
+                _native.permutation(rows, seed) if self.shuffle else np.arange(rows, dtype=np.int64)
+            )
+            batches = self.cut(costs, order[:kept])
+        return self.without_short_end(batches) if self.drop_last else batches
+
+    def cut(
+        self, costs: TokenCosts, order: Order, describe: Callable[[int], str] = "row {}".format
+    ) -> Batches:
+        """Batches of neighbours in `order`, each as large as the limits allow."""
+        if self.max_tokens is None:
+            starts = np.arange(0, len(order), self.batch_size, dtype=np.int64)
+            return Batches(order, np.append(starts, len(order)))
+        try:
+            offsets = _native.cut_batches(costs, order, self.batch_size, self.max_tokens)
+        except RowError as error:
+            raise error.named(describe) from None
+        return Batches(order, offsets)
+
+    def group(self, costs: TokenCosts, order: Order) -> Batches:
+        """Batches of like lengths, from the shortest to the longest."""
+        return self.cut(costs, order[np.argsort(sort_keys(costs)[order], kind="stable")])
+
+    def without_short_end(self, batches: Batches) -> Batches:
+        if len(batches) and self.batch_size and len(batches[len(batches) - 1]) < self.batch_size:
+            return batches.first(len(batches) - 1)
+        return batches
+
+
+def row_sizes(costs: TokenCosts) -> Integers:
+    sizes = costs[0].sizes
+    for cost in costs[1:]:
+        sizes = sizes + cost.sizes
+    return sizes
+
+
+def sort_keys(costs: TokenCosts) -> Integers:
+    """They rise with a row's size, and are equal only for rows of one shape.
+
+    So the sorted rows are cut at the same places, however their ties fall.
+    """
+    keys = row_sizes(costs)
+    axes = [axis for cost in costs for axis in (cost.widths, *cost.axes)]
+    for axis in axes if len(axes) > 1 else ():
+        keys = _ranks(_ranks(keys) * (int(axis.max(initial=0)) + 1) + axis)
+    return keys
+
+
+def _ranks(values: Integers) -> Integers:
+    return np.asarray(np.unique(values, return_inverse=True)[1], np.int64)

@@ -1,0 +1,156 @@
+"""Builds a pass's batches, in the caller or ahead of it."""
+
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from padwise import _native
+from padwise._collate.collator import Collator
+from padwise._collate.masking import MaskedLM, loader_rank
+from padwise._data.dataset import Dataset
+from padwise._data.rows import row_pool
+from padwise._loader.schedules import Job, JobGroups
+from padwise._util.threads import Prefetcher, ThreadGroup
+
+if TYPE_CHECKING:
+    import torch
+
+    from padwise._loader.device import Delivery
+
+# Passing a batch between threads costs more than a Collator needs to build a small one, so those
+# are passed in bundles. A bundle ends at whichever limit comes first.
+_BUNDLE_SECONDS = 0.0004
+_BUNDLE_BATCHES = 16
+
+Built = tuple[Any, Job]
+
+
+class BatchMaker:
+    """Turns the jobs of one pass into batches on a device. Make it on the consumer's thread.
+
+    `send` may run on another thread. The consumer passes its result to `receive`.
+    """
+
+    def __init__(
+        self,
+        data: object,
+        collate_fn: Any,
+        device: "torch.device | None",
+        rank: int,
+        mask_seed: int | None,
+    ) -> None:
+        self._data, self._collate_fn = data, collate_fn
+        self._rank, self._mask_seed = rank, mask_seed
+        # Unless a subclass has its own `__call__`, a Collator can read the view without rows.
+        self._is_native = type(collate_fn).__call__ is Collator.__call__
+        if self._is_native and collate_fn._options.return_tensors == "pt":
+            import torch  # noqa: F401  # here, since a thread in a long import cannot be stopped
+        self._delivery: Delivery | None = None
+        if device is not None or (not self._is_native and "torch.cuda" in sys.modules):
+            from padwise._loader.device import delivery_to
+
+            self._delivery = delivery_to(device, is_foreign=not self._is_native)
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a batch may take less time to make than to pass between threads."""
+        return self._is_native and self._delivery is None
+
+    def send(self, job: Job) -> Any:
+        if self._delivery is None:
+            return self._collate(job)
+        return self._delivery.send(lambda: self._collate(job))
+
+    def receive(self, sent: Any) -> Any:
+        return sent if self._delivery is None else self._delivery.receive(sent)
+
+    def _collate(self, job: Job) -> Any:
+        if self._is_native:
+            seed = 0 if self._mask_seed is None else _native.mix([self._mask_seed, job.key])
+            return self._collate_fn._run(job.view, job.positions, seed)
+        data = self._data
+        fetch = data.__getitems__ if isinstance(data, Dataset) else row_pool(job.view).handles
+        rows = fetch(job.positions)
+        token = loader_rank.set(self._rank)
+        try:
+            return self._collate_fn(rows)
+        finally:
+            loader_rank.reset(token)
+
+
+def masking_of(collate_fn: object) -> MaskedLM | None:
+    objective = collate_fn._options.objective if isinstance(collate_fn, Collator) else None
+    return objective if isinstance(objective, MaskedLM) else None
+
+
+def draw_seed(collate_fn: object) -> int | None:
+    """Draws a seed for masks that were given none. It is drawn once, so that it can be saved."""
+    masking = masking_of(collate_fn)
+    if masking is None or masking.seed is not None:
+        return None
+    import torch
+
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def mask_seed(
+    collate_fn: object, drawn: int | None, seed: int = 0, epoch: int = 0, rank: int = 0
+) -> int | None:
+    """Returns the seed for the masks of one pass on one rank, or None if nothing is masked."""
+    if (masking := masking_of(collate_fn)) is None:
+        return None
+    own = masking.seed if drawn is None else drawn
+    return _native.mix([own or 0, seed, epoch, rank])
+
+
+def checked_device(device: Any, collate_fn: object) -> "torch.device":
+    import torch
+
+    if isinstance(collate_fn, Collator) and collate_fn._options.return_tensors == "np":
+        raise ValueError('device needs tensors, but the Collator has return_tensors="np"')
+    try:
+        checked = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device cannot be {device!r}: {error}") from error
+    if checked.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is {device!r}, but torch finds no CUDA device")
+    return checked
+
+
+def in_caller(groups: JobGroups, build: Callable[[Job], Any]) -> Iterator[Built]:
+    return ((build(job), job) for jobs in groups for job in jobs)
+
+
+def ahead(
+    threads: ThreadGroup,
+    groups: JobGroups,
+    build: Callable[[Job], Any],
+    prefetch: int,
+    bundled: bool,
+) -> Iterator[Built]:
+    bundles = _bundles(groups, build, _BUNDLE_BATCHES if bundled else 1)
+    for bundle in Prefetcher[list[Built]](threads, bundles, limit=prefetch):
+        bundle.reverse()
+        while bundle:
+            yield bundle.pop()  # so that its memory can be reused as soon as the user drops it
+
+
+def _bundles(
+    groups: JobGroups, build: Callable[[Job], Any], most: int
+) -> Generator[list[Built], None, None]:
+    for jobs in groups:
+        while True:
+            bundle: list[Built] = []
+            deadline = time.perf_counter() + _BUNDLE_SECONDS
+            try:
+                for job in jobs:
+                    bundle.append((build(job), job))
+                    if len(bundle) == most or time.perf_counter() > deadline:
+                        break
+            except Exception:
+                yield bundle  # the batches before a bad one are good
+                raise
+            if not bundle:
+                break
+            yield bundle

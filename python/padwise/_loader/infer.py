@@ -1,0 +1,266 @@
+"""`infer`: a function over batches of like lengths, with its results back in the rows' order."""
+
+import functools
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _save
+from padwise._collate.collator import Collator, token_costs
+from padwise._collate.options import setting
+from padwise._collate.unpad import lists_of, rows_of, unpad
+from padwise._data.cells import to_numpy
+from padwise._data.dataset import Dataset, view_of
+from padwise._data.fragment import Fragment
+from padwise._data.ipc import spool_in
+from padwise._data.project import with_part
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._data.view import View
+from padwise._loader import building
+from padwise._loader.batching import Batches, Batching, sort_keys
+from padwise._loader.schedules import Job, warn_of_large_rows
+from padwise._schema.names import ATTENTION_MASK, SEQ_LENGTHS
+from padwise._schema.roles import Column, main_column
+from padwise._util import Integers, arguments
+from padwise._util.cached import cached_property
+from padwise._util.messages import Warnings, with_progress
+from padwise._util.threads import ThreadGroup
+
+if TYPE_CHECKING:
+    import torch
+
+_BATCH_SIZE = 32
+_BATCHES_AHEAD = 2
+
+
+def infer(
+    data: Dataset,
+    function: Callable[[Any], Mapping[str, Any]],
+    collate_fn: Callable[[Any], Any] | None = None,
+    *,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
+    per_token: str | Iterable[str] = (),
+    device: "torch.device | str | int | None" = None,
+    path: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Dataset:
+    """`data` in its own order, with what `function` makes of its rows as new columns.
+
+    Args:
+        data: A `Dataset`. All of it is done in this process, the longest rows first.
+        function: Takes a batch, without gradients, and returns a mapping of tensors. Those of
+            shape `[B]` become numbers, and those of shape `[B, ...]` fixed-size lists.
+        collate_fn: Makes a batch of a list of rows. By default, `Collator()`.
+        batch_size: The most rows in a batch. Without this or `max_tokens`, 32.
+        max_tokens: The most tokens in a batch, as for `Loader`.
+        per_token: The outputs of shape `[B, L, ...]` to unpad.
+        device: Where to deliver the batches.
+        path: A new folder to save the result in and map it from. Without it, it is in memory.
+        progress: Whether to show a progress bar.
+
+    Example:
+        >>> data = padwise.Dataset({"input_ids": [[5], [6, 7]]})
+        >>> list(padwise.infer(data, lambda batch: {"total": batch["input_ids"].sum(1)}))
+        [{'input_ids': [5], 'total': 5}, {'input_ids': [6, 7], 'total': 13}]
+    """
+    if not isinstance(data, Dataset):
+        raise TypeError(
+            f"data must be a padwise.Dataset, not {type(data).__name__}; wrap it in one"
+        )
+    if not callable(function):
+        raise TypeError(f"function must be a function of a batch, not {function!r}")
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be a function, not {collate_fn!r}")
+    collate_fn = Collator() if collate_fn is None else collate_fn
+    if isinstance(collate_fn, Collator) and collate_fn._options.pack_rows:
+        raise ValueError(
+            "pack_rows=True reorders and joins rows, so their outputs cannot be told apart; "
+            "leave it out, since infer pads very little"
+        )
+    if batch_size is None and max_tokens is None:
+        batch_size = _BATCH_SIZE
+    arguments.flag("progress", progress)
+    folder = None if path is None else _save.prepare_new(path, data.schema)
+    plan = _longest_first(data, collate_fn, batch_size, max_tokens)
+    target = None if device is None else building.checked_device(device, collate_fn)
+    seed = building.mask_seed(collate_fn, building.draw_seed(collate_fn))
+    maker = building.BatchMaker(data, collate_fn, target, 0, seed)
+    outputs = _Outputs(view_of(data), collate_fn, arguments.column_names("per_token", per_token))
+    results = _results(view_of(data), plan, maker, function, outputs)
+    with (
+        closing(results),
+        closing(with_progress(results, "Inferring", len(data), progress)) as made,
+    ):
+        if folder is None:
+            return _in_order(data, list(made), plan)
+        return _saved(data, made, plan, folder, progress)
+
+
+def _longest_first(
+    data: Dataset, collate_fn: object, batch_size: int | None, max_tokens: int | None
+) -> Batches:
+    """So a batch that is too large for the device fails at once, and its memory is reused."""
+    view = view_of(data)
+    batching = Batching.checked(batch_size, max_tokens, False, 0, True, False)
+    costs = token_costs(collate_fn, view, None)
+    warn_of_large_rows(batching, costs, Warnings())
+    return batching.cut(costs, np.argsort(-sort_keys(costs), kind="stable"), view.describe_position)
+
+
+def _results(
+    view: View,
+    plan: Batches,
+    maker: building.BatchMaker,
+    function: Callable[[Any], Any],
+    outputs: "_Outputs",
+) -> Generator[pa.RecordBatch, None, None]:
+    import torch
+
+    jobs = (Job(view, plan[number], number, {}) for number in range(len(plan)))
+    with ThreadGroup() as threads:
+        built = building.ahead(threads, iter([jobs]), maker.send, _BATCHES_AHEAD, maker.is_quick)
+        for sent, job in built:
+            batch = maker.receive(sent)
+            read = outputs.reader(batch, job.positions)
+            with torch.no_grad():
+                result = function(batch)
+            yield read(result)
+
+
+def _in_order(data: Dataset, results: list[pa.RecordBatch], plan: Batches) -> Dataset:
+    if not results:
+        return data
+    places = np.empty(len(data), np.int64)
+    places[plan.order] = np.arange(len(data))
+    return data._derive(
+        with_part(view_of(data), SourceView(Source([Fragment(results)]), places, None))
+    )
+
+
+def _saved(
+    data: Dataset, results: Iterable[pa.RecordBatch], plan: Batches, folder: Path, progress: bool
+) -> Dataset:
+    with spool_in(folder.parent) as spool:
+        places = [spool.write(batch) for batch in results]
+        _in_order(data, list(map(spool.read, places)), plan).save(folder, progress=progress)
+    return Dataset(folder, cache_dir=data._cache_dir)
+
+
+Unpad = Callable[[Any], pa.Array]
+
+
+class _Outputs:
+    """Every batch must give the columns of the first."""
+
+    def __init__(self, view: View, collate_fn: object, per_token: Sequence[str]) -> None:
+        self._view, self._per_token = view, per_token
+        self._collator = collate_fn if isinstance(collate_fn, Collator) else None
+        self._first: dict[str, pa.DataType] | None = None
+
+    def reader(self, batch: Any, positions: Integers) -> Callable[[Any], pa.RecordBatch]:
+        """Made before the function sees `batch`, since it may take the mask out."""
+        return functools.partial(
+            self._read,
+            len(positions),
+            self._unpadding(batch, positions) if self._per_token else None,
+        )
+
+    def _read(self, rows: int, unpadded: Unpad | None, result: Any) -> pa.RecordBatch:
+        if not isinstance(result, Mapping):
+            raise TypeError(
+                "the function must return a mapping of names to tensors, such as "
+                f"{{'logits': logits}}, not a {type(result).__name__}"
+            )
+        if not result:
+            raise ValueError("the function returned no outputs")
+        if missing := [name for name in self._per_token if name not in result]:
+            raise ValueError(f"per_token names {missing[0]!r}, but the outputs are {list(result)}")
+        columns = {}
+        for name, value in result.items():
+            if name in self._view.fields:
+                raise ValueError(f"the data has a column {name!r}; give that output another name")
+            try:
+                columns[name] = _column(value, rows, unpadded if name in self._per_token else None)
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"output {name!r}: {error}") from None
+        self._check_like_first({name: column.type for name, column in columns.items()})
+        return pa.record_batch(columns)
+
+    def _check_like_first(self, types: dict[str, pa.DataType]) -> None:
+        first = self._first = self._first or types
+        if first.keys() != types.keys():
+            raise ValueError(f"the outputs were {list(first)}, and are now {list(types)}")
+        for name, type in types.items():
+            if type != first[name]:
+                raise ValueError(
+                    f"output {name!r} had rows of {first[name]}, and now of {type}; "
+                    "if it has a value for each token, name it in per_token"
+                )
+
+    def _unpadding(self, batch: Any, positions: Integers) -> Unpad:
+        for name in self._mask_names if isinstance(batch, Mapping) else ():
+            if name in batch:
+                return functools.partial(unpad, mask=to_numpy(batch[name]).copy())
+        if self._collator is None:
+            raise ValueError(
+                f"per_token needs a mask, but the batch has no {ATTENTION_MASK!r}; have the "
+                "function return padwise.unpad(values, mask), and leave per_token out"
+            )
+        options = self._collator._options
+        is_left = options.padding_side == "left" and SEQ_LENGTHS not in self._view.fields
+        lengths = self._lengths[positions]
+        width = batch[self._main.key[-1]].shape[1]
+        if options.padding_free:
+            return functools.partial(_split, lengths=lengths, width=width)
+        places = np.arange(width)
+        return functools.partial(
+            unpad, mask=(places[::-1] if is_left else places) < lengths[:, None]
+        )
+
+    @cached_property
+    def _main(self) -> Column:
+        if self._collator is None:
+            return main_column(self._view.columns)
+        return self._collator._main_column(self._view, self._collator._recipe(self._view))
+
+    @cached_property
+    def _mask_names(self) -> list[str]:
+        """Those that the mask of the main column may have."""
+        renamed = self._collator and setting(self._collator._options.mask_names, self._main, None)
+        return [name for name in (renamed, self._main.mask, ATTENTION_MASK) if name]
+
+    @cached_property
+    def _lengths(self) -> Integers:
+        """What truncation leaves of each row."""
+        assert self._collator is not None
+        [cost] = self._collator._costs(self._view, None)
+        return np.minimum(self._view.token_counts(self._main), cost.widths)
+
+
+def _split(values: Any, lengths: Integers, width: int) -> pa.Array:
+    """The rows of a padding-free batch, which lie end to end in one."""
+    return lists_of(unpad(values, np.arange(width)[None] < lengths.sum()).flatten(), lengths)
+
+
+def _column(value: Any, rows: int, unpadded: Unpad | None) -> pa.Array:
+    if isinstance(value, pa.Array):
+        column = value
+    elif not hasattr(value, "shape"):
+        raise TypeError(f"a {type(value).__name__} is no tensor")
+    elif unpadded is not None:
+        column = unpadded(value)
+    elif not value.shape:
+        raise ValueError("it is one number for the batch, and not one for each row")
+    else:
+        column = rows_of(to_numpy(value).copy())  # The function may fill the same tensor again.
+    if len(column) != rows:
+        raise ValueError(f"it has {len(column)} rows, but the batch has {rows}")
+    return column

@@ -1,0 +1,343 @@
+"""The public `Loader`."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from padwise._collate.collator import Collator
+from padwise._collate.cost import TokenCost, TokenCosts
+from padwise._data.dataset import Dataset, view_of
+from padwise._data.view import View
+from padwise._loader import building, frameworks
+from padwise._loader.batching import Batching
+from padwise._loader.ranks import LeftOver, checked_group, in_step, own_share, require_process_group
+from padwise._loader.schedules import DatasetSchedule, Job, StreamSchedule
+from padwise._loader.state import Progress, check_form
+from padwise._stream.node import Share
+from padwise._stream.policy import Policy
+from padwise._stream.shuffle import unshuffled_branches
+from padwise._stream.stream import Stream
+from padwise._util import arguments
+from padwise._util.cached import cached_property
+from padwise._util.pickling import Pickled, PublicObject
+from padwise._util.threads import ThreadGroup
+
+if TYPE_CHECKING:
+    import torch
+
+#: How long to go on reading a stream, only to count the rows that are left over.
+_SECONDS_TO_COUNT = 1.0
+
+
+class Loader(PublicObject):
+    """Stands in for a `DataLoader`, with a thread in place of worker processes.
+
+    Args:
+        data: A `Dataset` or a `Stream`.
+        collate_fn: Makes a batch of a list of rows. By default, `Collator()`.
+        batch_size: The most rows in a batch.
+        max_tokens: The most tokens in a batch, at the width that the `Collator` pads to.
+        shuffle: Put the rows in a new order each epoch.
+        seed: With the epoch, fixes the order. It must be the same on every rank.
+        group_by_length: Put like lengths together, and the batches in random order.
+        length_columns: The columns whose padded sizes are summed for `max_tokens` and for
+            grouping. By default, the main token column.
+        drop_last: Leave out a last batch of fewer than `batch_size` rows, and a last step that
+            has no batch for some rank.
+        prefetch: How many batches to keep ready. With 0 they are built in the caller.
+        device: Where to deliver the tensors.
+        process_group: The ranks that share the data. By default, all.
+        rank: Which share of the rows to yield. By default, the rank in that group.
+        world_size: How many shares there are. By default, the size of that group.
+        even_batches: Give every rank the same number of batches.
+
+    Example:
+        >>> data = padwise.Dataset({"input_ids": [[5, 6], [7], [8, 9, 10]]})
+        >>> loader = padwise.Loader(data, max_tokens=4)
+        >>> [batch["input_ids"].tolist() for batch in loader]
+        [[[5, 6], [7, 0]], [[8, 9, 10]]]
+        >>> loader.load_state_dict(loader.state_dict())  # through a checkpoint, to resume
+    """
+
+    __module__ = "padwise"
+    _pickled = Pickled(
+        "loader",
+        "dataset",
+        "collate_fn",
+        "_batching",
+        "_length_columns",
+        "_group",
+        "_prefetch",
+        "_device",
+        "_rank",
+        "_world_size",
+        "_even",
+        "_drawn_seed",
+        "_progress",
+        "_stream_epochs_seen",
+    )
+
+    _length_columns: tuple[str, ...] | None = None
+    _group: Any = None
+    #: Without it, `accelerate` gives the `DataLoader` that it makes a value that needs workers.
+    prefetch_factor = None
+
+    def __init__(
+        self,
+        data: Dataset | Stream,
+        collate_fn: Callable[[Any], Any] | None = None,
+        *,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        group_by_length: bool = False,
+        length_columns: Iterable[str] | None = None,
+        drop_last: bool = False,
+        prefetch: int = 2,
+        device: "torch.device | str | int | None" = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even_batches: bool = True,
+    ) -> None:
+        if not isinstance(data, Dataset | Stream):
+            raise TypeError(
+                f"data must be a padwise.Dataset or a padwise.Stream, not {type(data).__name__}; "
+                "wrap it in one"
+            )
+        if collate_fn is not None and not callable(collate_fn):
+            raise TypeError(f"collate_fn must be a function, not {collate_fn!r}")
+        self.dataset = data
+        self.collate_fn = Collator() if collate_fn is None else collate_fn
+        self._batching = Batching.checked(
+            batch_size, max_tokens, shuffle, seed, group_by_length, drop_last
+        )
+        if length_columns is not None:
+            self._length_columns = _checked_length_columns(length_columns, self._batching)
+        self._group = checked_group(process_group)
+        self._prefetch = arguments.integer("prefetch", prefetch)
+        self._device = None if device is None else building.checked_device(device, self.collate_fn)
+        self._rank = arguments.optional_integer("rank", rank)
+        self._world_size = arguments.optional_integer("world_size", world_size, 1)
+        self._even = arguments.flag("even_batches", even_batches)
+        self._must_agree(self._share)  # for its checks
+
+        self._drawn_seed = building.draw_seed(self.collate_fn)
+        self._progress = Progress()
+        self._stream_epochs_seen = -1
+        self._schedule  # noqa: B018  # made now, so that bad data fails here
+
+    @property
+    def dataset(self) -> Dataset | Stream:
+        data = vars(self)["dataset"]
+        return frameworks.UnbuiltDataset(data) if frameworks.is_rebuilding() else data  # type: ignore[return-value]
+
+    @dataset.setter
+    def dataset(self, data: Dataset | Stream) -> None:
+        vars(self)["dataset"] = data
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        return frameworks.unchanged if frameworks.is_rebuilding() else vars(self)["collate_fn"]
+
+    @collate_fn.setter
+    def collate_fn(self, function: Callable[[Any], Any]) -> None:
+        vars(self)["collate_fn"] = function
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Only for `accelerate.skip_first_batches`."""
+        return frameworks.UnbuiltBatches(self) if frameworks.is_rebuilding() else None
+
+    @property
+    def sampler(self) -> Any:
+        """Only for Lightning, which may have fetched a batch by the time that it sets the epoch."""
+        self._follow_stream_epoch()
+        return frameworks.EpochSetter(self._progress.announce)
+
+    @cached_property
+    def _schedule(self) -> DatasetSchedule | StreamSchedule:
+        data, batching = self.dataset, self._batching
+        costs = functools.partial(_measure, self.collate_fn, batching, self._length_columns)
+        if isinstance(data, Dataset):
+            return DatasetSchedule(view_of(data), batching, costs, self._even)
+        must_shuffle = batching.shuffle and unshuffled_branches(data._root)
+        stream = data.shuffle(batching.seed) if must_shuffle else data
+        return StreamSchedule(stream._root, data._tallies, batching, costs)
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._batching.batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass. Otherwise each pass is one more than the last."""
+        self._follow_stream_epoch()
+        self._progress.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place of the next batch not yet handed out, as plain Python values."""
+        self._follow_stream_epoch()
+        return {**self._progress.state(self._setup), "drawn_seed": self._drawn_seed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from where `state` was taken."""
+        self._follow_stream_epoch()
+        check_form(state)
+        self._progress.load(_for_rank(state, self._share.index), self._setup)
+        if self._has_more_ranks_in_mid_epoch(state["place"]):
+            frameworks.warn_if_lightning_counts()
+        if self._drawn_seed is not None and state.get("drawn_seed") is not None:
+            self._drawn_seed = arguments.random_seed(state["drawn_seed"])
+
+    def _has_more_ranks_in_mid_epoch(self, place: Any) -> bool:
+        ranks = (place or {}).get("world_size", self._share.count)
+        return bool(
+            ranks < self._share.count and place["steps"] < self._schedule.length(Share(0, ranks))
+        )
+
+    def _has_equal_batches(self, share: Share) -> bool:
+        batching, data = self._batching, self.dataset
+        if batching.max_tokens or not batching.batch_size:
+            return False
+        step = batching.batch_size * share.count
+        return batching.drop_last or (isinstance(data, Dataset) and len(data) % step == 0)
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch on this rank, which are as many in each."""
+        return self._schedule.length(self._share)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._pass(is_built=True)
+
+    def _unbuilt(self) -> Iterator[frameworks.Unbuilt]:
+        return self._pass(is_built=False)
+
+    def _pass(self, is_built: bool) -> Iterator[Any]:
+        self._follow_stream_epoch()
+        share = self._share
+        must_agree = self._must_agree(share)
+        if not self._has_equal_batches(share):
+            frameworks.warn_if_trainer_evaluates()
+        with self._progress.begin() as (opening, reach), ThreadGroup() as threads:
+            jobs = self._schedule.jobs(threads, opening, share)
+            maker, is_counting = self._maker(opening.epoch, share), threading.Event()
+
+            def send(job: Job) -> Any:
+                return None if is_counting.is_set() else maker.send(job)
+
+            def count_rest(first: building.Built) -> LeftOver:
+                is_counting.set()
+                return self._left_over(first, batches, threads)
+
+            if not is_built:
+                batches = building.in_caller(jobs, lambda job: lambda: maker.receive(send(job)))
+            elif self._prefetch:
+                batches = building.ahead(threads, jobs, send, self._prefetch, maker.is_quick)
+            else:
+                batches = building.in_caller(jobs, send)
+            steps = in_step(batches, self._group, count_rest) if must_agree else batches
+            for batch, job in frameworks.marking_the_end(steps):
+                reach(job.place)
+                yield maker.receive(batch) if is_built else batch
+
+    def _left_over(
+        self, first: building.Built, rest: Iterator[building.Built], threads: ThreadGroup
+    ) -> LeftOver:
+        assert isinstance(self._schedule, StreamSchedule)
+        rows, unread, is_more = len(first[1].positions), self._schedule.unread, True
+        deadline = time.monotonic() + _SECONDS_TO_COUNT
+        # The source may be endless, or wait for ever. Its errors no longer matter.
+        timer = threading.Timer(_SECONDS_TO_COUNT, threads.stop, [deadline])
+        timer.start()
+        with suppress(Exception):
+            for _, job in rest:
+                rows += len(job.positions)
+                if time.monotonic() > deadline:
+                    break
+            else:
+                is_more = time.monotonic() > deadline
+        timer.cancel()
+        return LeftOver(rows, is_more, unread)
+
+    def _maker(self, epoch: int, share: Share) -> building.BatchMaker:
+        seed = building.mask_seed(
+            self.collate_fn, self._drawn_seed, self._batching.seed, epoch, share.index
+        )
+        return building.BatchMaker(self.dataset, self.collate_fn, self._device, share.index, seed)
+
+    @property
+    def _share(self) -> Share:
+        """Looked up at each use, since a Loader may be made before the process group is."""
+        return own_share(self._rank, self._world_size, self._group)
+
+    def _must_agree(self, share: Share) -> bool:
+        if not isinstance(self.dataset, Stream) or share.count == 1:
+            return False
+        self.dataset._warn_if_unseeded()
+        # Only ranks that were given by hand can be those within one share, such as one machine's.
+        split = max(count or 1 for count in self.dataset._root.shares_made())
+        if split > 1 and self._world_size in (None, split):
+            raise ValueError(
+                f"the stream is one of {split} shares already, and splitting it again would lose "
+                "rows; give the Loader the whole stream, without shard() or split_dataset_by_node"
+            )
+        if self._even:
+            require_process_group()
+        return self._even
+
+    def _follow_stream_epoch(self) -> None:
+        """Takes a call of the stream's `set_epoch` as a call of this one's."""
+        if isinstance(self.dataset, Stream):
+            epoch = self.dataset._epoch
+            if epoch.times_set != self._stream_epochs_seen:
+                self._stream_epochs_seen = epoch.times_set
+                self._progress.set_epoch(epoch.value)
+
+    def _setup(self, policy: Policy) -> dict[str, Any]:
+        collate, masking = self.collate_fn, building.masking_of(self.collate_fn)
+        setup = {
+            **self._schedule.identity(self._share, policy),
+            **self._batching.identity(),
+            "even_batches": self._even,
+            "mask_seed": masking and masking.seed,
+        }
+        if self._length_columns:
+            setup["length_columns"] = list(self._length_columns)
+        if (
+            policy.records_widths
+            and isinstance(self.dataset, Stream)
+            and self._batching.needs_lengths
+        ):
+            setup["widths"] = collate._cost_options() if isinstance(collate, Collator) else None
+        return setup
+
+
+def _for_rank(state: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
+    """Another rank's place in a stream is none of this one's, but they took the same steps."""
+    setup, place = state["setup"], state["place"]
+    if setup.get("rank", rank) == rank:
+        return state
+    replayed = place and {"from": None, "before": 0, "steps": place["steps"]}
+    return {**state, "setup": {**setup, "rank": rank}, "place": replayed}
+
+
+def _measure(
+    collate_fn: object, batching: Batching, names: Sequence[str] | None, view: View, policy: Policy
+) -> TokenCosts:
+    if not batching.needs_lengths:
+        return [TokenCost(np.zeros(len(view), np.int64))]
+    return policy.costs(collate_fn, view, names)
+
+
+def _checked_length_columns(names: Iterable[str], batching: Batching) -> tuple[str, ...]:
+    if not (checked := arguments.column_names("length_columns", names)):
+        raise ValueError("length_columns is empty; name at least one, or leave it out")
+    if not batching.needs_lengths:
+        raise ValueError("length_columns does nothing without max_tokens or group_by_length")
+    return checked

@@ -1,0 +1,127 @@
+"""Who the ranks are, and how they agree on when a stream ends."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from padwise._stream.node import Share
+from padwise._util.messages import warn
+from padwise._util.optional import initialized_distributed
+
+T = TypeVar("T")
+
+_FAILED, _ENDED, _READY = range(3)
+
+_side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class LeftOver(NamedTuple):
+    """What one rank had not handed out."""
+
+    rows: int = 0
+    #: Whether there are more than were counted.
+    is_more: bool = False
+    #: The part of its share, from 0 to 1, that it had not read.
+    unread: float = 0.0
+
+
+def checked_group(group: Any) -> Any:
+    distributed = initialized_distributed()
+    if group is None or (distributed and isinstance(group, distributed.ProcessGroup)):
+        return group
+    if distributed and group == distributed.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this process is no member of process_group; pass the group that it is in")
+    raise TypeError(f"process_group must be a torch.distributed.ProcessGroup, not {group!r}")
+
+
+def own_share(rank: int | None, world_size: int | None, group: Any) -> Share:
+    distributed = initialized_distributed()
+    if world_size is None:
+        world_size = distributed.get_world_size(group) if distributed else 1
+    if rank is None and world_size > 1:
+        if not distributed:
+            raise ValueError(f"world_size is {world_size} and there is no process group; give rank")
+        rank = distributed.get_rank(group)
+    if (rank or 0) >= world_size:
+        raise ValueError(f"rank must be less than world_size, {world_size}, not {rank}")
+    return Share(rank or 0, world_size)
+
+
+def require_process_group() -> None:
+    if not initialized_distributed():
+        raise ValueError(
+            "ranks that read a Stream need a process group to stop together; call "
+            "torch.distributed.init_process_group first, or set even_batches=False"
+        )
+
+
+def in_step(items: Iterator[T], group: Any, count_rest: Callable[[T], LeftOver]) -> Iterator[T]:
+    """`items`, for as long as every rank of `group` has one more.
+
+    `count_rest` is given the first item that is left over.
+    """
+    side = _side_group(group)
+    while True:
+        try:
+            item = next(items, None)
+        except Exception:
+            with suppress(RuntimeError):  # the others may be gone, and this error matters more
+                _vote(side, _FAILED)
+            raise
+        worst, best = _vote(side, _ENDED if item is None else _READY)
+        if worst == _FAILED:
+            raise RuntimeError("another rank failed to load its batch; see its error")
+        if item is None or worst == _ENDED:
+            break
+        yield item
+    if best == _READY:
+        rows, is_more, unread = _reduce(
+            side, LeftOver() if item is None else count_rest(item), "SUM"
+        )
+        amount = f"{rows:,.0f} of their rows"
+        if is_more:
+            amount = f"at least {amount}, and up to about {unread / side.size():.0%} of the data,"
+        warn(
+            f"one rank ran out of rows, so all stopped, and the others had {amount} left over; "
+            "even_batches=False gives every row"
+        )
+
+
+def _side_group(group: Any) -> Any:
+    """A group on the CPU, where a vote neither waits for the GPU nor falls among its messages."""
+    distributed = initialized_distributed()
+    group = group or distributed.group.WORLD
+    if group not in _side_groups:
+        timeout = _timeout(group) or distributed.constants.default_pg_timeout
+        if group is distributed.group.WORLD:
+            _side_groups[group] = distributed.new_group(backend="gloo", timeout=timeout)
+        else:
+            # `new_group` counts its calls to name a group, so every process would have to make it.
+            own_store = distributed.distributed_c10d._get_process_group_store(group)
+            store = distributed.PrefixStore("padwise", own_store)
+            side = distributed.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+            _side_groups[group] = side
+    return _side_groups[group]
+
+
+def _timeout(group: Any) -> Any:
+    """torch has no public way to ask for it, and not every backend has one."""
+    options: Iterator[Any] = (
+        getattr(group._get_backend(it), "options", None) for it in group._device_types
+    )
+    return max((it._timeout for it in options if hasattr(it, "_timeout")), default=None)
+
+
+def _vote(side: Any, status: int) -> tuple[float, float]:
+    """The lowest and the highest status of any rank."""
+    lowest, negated_highest = _reduce(side, (status, -status), "MIN")
+    return lowest, -negated_highest
+
+
+def _reduce(side: Any, numbers: tuple[float, ...], operation: str) -> list[float]:
+    import torch
+
+    values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    side.allreduce([values], getattr(torch.distributed.ReduceOp, operation)).wait()
+    return values.tolist()

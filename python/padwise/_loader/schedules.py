@@ -1,0 +1,197 @@
+"""The batches that one rank is to build in one pass, over a Dataset or over a Stream."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from padwise import _native
+from padwise._collate.cost import TokenCosts
+from padwise._data.checksums import checksum, view_checksum
+from padwise._data.view import View
+from padwise._loader.batching import Batches, Batching, row_sizes
+from padwise._loader.epochs import Epochs, batches_from, evened
+from padwise._loader.state import Pass
+from padwise._stream.node import Context, Cursor, Node, Share
+from padwise._stream.policy import CURRENT, Policy
+from padwise._stream.source import progress_of
+from padwise._util import Integers
+from padwise._util.arguments import INT64_MAX
+from padwise._util.messages import Warnings, warn
+from padwise._util.threads import ThreadGroup
+
+# Over a stream, lengths are grouped among the rows that would fill this many batches ungrouped.
+_BATCHES_GROUPED = 128
+# How many rows to measure first, in search of those batches.
+_ROWS_MEASURED = 4096
+
+
+class Job(NamedTuple):
+    view: View
+    positions: Integers
+    key: int
+    """Differs between the batches of a rank's epoch, and stays the same after a resume."""
+    place: dict[str, Any]
+    """Where to go on from once this batch is handed out."""
+
+
+# Going on to the next group of jobs may wait for data; going on within one never does.
+JobGroups = Iterator[Iterator[Job]]
+
+
+#: Returns what the rows of a view count against a token budget.
+Measure = Callable[[View, Policy], TokenCosts]
+
+
+def warn_of_large_rows(batching: Batching, costs: TokenCosts, warnings: Warnings) -> None:
+    limit = batching.max_tokens
+    if limit is not None and any(cost.axes for cost in costs) and (row_sizes(costs) > limit).any():
+        warnings.once(
+            f"some rows alone come to more than max_tokens={limit} with all of their axes, so each "
+            "gets a batch to itself, which is over the budget; raise max_tokens"
+        )
+
+
+class DatasetSchedule:
+    def __init__(self, view: View, batching: Batching, measure: Measure, even: bool) -> None:
+        self._view, self._batching, self._even = view, batching, even
+        self._costs = functools.cache(functools.partial(measure, view))
+        self._epochs = functools.cache(lambda policy: Epochs(batching, self._costs(policy)))
+        self._identity = functools.cache(self._describe)
+        self.length(Share())  # a row over the budget should not wait for the first pass
+        warn_of_large_rows(batching, self._costs(CURRENT), Warnings())
+
+    def identity(self, share: Share, policy: Policy) -> dict[str, Any]:
+        return self._identity(policy)
+
+    def _describe(self, policy: Policy) -> dict[str, Any]:
+        widths = [
+            item
+            for cost in (self._costs(policy) if self._batching.needs_lengths else ())
+            for item in (
+                checksum(cost.widths),
+                cost.multiple,
+                cost.joined,
+                *map(checksum, cost.axes),
+            )
+        ]
+        return {"data": view_checksum(self._view, policy.read_row), "widths": widths or None}
+
+    def length(self, share: Share) -> int:
+        count = self._epochs(CURRENT).count
+        if not self._even:
+            return len(range(share.index, count, share.count))
+        return count // share.count if self._batching.drop_last else -(-count // share.count)
+
+    def jobs(self, threads: ThreadGroup, opening: Pass, share: Share) -> JobGroups:
+        place = opening.place or {"start": 0, "world_size": share.count, "steps": 0}
+        epochs = self._epochs(opening.policy)
+        # An epoch keeps the order that it began in, however many ranks go on with it.
+        planned_for = place.get("planned_for", share.count)
+        whole = epochs.batches(opening.epoch, opening.policy, planned_for)
+        batches, done = self._dealt(whole, place, share.count)
+        if self._even and len(batches) % share.count:
+            warn(
+                f"there are too few rows to give {share.count} ranks the same number of batches, "
+                "so some rows repeat; set drop_last=True or even_batches=False to prevent it"
+            )
+        more = {"planned_for": planned_for} if epochs.balances_steps else {}
+        return iter([self._jobs(batches, share, done, more)])
+
+    def _jobs(
+        self, batches: Batches, share: Share, done: int, more: dict[str, int]
+    ) -> Iterator[Job]:
+        start = int(batches.offsets[0])
+        for step, turn in enumerate(self._turns(batches, share)[done:], done + 1):
+            place = {"start": start, "world_size": share.count, "steps": step, **more}
+            yield Job(self._view, batches[turn % len(batches)], start + turn, place)
+
+    def _turns(self, batches: Batches, share: Share) -> range:
+        """The numbers of a rank's batches. One past the last is a repeat."""
+        short = -len(batches) % share.count if self._even else 0
+        return range(share.index, len(batches) + short, share.count)
+
+    def _dealt(self, whole: Batches, place: dict[str, int], ranks: int) -> tuple[Batches, int]:
+        """The batches for the ranks to take in turn, and how many each has already taken."""
+        batches = self._from(whole, place["start"], place["world_size"])
+        if place["world_size"] == ranks:
+            return batches, place["steps"]
+        taken = min(place["steps"] * place["world_size"], len(batches))
+        return self._from(whole, int(batches.offsets[taken]), ranks), 0
+
+    def _from(self, whole: Batches, start: int, ranks: int) -> Batches:
+        batches = batches_from(whole, start)
+        return evened(batches, ranks, self._batching.drop_last) if self._even else batches
+
+
+class StreamSchedule:
+    def __init__(
+        self, root: Node, tallies: dict[Node, Any], batching: Batching, measure: Measure
+    ) -> None:
+        self._root, self._tallies, self._batching, self._measure = root, tallies, batching, measure
+        self._identity = functools.cache(root.identity)
+        self._warnings = Warnings()
+
+    def identity(self, share: Share, policy: Policy) -> dict[str, Any]:
+        return {**self._identity(policy), "rank": share.index, "world_size": share.count}
+
+    def length(self, share: Share) -> int:
+        raise TypeError("a Loader over a Stream has no len()")
+
+    @property
+    def unread(self) -> float:
+        """About the part of its share that the latest pass has not read."""
+        return 1 - progress_of(self._root, self._tallies)
+
+    def jobs(self, threads: ThreadGroup, opening: Pass, share: Share) -> JobGroups:
+        batching, policy = self._batching, opening.policy
+        by_rows = policy.shares_by_rows and batching.max_tokens is None
+        context = Context(threads, opening.epoch, share, self._tallies, policy, by_rows)
+        place = opening.place or {"from": None, "before": 0, "steps": 0}
+        cursor = Cursor(self._root, context, place["from"])
+        # With one seed, the ranks take their short and their long batches at the same steps.
+        own = 0 if policy.balanced_steps and batching.batch_size else share.index
+        before, done = place["before"], place["steps"]
+        while not cursor.at_end:
+            view, batches, rows = self._next_batches(cursor, policy)
+            if batching.group_by_length:
+                batches = batches.shuffled(_native.mix([batching.seed, opening.epoch, own, before]))
+            yield self._jobs(view, batches, cursor.place, before, max(0, done - before))
+            cursor.advance(rows)
+            before += len(batches)
+
+    @staticmethod
+    def _jobs(view: View, batches: Batches, origin: Any, before: int, done: int) -> Iterator[Job]:
+        for index in range(done, len(batches)):
+            place = {"from": origin, "before": before, "steps": before + index + 1}
+            yield Job(view, batches[index], before + index, place)
+
+    def _next_batches(self, cursor: Cursor, policy: Policy) -> tuple[View, Batches, int]:
+        """Some rows, the batches to make of them, and how many rows that uses up."""
+        batching = self._batching
+        wanted = _BATCHES_GROUPED if batching.group_by_length else 1
+        asked = wanted * (1 if batching.max_tokens else batching.batch_size or 1)
+        # A window can hold far more rows than one round of grouping needs.
+        most = max(asked, _ROWS_MEASURED) if batching.group_by_length else INT64_MAX
+        while True:
+            held = cursor.hold(asked)
+            is_last = held < asked
+            view = cursor.peek(held if is_last else min(held, most))
+            costs = self._measure(view, policy)
+            batches = batching.cut(costs, view.positions(range(len(view))), view.describe_position)
+            if not is_last and len(batches[len(batches) - 1]) != batching.batch_size:
+                batches = batches.first(len(batches) - 1)  # rows yet to come may belong in it
+            if is_last or len(batches) >= wanted:
+                break
+            if len(view) == held:
+                asked = held * 5 // 4 + 1
+            else:
+                most *= 2
+        warn_of_large_rows(batching, costs, self._warnings)
+        if batching.group_by_length and not is_last:
+            batches = batches.first(wanted)
+        used = int(batches.offsets[-1])
+        if is_last and batching.drop_last:
+            batches = batching.without_short_end(batches)
+        if batching.group_by_length:
+            batches = batching.group(costs, batches.order[: batches.offsets[-1]])
+        return view, batches, used

@@ -1,0 +1,166 @@
+"""Writing record batches into shard files of a given size or number of rows."""
+
+import bisect
+import io
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from padwise._save.staging import sync
+from padwise._schema.metadata import is_same_schema
+
+# The size to aim for in each Arrow record batch and each Parquet row group.
+_GROUP_BYTES = {"arrow": 4 * 2**20, "parquet": 16 * 2**20}
+_SYNC_BYTES = 32 * 2**20
+_END_MARK_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Written:
+    path: Path
+    schema: pa.Schema
+    rows: int
+    checksum: str
+
+
+class _HashingSink(io.RawIOBase):
+    """Takes the checksum of the bytes on their way to a file, while they are in the CPU's cache."""
+
+    def __init__(self, file: pa.NativeFile) -> None:
+        self.digest = xxhash.xxh3_64()
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        return int(self._file.write(data))
+
+
+class ShardWriter:
+    """One file. Small batches are joined, since readers pay for each.
+
+    Making the next batch, writing the last, and syncing those before all overlap.
+    """
+
+    def __init__(self, path: Path, schema: pa.Schema, format: str) -> None:
+        self.path = path
+        self.schema = schema
+        self.rows = 0
+        self.bytes = schema.serialize().size + _END_MARK_BYTES
+        """At least the size of the file as Arrow."""
+        self._group_bytes = _GROUP_BYTES[format]
+        self._pending: list[pa.RecordBatch] = []
+        self._pending_bytes = 0
+        self._synced_bytes = 0
+        self._open = ExitStack()
+        self._sink = _HashingSink(self._open.enter_context(pa.OSFile(str(path), "wb")))
+        sink = pa.PythonFile(self._sink, "w")
+        self._writer: Any
+        if format == "arrow":
+            self._writer = pa.ipc.new_stream(sink, schema)
+        else:
+            self._writer = pq.ParquetWriter(sink, schema, write_page_checksum=True)
+        self._open.callback(self._writer.close)
+        self._threads = self._open.enter_context(ThreadPoolExecutor(2, "padwise-save"))
+        self._writing: Future[None] = Future()
+        self._writing.set_result(None)
+        self._syncing = self._writing
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        while batch.num_rows:
+            piece = batch.slice(0, max(1, rows_within(batch, 2 * self._group_bytes)))
+            batch = batch.slice(piece.num_rows)
+            size = pa.ipc.get_record_batch_size(piece)
+            self.rows += piece.num_rows
+            self.bytes += size
+            self._pending.append(piece)
+            self._pending_bytes += size
+            if self._pending_bytes * 2 > self._group_bytes:
+                self._flush()
+
+    def finish(self) -> Written:
+        self._flush()
+        self._writing.result()
+        self._syncing.result()
+        self._open.close()
+        return Written(self.path, self.schema, self.rows, self._sink.digest.hexdigest())
+
+    def abandon(self) -> None:
+        with suppress(OSError, pa.ArrowException):  # the disk may be full
+            self._open.close()
+        self._writer.is_open = False  # or a ParquetWriter fails again when it is collected
+
+    def _flush(self) -> None:
+        if self._pending:
+            table = pa.Table.from_batches(self._pending).combine_chunks()
+            self._writing.result()
+            self._writing = self._threads.submit(self._writer.write_table, table)
+        self._pending, self._pending_bytes = [], 0
+        if self.bytes - self._synced_bytes > _SYNC_BYTES and self._syncing.done():
+            self._syncing.result()  # a disk reports a failed write only once
+            self._synced_bytes = self.bytes
+            self._syncing = self._threads.submit(sync, self.path)
+
+
+def rows_within(batch: pa.RecordBatch, room: int) -> int:
+    """How many of the first rows fit in `room` bytes."""
+    if pa.ipc.get_record_batch_size(batch) <= room:
+        return int(batch.num_rows)
+
+    def size(rows: int) -> int:
+        return int(pa.ipc.get_record_batch_size(batch.slice(0, rows)))
+
+    return bisect.bisect_right(range(1, batch.num_rows), room, key=size)
+
+
+def even_counts(rows: int, shards: int) -> list[int]:
+    """The rows of each shard. No shard is empty, so there may be fewer than were asked for."""
+    shards = min(shards, rows)
+    return [rows // shards + (index < rows % shards) for index in range(shards)]
+
+
+def write_shards(
+    batches: Iterable[pa.RecordBatch],
+    folder: Path,
+    stem: str,
+    format: str,
+    limit: int | list[int],
+) -> list[Written]:
+    """`limit` is the most bytes of any shard, or the rows of each. A new schema ends a shard."""
+    written: list[Written] = []
+    shard: ShardWriter | None = None
+
+    def room(shard: ShardWriter, batch: pa.RecordBatch) -> int:
+        if not is_same_schema(batch.schema, shard.schema):
+            return 0
+        if isinstance(limit, list):
+            return limit[len(written)] - shard.rows
+        return max(rows_within(batch, limit - shard.bytes), shard.rows == 0)
+
+    try:
+        for batch in batches:
+            while batch.num_rows:
+                if shard is None:
+                    shard = ShardWriter(folder / f"{stem}-{len(written)}", batch.schema, format)
+                rows = min(room(shard, batch), batch.num_rows)
+                shard.write(batch.slice(0, rows))
+                batch = batch.slice(rows)
+                if batch.num_rows:
+                    written.append(shard.finish())
+                    shard = None
+        if shard is not None:
+            written.append(shard.finish())
+    except BaseException:
+        if shard is not None:
+            shard.abandon()
+        raise
+    return written

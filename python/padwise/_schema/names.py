@@ -1,0 +1,200 @@
+"""The names of columns that mean something. No other module spells any of them."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+import pyarrow as pa
+
+from padwise._errors import DataError
+from padwise._schema.metadata import without_pandas
+from padwise._schema.types import Leaf
+from padwise._util.messages import columns_option, option, warn
+
+IGNORED_LABEL = -100
+#: The word of a special token, and of padding.
+NO_WORD = -1
+
+TEXT = "text"
+INPUT_IDS = "input_ids"
+ATTENTION_MASK = "attention_mask"
+TOKEN_TYPE_IDS = "token_type_ids"
+POSITION_IDS = "position_ids"
+SPECIAL_TOKENS_MASK = "special_tokens_mask"
+OFFSET_MAPPING = "offset_mapping"
+LABELS = "labels"
+LABEL_ALIASES = ("label", "label_ids")
+SEQ_LENGTHS = "seq_lengths"
+COMPLETION_MASK = "completion_mask"
+ASSISTANT_MASKS = "assistant_masks"
+#: Under a causal objective, a token is a target only where these are not 0.
+TARGET_GATES = (COMPLETION_MASK, ASSISTANT_MASKS)
+#: Models index with these, so whole-number floats in them are taken as integers.
+INDEX_COMPANIONS = (TOKEN_TYPE_IDS, POSITION_IDS)
+BBOX = "bbox"
+SEGMENT_IDS = "segment_ids"
+WORD_IDS = "word_ids"
+#: Unlike companions, these names also serve for other things, so they count only where they fit.
+PER_TOKEN = (BBOX, SEGMENT_IDS, WORD_IDS)
+INPUT_VALUES = "input_values"
+
+# What a packed batch adds.
+CU_SEQ_LENS = ("cu_seq_lens_q", "cu_seq_lens_k")
+MAX_LENGTHS = ("max_length_q", "max_length_k")
+SEQ_IDX = "seq_idx"
+USE_CACHE = "use_cache"
+
+# What only the stock collators of transformers and TRL know.
+DECODER_INPUT_IDS = "decoder_input_ids"
+PROMPT_IDS = "prompt_ids"
+COMPLETION_IDS = ("chosen_ids", "rejected_ids")
+REFERENCE_LOGPS = ("ref_chosen_logps", "ref_rejected_logps")
+
+#: With the prefix or suffix of some ids, these have a value for each of those tokens.
+COMPANIONS = (
+    ATTENTION_MASK,
+    TOKEN_TYPE_IDS,
+    POSITION_IDS,
+    SPECIAL_TOKENS_MASK,
+    OFFSET_MAPPING,
+    *TARGET_GATES,
+)
+_USUAL_TEXT = re.compile(r"text|content|sentence\d?|document|prompt|question|messages")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_IMAGES_AND_AUDIO = re.compile(r"pixel_values.*|pixel_(attention_)?mask|input_features")
+_IMAGE_SHAPES = re.compile(r".*_grid_thw|image_sizes")
+
+
+def is_named_as_labels(name: str) -> bool:
+    return name == LABELS or name.endswith("_" + LABELS)
+
+
+def suffix_of(name: str, known: str) -> str:
+    """What follows `known` in a name such as `input_ids_chosen`, with its underscore."""
+    return name.removeprefix(known) if name.startswith(known + "_") else ""
+
+
+def shares_affix(name: str, ids: str) -> bool:
+    """Whether `name` starts and ends as the name of these ids does around `input_ids`."""
+    prefix, found, suffix = ids.partition(INPUT_IDS)
+    return (
+        name.startswith(prefix) and name.endswith(suffix) if found else name.startswith(ids + "_")
+    )
+
+
+def fewest_feature_axes(name: str) -> int | None:
+    """If it is a name for features, the axes that a row needs to be taken for them."""
+    if _IMAGES_AND_AUDIO.fullmatch(name):
+        return 2
+    return 1 if _IMAGE_SHAPES.fullmatch(name) else None
+
+
+def is_named_as_text(name: str) -> bool:
+    return _USUAL_TEXT.fullmatch(name.lower()) is not None
+
+
+def is_named_as_tokens(name: str) -> bool:
+    name = name.lower()
+    return name.endswith(("_ids", "tokens")) or name == "ids"
+
+
+def check_tokenized(leaves: Sequence[Leaf], expects_tokens: bool) -> None:
+    """Refuses data that holds text but nothing to pad."""
+    if any(leaf.is_numeric and leaf.depth for leaf in leaves):
+        return
+    expects_tokens = expects_tokens or not any(leaf.is_numeric for leaf in leaves)
+    for leaf in leaves:
+        looks_like_text = not leaf.is_numeric and _USUAL_TEXT.fullmatch(leaf.name)
+        if looks_like_text or (expects_tokens and leaf.kind == "text" and not leaf.depth):
+            raise DataError(
+                f"column {leaf.name!r} holds text, and no column holds token ids; tokenize it "
+                f"first, with {_how_to_tokenize(leaf)}"
+            )
+
+
+def _how_to_tokenize(leaf: Leaf) -> str:
+    name = leaf.path[0]
+    if name == "messages":
+        return option("padwise.Dataset(...).tokenize_chat(tokenizer)", "padwise tokenize --chat")
+    return option(
+        f"padwise.Dataset(...).tokenize(tokenizer, {name!r})", f"padwise tokenize --column {name}"
+    )
+
+
+def check_not_rows(leaves: Sequence[Leaf]) -> None:
+    """Refuses what a list of row dicts turns into when each is read as a dict of columns."""
+    flat = [leaf for leaf in leaves if leaf.path[-1].endswith(INPUT_IDS) and not leaf.depth]
+    if flat or not any(leaf.depth for leaf in leaves):
+        raise DataError(
+            "Dataset reads a list of dicts as dicts of columns, and these look like rows; "
+            "pass pyarrow.Table.from_pylist(rows)"
+        )
+
+
+def check_not_row(schema: pa.Schema) -> None:
+    """Read as a dict of columns, a row would turn into one row for each of its tokens."""
+    for field in schema:
+        if field.name.endswith(INPUT_IDS) and pa.types.is_integer(field.type):
+            raise DataError(
+                f"column {field.name!r} holds numbers, not lists, so the source function seems to "
+                "give rows; give batches, such as pyarrow.Table.from_pylist(rows)"
+            )
+
+
+def warn_of_lost_boundaries(
+    present: Collection[str], wanted: Collection[str] | None, choice: str | None = None
+) -> None:
+    """For a user's choice of columns."""
+    if wanted is not None and SEQ_LENGTHS in present and SEQ_LENGTHS not in wanted:
+        warn(
+            f"{choice or columns_option()} leaves out {SEQ_LENGTHS!r}, so the documents of a pack "
+            "attend to each other; add it, or pack with "
+            f"{option('boundaries=False', '--no-boundaries')}"
+        )
+
+
+def columns_to_read(schema: pa.Schema, wanted: Iterable[str] | None) -> list[str]:
+    """The names to read: `wanted`, or all but those that pandas made of a frame's index."""
+    if wanted is not None:
+        return require_columns(schema.names, wanted)
+    index = _pandas_index(schema)
+    return [name for name in schema.names if not (name in index or _PANDAS_INDEX.fullmatch(name))]
+
+
+def with_chosen_columns(
+    batches: list[pa.RecordBatch], wanted: Iterable[str] | None
+) -> list[pa.RecordBatch]:
+    """Batches of one schema, with only the columns to read."""
+    if not batches:
+        return batches
+    schema = batches[0].schema
+    names = columns_to_read(schema, wanted)
+    if names != schema.names:
+        batches = [batch.select(names) for batch in batches]
+    if wanted is not None and any(name in names for name in _pandas_index(schema)):
+        # An index that was asked for is a column from now on, or the next reader would drop it.
+        metadata = without_pandas(schema)
+        batches = [batch.replace_schema_metadata(metadata) for batch in batches]
+    return batches
+
+
+def _pandas_index(schema: pa.Schema) -> list[object]:
+    return list((schema.pandas_metadata or {}).get("index_columns", []))
+
+
+def in_any_case(present: list[str], name: str) -> str:
+    """`name` as the data spells it, where only one column can be meant."""
+    alike = [each for each in present if each.strip().casefold() == name.casefold()]
+    return (
+        alike[0] if len(alike) == 1 and name not in present else require_columns(present, [name])[0]
+    )
+
+
+def require_columns(present: Iterable[str], wanted: Iterable[str]) -> list[str]:
+    present, wanted = list(present), list(wanted)
+    for name in wanted:
+        if name not in present:
+            raise DataError(
+                f"there is no column {name!r}; "
+                f"the columns are: {', '.join(map(repr, present)) or 'none'}"
+            )
+    return wanted

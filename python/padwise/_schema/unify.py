@@ -1,0 +1,176 @@
+"""One schema for chunks that were written differently, and the casts that lead to it."""
+
+import json
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from padwise._errors import DataError
+from padwise._schema.metadata import is_same_schema, separator_ids, with_separators
+from padwise._schema.types import is_list, list_array, list_lengths
+from padwise._util.messages import columns_option
+
+
+def plain_type(type: pa.DataType) -> pa.DataType:
+    """`type` without views and encodings.
+
+    Their slices drag whole buffers along, and Parquet and `datasets` cannot store all of them.
+    """
+    if types.is_dictionary(type) or types.is_run_end_encoded(type):
+        return plain_type(type.value_type)
+    if types.is_string_view(type):
+        return pa.large_string()
+    if types.is_binary_view(type):
+        return pa.large_binary()
+    if types.is_struct(type):
+        return pa.struct([_plain_field(field) for field in type])
+    if types.is_fixed_size_list(type):
+        return pa.list_(_plain_field(type.value_field), type.list_size)
+    if is_list(type):
+        new_list = pa.list_ if types.is_list(type) else pa.large_list
+        return new_list(_plain_field(type.value_field))
+    return type
+
+
+def _plain_field(field: pa.Field) -> pa.Field:
+    return field.with_type(plain_type(field.type))
+
+
+def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+    """The plain schema that holds the rows of all `schemas`, each given with its origin."""
+    first_origin, last, unified = "", None, None
+    classes = _Classes()
+    for origin, schema in schemas:
+        if last is not None and schema.equals(last, check_metadata=True):
+            continue
+        last, plain = schema, pa.schema(map(_plain_field, schema), schema.metadata)
+        classes.add(origin, schema)
+        if unified is None:
+            first_origin, unified = origin, plain
+            continue
+        if lone := sorted(set(plain.names) ^ set(unified.names)):
+            has, lacks = (
+                (origin, first_origin) if lone[0] in plain.names else (first_origin, origin)
+            )
+            raise DataError(
+                f"column {lone[0]!r} is in {has} but not in {lacks}; "
+                f"{columns_option()} chooses the ones that all have"
+            )
+        try:
+            unified = pa.unify_schemas([unified, plain], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise DataError(
+                f"{origin} and {first_origin} disagree on the type of a column ({error}); "
+                f"{columns_option()} leaves it out"
+            ) from error
+        unified = with_separators(unified, separator_ids(plain))
+    return pa.schema([]) if unified is None else unified
+
+
+class CommonSchema:
+    """The schema that holds all that was added so far, for rows that arrive bit by bit."""
+
+    def __init__(self, schema: pa.Schema | None = None) -> None:
+        self.schema = schema
+        self._classes = _Classes()
+
+    def add(self, origin: str, schema: pa.Schema) -> pa.Schema:
+        self._classes.add(origin, schema)
+        if self.schema is None:
+            self.schema = schema
+        elif not is_same_schema(schema, self.schema):
+            self.schema = unify_schemas([("the rows before", self.schema), (origin, schema)])
+        return self.schema
+
+
+class _Classes:
+    """Refuses a column whose numbers stand for other classes than they did before."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[str, list[str]]] = {}
+
+    def add(self, origin: str, schema: pa.Schema) -> None:
+        for column, names in _class_names(schema).items():
+            first_origin, first_names = self._first.setdefault(column, (origin, names))
+            if names != first_names:
+                raise DataError(
+                    f"column {column!r} numbers its classes differently in {origin} and "
+                    f"{first_origin}; cast both to one ClassLabel first"
+                )
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """The names of each Hugging Face `ClassLabel` column, or list of them."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        found = {name: features.get(name, {}) for name in schema.names}
+        found = {name: it.get("feature", it) for name, it in found.items() if isinstance(it, dict)}
+        return {name: it["names"] for name, it in found.items() if it.get("_type") == "ClassLabel"}
+    except (TypeError, KeyError, AttributeError, ValueError):
+        return {}
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """`batch` with the columns and types of `schema`, which `unify` made."""
+    if not schema.names:
+        return batch
+    columns = [cast_array(batch[field.name], field.type, field.name) for field in schema]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def with_same_columns(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """The batches, each with the columns of all."""
+    names = list(dict.fromkeys(name for batch in batches for name in batch.schema.names))
+    return [with_null_columns(batch, names) for batch in batches]
+
+
+def with_null_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
+    """A column that `batch` lacks is null, as a key is that a block of JSON rows lacks."""
+    present = batch.schema.names
+    if present == names:
+        return batch
+    arrays = [batch[name] if name in present else pa.nulls(len(batch)) for name in names]
+    return pa.RecordBatch.from_arrays(arrays, names)
+
+
+def cast_array(array: pa.Array, type: pa.DataType, name: str) -> pa.Array:
+    """Like `array.cast`, which gets views and encodings wrong or does not know them."""
+    try:
+        return _cast(array, type)
+    except pa.ArrowException as error:
+        raise DataError(f"column {name!r} cannot be read as {type}: {error}") from error
+
+
+def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if array.type == type:
+        return array
+    if types.is_null(array.type):
+        return pa.nulls(len(array), type)
+    if types.is_dictionary(array.type):
+        if plain_type(array.dictionary.type) == array.dictionary.type:
+            return _cast(array.dictionary.take(array.indices), type)
+        return _cast(array.dictionary, type).take(array.indices)
+    if types.is_run_end_encoded(array.type):
+        rows = np.arange(array.offset, array.offset + len(array))
+        runs = np.searchsorted(array.run_ends, rows, "right")
+        first, count = array.find_physical_offset(), array.find_physical_length()
+        return _cast(array.values.slice(first, count), type).take(runs - first)
+    # The kernels below trust offsets.
+    array.validate(full=True)
+    nulls = array.is_null() if array.null_count else None
+    if types.is_struct(array.type) and types.is_struct(type):
+        present = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+        absent = pa.nulls(len(array))
+        children = [_cast(present.get(field.name, absent), field.type) for field in type]
+        return pa.StructArray.from_arrays(children, fields=list(type), mask=nulls)
+    if is_list(array.type) and (types.is_list(type) or types.is_large_list(type)):
+        offsets = np.concatenate([[0], np.cumsum(list_lengths(array))])
+        return list_array(type, offsets, _cast(array.flatten(), type.value_type), nulls)
+    if types.is_fixed_size_list(array.type) and types.is_fixed_size_list(type):
+        values = array.values.slice(array.offset * type.list_size, len(array) * type.list_size)
+        validity = array.is_valid().buffers()[1] if array.null_count else None
+        children = [_cast(values, type.value_type)]
+        return pa.Array.from_buffers(type, len(array), [validity], children=children)
+    return array.cast(type)

@@ -1,0 +1,268 @@
+"""The public `mix`, and the node that mixes streams. Each share mixes its own rows of each."""
+
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from padwise import _native
+from padwise._data.dataset import Dataset, view_of
+from padwise._data.fragment import Fragment
+from padwise._data.mix import NO_LIMIT, Counts, MixOptions, mix_views, source_numbers
+from padwise._data.mix_report import MixReport, SourceName
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._data.view import View
+from padwise._errors import DataError
+from padwise._stream.node import Context, Cursor, Node, Window
+from padwise._stream.policy import Policy
+from padwise._stream.source import progress_of
+from padwise._stream.stream import Stream
+from padwise._util import arguments
+from padwise._util.pickling import Picklable, Pickled
+
+Data = TypeVar("Data", Dataset, Stream)
+
+#: The core numbers them in 16 bits.
+_MOST_SOURCES = 2**16
+
+
+def mix(
+    sources: Sequence[Data] | Mapping[str, Data],
+    weights: Iterable[float] | Mapping[str, float],
+    *,
+    by: Literal["tokens", "rows"] = "tokens",
+    size: int | None = None,
+    seed: int = 0,
+    source_column: str | None = None,
+    after: MixReport | None = None,
+) -> Data:
+    """The rows of several sources, in shares that hold in every prefix. See its `report`.
+
+    Args:
+        sources: A list or dict of `Dataset`s, which gives a view, or of `Stream`s.
+        weights: One for each, in the same form. They need not add up to 1.
+        by: Whether the weights, and `size`, count "tokens" or "rows".
+        size: Over all ranks together. By default, the most that needs no source twice.
+        seed: Fixes the order in which each `Dataset` is read, which is new each time round.
+        source_column: The name of a column to add, with the number of each row's source.
+        after: The report of an earlier mix of `Dataset`s, to go on where it stopped in each.
+
+    Example:
+        >>> web = padwise.Dataset({"input_ids": [[1] * 10] * 80})
+        >>> books = padwise.Dataset({"input_ids": [[2] * 100] * 10})
+        >>> mixed = padwise.mix({"web": web, "books": books}, {"web": 0.8, "books": 0.2})
+        >>> mixed.report["web"].tokens, mixed.report["books"].tokens
+        (800, 200)
+    """
+    named = _by_name("sources", sources)
+    if not 0 < len(named) <= _MOST_SOURCES:
+        raise ValueError(f"there must be 1 to {_MOST_SOURCES:,} sources, not {len(named):,}")
+    if isinstance(weights, Mapping) != isinstance(sources, Mapping):
+        raise TypeError("sources and weights must both be lists, or both be dicts")
+    if not isinstance(source_column, str | None):
+        raise TypeError(f"source_column must be a name, not {source_column!r}")
+    options = MixOptions(
+        tuple(named),
+        _shares(_by_name("weights", weights), list(named)),
+        arguments.choice("by", by, ("tokens", "rows")),
+        arguments.optional_integer("size", _whole(size), 1),
+        arguments.random_seed(seed),
+        source_column,
+    )
+    first, *others = named.values()
+    if all(isinstance(each, Dataset) for each in named.values()):
+        view, report = mix_views(list(map(view_of, named.values())), options, after)
+        mixed = first._of(view, next(filter(None, (it._cache_dir for it in named.values())), None))
+        mixed._report = report
+    elif all(isinstance(each, Stream) for each in named.values()):
+        if after is not None:
+            raise ValueError("after is for Datasets; a Stream goes on from a Loader's state")
+        mixed = first._derive(Mix(tuple(it._root for it in named.values()), options), *others)
+    else:
+        kinds = ", ".join(sorted({type(each).__name__ for each in named.values()}))
+        raise TypeError(
+            f"the sources must all be padwise.Dataset or all padwise.Stream, but are {kinds}; "
+            "wrap each in one of these"
+        )
+    return mixed  # type: ignore[no-any-return]
+
+
+def _by_name(what: str, values: Any) -> dict[SourceName, Any]:
+    if isinstance(values, Mapping):
+        return dict(values)
+    if not isinstance(values, Sequence) and not getattr(values, "ndim", 0):
+        raise TypeError(f"{what} must be a list or a dict, not a {type(values).__name__}")
+    return dict(enumerate(values.tolist() if hasattr(values, "tolist") else values))
+
+
+def _shares(weights: dict[SourceName, Any], names: list[SourceName]) -> tuple[float, ...]:
+    if missing := [name for name in names if name not in weights]:
+        raise ValueError(f"source {missing[0]!r} has no weight")
+    if len(weights) > len(names):
+        raise ValueError(f"weight {next(it for it in weights if it not in names)!r} has no source")
+    for name, weight in weights.items():
+        if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
+            raise TypeError(f"the weight of source {name!r} must be a number, not {weight!r}")
+        if not 0 <= float(weight) < math.inf:
+            raise ValueError(f"the weight of source {name!r} must be 0 or more, not {weight}")
+    if not (total := math.fsum(weights.values())):
+        raise ValueError("all weights are 0")
+    return tuple(float(weights[name]) / total for name in names)
+
+
+def _whole(size: Any) -> Any:
+    """People write 1e9 for a billion tokens."""
+    return int(size) if isinstance(size, float) and size.is_integer() else size
+
+
+#: Stands for the row after a source's last. The mix ends when its turn comes.
+_END = np.ones(1, np.uint32)
+
+
+@dataclass
+class MixTally(Picklable):
+    _pickled = Pickled("mix tally", "rows", "tokens", "passes", "rows_before", "tokens_before")
+
+    rows: int = 0
+    tokens: int | None = 0
+    #: The passes that are over, and the rows and tokens in them.
+    passes: int = 0
+    rows_before: int = 0
+    tokens_before: int | None = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(Node):
+    _pickled = Pickled("mix stage", "options")
+
+    options: MixOptions
+
+    def identity(self, policy: Policy) -> dict[str, Any]:
+        it = self.options
+        spelled = it.weights, it.by, it.size, it.seed, it.source_column
+        sources = [node.identity(policy) for node in self.inputs]
+        return {"sources": sources, "stages": [f"mix{spelled!a}"]}
+
+    def report(self, tallies: dict[Node, Any]) -> MixReport:
+        own: list[MixTally] = tallies.get(self) or [MixTally() for _ in self.inputs]
+        # How long a source is, only its first pass tells.
+        passes = [
+            it.rows * it.passes / it.rows_before if it.passes else progress_of(node, tallies)
+            for it, node in zip(own, self.inputs, strict=True)
+        ]
+        return self.options.report([it.rows for it in own], [it.tokens for it in own], passes)
+
+    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+        options, share = self.options, context.share
+        context = replace(context, by_tokens=context.by_tokens or options.by == "tokens")
+        places = list(place or [None] * len(self.inputs))
+        inputs = [_MixInput(self, at, context, own) for at, own in enumerate(places)]
+        context.tallies[self] = [it.tally for it in inputs]
+        limit = NO_LIMIT
+        if options.size is not None:
+            limit = len(range(share.index, options.size, share.count))
+        inputs, is_checked = [it for it in inputs if it.weight], False
+        while sum(it.taken for it in inputs) < limit:
+            sizes = [it.look_ahead() for it in inputs]
+            if not is_checked:
+                options.check_columns([(it.number, it.view.schema) for it in inputs if it.view])
+                is_checked = True
+            for it in inputs:
+                places[it.number] = it.place
+            place, weights = list(places), [it.weight for it in inputs]
+            turns, counts = _native.interleave(sizes, weights, [it.taken for it in inputs], limit)
+            if is_last := inputs[turns[-1]].view is None:
+                counts[turns[-1]], turns = 0, turns[:-1]
+            if len(turns):
+                fragments = [it.take(n) for it, n in zip(inputs, counts, strict=True) if n]
+                order = np.argsort(np.argsort(turns, kind="stable"))
+                yield Window(SourceView.of(Source(fragments, order)), place)
+            if is_last:
+                return
+
+
+class _MixInput:
+    """One source within a pass. It starts again as often as `size` needs."""
+
+    def __init__(self, mix: Mix, number: int, context: Context, place: Any) -> None:
+        self.number, self.weight = number, mix.options.weights[number]
+        self._node, self._options, self._context = mix.inputs[number], mix.options, context
+        self.tally = MixTally(*place["tally"]) if place else MixTally()
+        #: The rows at the cursor, or None once the source has ended.
+        self.view: View | None = None
+        self._tokens: Counts | None = None
+        has_ended = place is not None and place["from"] is None
+        self._cursor = None if has_ended else self._open(place and place["from"])
+
+    def _open(self, place: Any) -> Cursor:
+        context = self._context
+        if passes := self.tally.passes:
+            # Small, since `datasets` adds it to an epoch of its own.
+            epoch = _native.mix([self._options.seed, context.epoch, passes]) % 2**31
+            context = replace(context, epoch=epoch)
+        return Cursor(self._node, context, place)
+
+    @property
+    def taken(self) -> int:
+        return self.tally.rows if self._options.by == "rows" else self.tally.tokens or 0
+
+    @property
+    def place(self) -> dict[str, Any]:
+        it = self.tally
+        counts = [it.rows, it.tokens, it.passes, it.rows_before, it.tokens_before]
+        return {"from": self._cursor and self._cursor.place, "tally": counts}
+
+    def look_ahead(self) -> Counts:
+        """What each of the next rows counts."""
+        while self._cursor and self._cursor.at_end:
+            self._end_pass()
+        if self._cursor is None:
+            return _END
+        if self.view is None:
+            self.view = next(self._cursor.ahead())
+            tokens = self._options.tokens(self.view, self.number)
+            self._tokens = None if tokens is None else tokens.astype(np.uint32)
+        if self._tokens is None or self._options.by == "rows":
+            return np.ones(len(self.view), np.uint32)
+        return self._tokens
+
+    def _end_pass(self) -> None:
+        tally, options, share = self.tally, self._options, self._context.share
+        has_no_tokens = options.by == "tokens" and tally.tokens == tally.tokens_before
+        if tally.rows == tally.rows_before or has_no_tokens:
+            problem = f"{options.label(self.number)} has no {options.by}"
+            if share.count > 1:
+                problem += (
+                    f" for share {share.index} of {share.count}; each rank or worker needs some"
+                )
+            raise DataError(problem)
+        tally.passes, tally.rows_before, tally.tokens_before = (
+            tally.passes + 1,
+            tally.rows,
+            tally.tokens,
+        )
+        self._cursor = None if options.size is None else self._open(None)
+
+    def take(self, rows: int) -> Fragment:
+        """A copy of the next rows, so that a window does not hold those of all its sources."""
+        view, tokens, tally = self.view, self._tokens, self.tally
+        assert view is not None and self._cursor is not None  # noqa: PT018
+        batches = [self._numbered(batch) for batch in view.select(range(rows)).batches()]
+        label = f"what the mix read of {self._options.label(self.number)}"
+        fragment = Fragment(batches, label, tally.rows)
+        tally.rows += rows
+        tally.tokens = None if tokens is None else (tally.tokens or 0) + int(tokens[:rows].sum())
+        self._cursor.advance(rows)
+        self.view = view.select(range(rows, len(view))) if rows < len(view) else None
+        self._tokens = None if tokens is None else tokens[rows:]
+        return fragment
+
+    def _numbered(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if (name := self._options.source_column) is None:
+            return batch
+        return batch.append_column(name, source_numbers(np.full(len(batch), self.number)))

@@ -1,0 +1,113 @@
+"""Shuffling a stream, one buffer at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from padwise import _native
+from padwise._stream.node import Context, Cursor, Node, ShuffleOptions, Stage, Window
+from padwise._stream.pack import Pack
+from padwise._stream.policy import Policy
+from padwise._stream.source import READERS_FOR_SHUFFLING, StreamSource, sources_of
+from padwise._util.messages import warn
+from padwise._util.pickling import Pickled
+
+#: The buffer, unless its size is given: so many rows, or fewer if they are this large.
+DEFAULT_ROWS = 10_000
+DEFAULT_BYTES = 256 << 20
+
+# A part mixes with nothing but the few that are read beside it. It may fill this many buffers, or
+# have this many rows, before that is worth a warning.
+_BUFFERS_A_PART = 4
+_ROWS_A_PART = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Stage):
+    """Each buffer is emptied before the next is filled. One that swapped rows in and out would
+    hold rows of any age, and could not be made again without reading from the start."""
+
+    _pickled = Pickled("shuffle stage", "options")
+
+    options: ShuffleOptions
+
+    def describe(self, policy: Policy) -> str:
+        max_bytes = self._max_bytes(policy)
+        limit = "" if max_bytes is None else f", {max_bytes} bytes"
+        return f"shuffle({self.options.seed}, {self.options.buffer_size}{limit})"
+
+    def _max_bytes(self, policy: Policy) -> int | None:
+        return self.options.max_bytes if policy.limits_shuffle_bytes else None
+
+    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+        place = place or {"from": None, "window": 0}
+        cursor = Cursor(self.inputs[0], replace(context, shuffle=self.options), place["from"])
+        number, rows, is_checked = place["window"], 0, False
+        while not cursor.at_end:
+            view = cursor.peek(self._rows_to_buffer(cursor, context.policy))
+            rows += len(view)
+            if not is_checked and rows > self._most_rows(READERS_FOR_SHUFFLING):
+                # Only now is it known that the source is long, if it did not say so.
+                is_checked = True
+                self._check_rows_read(rows)
+            seed = _native.mix([self.options.seed, context.epoch, context.share.index, number])
+            yield Window(view.shuffled(seed), {"from": cursor.place, "window": number})
+            cursor.advance(len(view))
+            number += 1
+
+    def _rows_to_buffer(self, cursor: Cursor, policy: Policy) -> int:
+        most, room = self.options.buffer_size, self._max_bytes(policy)
+        if room is None:
+            return most
+        rows = 0
+        for view in cursor.ahead():
+            ends = np.cumsum(view.row_bytes())
+            fitting = int(np.searchsorted(ends, room, "right"))
+            rows, room = rows + fitting, room - int(ends[-1])
+            if rows >= most or fitting < len(view):
+                break
+        return min(max(rows, 1), most)
+
+    def _most_rows(self, parts: int) -> int:
+        return parts * max(_BUFFERS_A_PART * self.options.buffer_size, _ROWS_A_PART)
+
+    def check_sources(self) -> None:
+        """Warns now, if the files say that they are too long for their parts."""
+        for source, rows in self._sources():
+            if rows is not None and self._warn_if_unmixed(source, rows):
+                return
+
+    def _check_rows_read(self, rows: int) -> None:
+        """The rows of a mix do not tell how long each of its sources is."""
+        for source, stated in self._sources() if len(sources_of(self)) == 1 else ():
+            if stated is None:
+                self._warn_if_unmixed(source, rows)
+
+    def _sources(self) -> Iterator[tuple[StreamSource, int | None]]:
+        """Those that no earlier shuffle answers for, with the rows that they say they give."""
+        for *stages, source in unshuffled_branches(self.inputs[0]):
+            assert isinstance(source, StreamSource)
+            if source.transform or any(isinstance(stage, Pack) for stage in stages):
+                yield source, None
+                continue
+            rows = [part.rows for part in source.data.few_parts(READERS_FOR_SHUFFLING) or ()]
+            yield source, None if None in rows else sum(filter(None, rows))
+
+    def _warn_if_unmixed(self, source: StreamSource, rows: int) -> bool:
+        parts = len(source.data.few_parts(READERS_FOR_SHUFFLING) or ())
+        if not parts or rows <= self._most_rows(parts):
+            return False
+        warn(
+            f"shuffle cannot mix this stream: it can be read from only {parts} "
+            f"place{'s' * (parts > 1)} at once, and its buffer holds "
+            f"{self.options.buffer_size:,} rows, so rows that are stored in order stay in "
+            "order; shuffle padwise.Dataset(source, cache_dir=...) instead, raise "
+            "buffer_size, or write the data in more files or row groups"
+        )
+        return True
+
+
+def unshuffled_branches(node: Node) -> list[tuple[Node, ...]]:
+    return [it for it in node.branches() if not any(isinstance(each, Shuffle) for each in it)]

@@ -1,0 +1,108 @@
+"""The leaf of a stream's tree: it reads one share of some shards, and transforms the rows."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from padwise import _native
+from padwise._data.fragment import Fragment
+from padwise._data.inputs import arrow_batches
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._schema.unify import CommonSchema
+from padwise._stream.inputs import Request, Sharded, owned
+from padwise._stream.node import Context, Node, Window
+from padwise._stream.policy import Policy
+from padwise._stream.reading import Chunk, read_chunks
+from padwise._stream.shares import deal
+from padwise._util.pickling import Pickled
+from padwise._util.threads import Prefetcher
+
+READERS_FOR_SHUFFLING = 8
+# What a chunk counts against the look-ahead beyond its rows, so that empty ones are bounded too.
+_CHUNK_OVERHEAD = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class StreamSource(Node):
+    _pickled = Pickled(
+        "stream source", "data", "columns", "transform", "batch_size", "num_threads", "lookahead"
+    )
+
+    data: Sharded
+    columns: Sequence[str] | None
+    transform: Callable[[pa.RecordBatch], Any] | None
+    batch_size: int
+    num_threads: int
+    lookahead: int
+
+    def identity(self, policy: Policy) -> dict[str, Any]:
+        return {
+            "data": self.data.identity(policy),
+            "columns": self.columns and list(self.columns),
+            "transform": self.transform is not None,
+            "stream_batch_size": self.batch_size,
+            "stages": [],
+        }
+
+    def shares_made(self) -> list[int | None]:
+        return [self.data.shares_made()]
+
+    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+        readers, rows, epoch, seed = 1, self.batch_size, 0, None
+        if shuffle := context.shuffle:
+            readers, epoch = READERS_FOR_SHUFFLING, context.epoch
+            seed = _native.mix([shuffle.seed, epoch])
+            rows = min(rows, max(1, shuffle.buffer_size // readers))  # each buffer sees each reader
+        shares = context.share.count
+        by_rows = context.by_rows and shares > 1 and not (context.by_tokens or self.transform)
+        shards = self.data.shards(Request(context.threads, shares, epoch, by_rows, context.policy))
+        dealt = deal(shards, context.share, readers, seed)
+        transformed = Prefetcher[tuple[Fragment, Any, float]](
+            context.threads,
+            read_chunks(context.threads, dealt, rows, place),
+            lambda item: (self._transformed(item[0]), item[1], item[2]),
+            limit=self.lookahead,
+            weigh=lambda item: _CHUNK_OVERHEAD + sum(map(_bytes_of, item[0].batches)),
+            threads=self.num_threads,
+        )
+        common = CommonSchema()
+        for fragment, own_place, read in transformed:
+            context.tallies[self] = read
+            if fragment.rows:
+                view = SourceView.of(Source([fragment]))
+                common.add(str(fragment.name), view.schema)  # raises where files disagree
+                yield Window(view, own_place)
+
+    def _transformed(self, chunk: Chunk) -> Fragment:
+        if self.transform is None:
+            return Fragment([chunk.batch], chunk.name, chunk.first_row)
+        last_row = chunk.first_row + len(chunk.batch) - 1
+        origin = f"rows {chunk.first_row} to {last_row} of {chunk.name}"
+        try:
+            batches = arrow_batches(owned(self.transform(chunk.batch)))
+        except Exception as error:
+            error.add_note(f"while transforming {origin}")
+            raise
+        if sum(map(len, batches)) == len(chunk.batch):
+            return Fragment(batches, chunk.name, chunk.first_row)
+        return Fragment(batches, f"what the transform made of {origin}")
+
+
+def sources_of(node: Node) -> list[StreamSource]:
+    return [each for each in node.walk() if isinstance(each, StreamSource)]
+
+
+def progress_of(node: Node, tallies: dict[Node, Any]) -> float:
+    """About the part of their shares, from 0 to 1, that a pass has read of the sources."""
+    return statistics.fmean(tallies.get(source, 0) for source in sources_of(node))
+
+
+def _bytes_of(batch: pa.RecordBatch) -> int:
+    try:
+        return int(batch.nbytes)
+    except pa.ArrowException:  # older pyarrow cannot measure a slice of a view type
+        return int(batch.get_total_buffer_size())

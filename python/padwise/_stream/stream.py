@@ -1,0 +1,257 @@
+"""The public `Stream`."""
+
+import copy
+import multiprocessing.context
+import os
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from typing import Any, Literal, Self, Unpack
+
+import pyarrow as pa
+
+from padwise import _files, _save, _text
+from padwise._data.packs import Overflow, PackOptions, Strategy
+from padwise._data.rows import row_pool
+from padwise._data.view import CACHED_BATCH_BYTES, View
+from padwise._schema.unify import CommonSchema, conform
+from padwise._stream.epoch import SharedEpoch
+from padwise._stream.inputs import open_shards
+from padwise._stream.node import Context, Node, Share, ShuffleOptions
+from padwise._stream.pack import Pack
+from padwise._stream.shares import OneShare
+from padwise._stream.shuffle import DEFAULT_BYTES, DEFAULT_ROWS, Shuffle
+from padwise._stream.source import StreamSource, sources_of
+from padwise._stream.tokenize import Tokenize
+from padwise._util import arguments
+from padwise._util.arguments import parse_size
+from padwise._util.cached import cached_property
+from padwise._util.messages import Warnings
+from padwise._util.optional import ACCELERATE_LOADERS, calls_from, initialized_distributed
+from padwise._util.pickling import Pickled, PublicObject
+from padwise._util.threads import ThreadGroup
+
+
+class Stream(PublicObject):
+    """Rows that are read, and transformed, a little ahead of their use.
+
+    Args:
+        source: Paths, globs or URLs of Parquet, Arrow, JSON, CSV or text files; a `Dataset`; a
+            `datasets.Dataset` or `IterableDataset`; or a function that returns an iterable of
+            Arrow batches, the same each time.
+        columns: The columns to read. By default, all.
+        transform: Takes a `pyarrow.RecordBatch`, and returns Arrow data or a mapping of columns
+            with any number of rows.
+        batch_size: The most rows that `transform` gets at once.
+        num_threads: How many calls of `transform` may run at once.
+        lookahead: Reading pauses when this much output is waiting.
+        storage_options: Credentials and settings for URLs.
+        retries: How many times in a row a failed read is tried again.
+
+    Example:
+        >>> with open("corpus.jsonl", "w") as file:
+        ...     file.writelines(['{"input_ids": [5, 6]}\\n'] * 8)
+        >>> packs = padwise.Stream("*.jsonl").shuffle(seed=0).pack(4)
+        >>> [batch["input_ids"].shape for batch in padwise.Loader(packs, batch_size=2)]
+        [torch.Size([2, 4]), torch.Size([2, 4])]
+    """
+
+    __module__ = "padwise"
+    _pickled = Pickled("stream", "_root", "_epoch", "_tallies")
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        columns: Iterable[str] | None = None,
+        transform: Callable[[pa.RecordBatch], Any] | None = None,
+        batch_size: int = 1000,
+        num_threads: int = 1,
+        lookahead: int | str = "64MB",
+        storage_options: Mapping[str, Any] | None = None,
+        retries: int = _files.RETRIES,
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function, not {transform!r}")
+        if isinstance(source, Stream):
+            raise TypeError("to read one Stream with another, pass its method: Stream(s.batches)")
+        names = None if columns is None else arguments.column_names("columns", columns)
+        if names == ():
+            raise ValueError("columns is empty; name at least one, or leave it out")
+        batch_size = arguments.integer("batch_size", batch_size, 1)
+        num_threads = arguments.integer("num_threads", num_threads, 1)
+        lookahead = parse_size(lookahead, "lookahead")
+        retries = arguments.integer("retries", retries)
+        data = open_shards(source, names, batch_size, storage_options, retries)
+        leaf = StreamSource((), data, names, transform, batch_size, num_threads, lookahead)
+        self._root: Node = leaf
+        self._epoch = SharedEpoch()
+        self._tallies: dict[Node, Any] = {}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        # Deriving from torch's IterableDataset would import torch. `isinstance` reads this
+        # first, which makes it the last moment to register, whenever torch was imported.
+        _register_with_torch()
+        return type(self)
+
+    def shuffle(self, seed: int, buffer_size: int | None = None) -> Self:
+        """Reads several files at once, in random order, and mixes each `buffer_size` rows.
+
+        By default that is 10,000 rows, or as many as fit in 256 MiB.
+        """
+        size = arguments.optional_integer("buffer_size", buffer_size, 1)
+        limits = (DEFAULT_ROWS, DEFAULT_BYTES) if size is None else (size, None)
+        stage = Shuffle((self._root,), ShuffleOptions(arguments.random_seed(seed), *limits))
+        stage.check_sources()
+        return self._derive(stage)
+
+    def shard(self, num_shards: int, index: int) -> Self:
+        """One rank's share of the rows, for a `DataLoader`. A `Loader` takes its own."""
+        share = Share(*arguments.shard(num_shards, index))
+        if share.count > 1:
+            self._warn_if_unseeded()
+        return self._derive(OneShare((self._root,), share))
+
+    def _warn_if_unseeded(self) -> None:
+        if any(source.data.is_unseeded() for source in sources_of(self._root)):
+            self._warnings.once(
+                "the IterableDataset is shuffled or interleaved without a seed, so each rank has "
+                "another order, and their shares lose some rows and repeat others; give it seed="
+            )
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        column: str = "text",
+        *,
+        num_threads: int | None = None,
+        **options: Unpack[_text.TextKeywords],
+    ) -> Self:
+        """As `Dataset.tokenize`, in each pass anew, with the tokenizer as it is now."""
+        task = _text.text_task(tokenizer, column, options)
+        return self._derive(Tokenize.after(self._root, task, num_threads))
+
+    def tokenize_chat(
+        self,
+        tokenizer: Any,
+        column: str = "messages",
+        *,
+        num_threads: int | None = None,
+        **options: Unpack[_text.ChatKeywords],
+    ) -> Self:
+        """As `Dataset.tokenize_chat`, in each pass anew, with the tokenizer as it is now."""
+        task = _text.chat_task(tokenizer, column, options)
+        return self._derive(Tokenize.after(self._root, task, num_threads))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        strategy: Strategy = "best_fit",
+        overflow: Overflow = "error",
+        separator: int | None = None,
+        boundaries: bool | None = None,
+        drop_last: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """As `Dataset.pack`, but "best_fit" chooses among a few hundred packs' documents."""
+        options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
+        return self._derive(Pack((self._root,), options))
+
+    def _derive(self, root: Node, *others: "Stream") -> Self:
+        """A stream of `root`, whose inputs are this one and `others`."""
+        stream = copy.copy(self)
+        stream._root, stream._tallies = root, {}
+        parents = [self._epoch, *(each._epoch for each in others)]
+        stream._epoch = SharedEpoch(max(it.value for it in parents), parents=parents)
+        return stream
+
+    @property
+    def report(self) -> Any:
+        """The `PackReport` or the `MixReport` of this stream's latest pass in this process."""
+        report = self._root.report(self._tallies)
+        if report is None:
+            raise AttributeError("only a stream that pack() or mix() made has a report")
+        return report
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the shuffled order of later passes, also in derived streams and workers."""
+        self._epoch.set(arguments.integer("epoch", epoch))
+
+    def __iter__(self) -> Iterator[Mapping[str, Any]]:
+        """Light rows. In a `DataLoader` worker, only that worker's share of them."""
+        loading = sys.modules.get("torch.utils.data")
+        worker = loading.get_worker_info() if loading else None
+        share = Share(worker.id, worker.num_workers) if worker else Share()
+        if share.index == 0:
+            self._warn_if_unsplit()
+        with closing(self._windows(share)) as views:
+            for view in views:
+                yield from row_pool(view).handles(range(len(view)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            self._warn_if_unsplit()  # A spawned worker has no process group to ask.
+        return super().__getstate__()
+
+    def _warn_if_unsplit(self) -> None:
+        distributed = initialized_distributed()
+        if not distributed or distributed.get_world_size() == 1 or all(self._root.shares_made()):
+            return
+        if not any(calls_from(ACCELERATE_LOADERS)):
+            self._warnings.once(
+                "every rank iterates all of this stream, so each row is seen once for each rank; "
+                "use padwise.Loader, or give the DataLoader stream.shard(world_size, rank). "
+                "stream.shard(1, 0) says that all of it is meant"
+            )
+
+    @cached_property
+    def _warnings(self) -> Warnings:
+        return Warnings()
+
+    def batches(self) -> Generator[pa.RecordBatch, None, None]:
+        """All the rows. The types of a batch hold those of every batch before it."""
+        common = CommonSchema()
+        with closing(self._windows(Share())) as views:
+            for view in views:
+                schema = common.add("later rows", view.schema)
+                for batch in view.batches(CACHED_BATCH_BYTES):
+                    yield conform(batch, schema)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["arrow", "parquet"] = "arrow",
+        max_shard_size: int | str = "500MB",
+        num_shards: int | None = None,
+        overwrite: bool = False,
+        progress: bool = True,
+    ) -> None:
+        """As `Dataset.save`. With `num_shards`, the rows are written twice, to count them first."""
+        _save.save(
+            self.batches,
+            path,
+            schema=None,
+            rows=None,
+            format=format,
+            max_shard_size=max_shard_size,
+            num_shards=num_shards,
+            overwrite=overwrite,
+            progress=progress,
+        )
+
+    def _windows(self, share: Share) -> Generator[View, None, None]:
+        with ThreadGroup() as threads:
+            context = Context(threads, self._epoch.value, share, self._tallies)
+            for window in self._root.windows(context, None):
+                yield window.view
+
+
+def _register_with_torch() -> None:
+    if base := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
+        base.register(Stream)
+
+
+_register_with_torch()

@@ -1,0 +1,98 @@
+"""Tokenizing a stream, several pieces at once."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import pyarrow as pa
+
+from padwise._data.fragment import Fragment
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._data.tokenize import PIECE_BYTES, tokenize_piece
+from padwise._data.view import View
+from padwise._stream.node import Context, Node, Stage, Window
+from padwise._stream.policy import Policy
+from padwise._text import EngineDiffers, Task, TaskRun, thread_count
+from padwise._util.messages import warn
+from padwise._util.pickling import Pickled
+from padwise._util.threads import Prefetcher
+
+_PIECES_AHEAD_A_THREAD = 8
+
+
+class _Piece(NamedTuple):
+    window: Window
+    positions: range
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenize(Stage):
+    """Each window becomes one of the same rows, at the same place."""
+
+    _pickled = Pickled("tokenize stage", "task", "num_threads")
+
+    task: Task
+    num_threads: int | None
+
+    @classmethod
+    def after(cls, source: Node, task: Task, num_threads: int | None) -> Self:
+        """Refuses what it can now, and not in the first pass."""
+        thread_count(num_threads)
+        task = replace(task, tokenizer=task.tokenizer.private_copy())
+        TaskRun(task).warn_if_slow()
+        return cls((source,), task, num_threads)
+
+    def describe(self, policy: Policy) -> str:
+        return f"tokenize({TaskRun(self.task).identity()})"
+
+    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+        run, threads = TaskRun(self.task), thread_count(self.num_threads)
+        done = Prefetcher[tuple[_Piece, list[pa.RecordBatch], EngineDiffers | None]](
+            context.threads,
+            self._pieces(context, place),
+            lambda piece: (piece, *_tokenized(piece, run)),
+            limit=_PIECES_AHEAD_A_THREAD * threads,
+            threads=threads,
+        )
+        batches: list[pa.RecordBatch] = []
+        has_passed_rows = has_warned = False
+        for (window, positions), made, difference in done:
+            if difference and not has_warned:
+                _warn(difference, run, has_passed_rows or bool(batches))
+                has_warned = True
+            batches += made
+            if positions.stop == len(window.view):
+                yield Window(_view_of(batches, window.view), window.place)
+                batches, has_passed_rows = [], True
+
+    def _pieces(self, context: Context, place: Any) -> Generator[_Piece, None, None]:
+        for window in self.inputs[0].windows(context, place):
+            for positions in window.view.pieces(PIECE_BYTES):
+                yield _Piece(window, positions)
+
+
+def _tokenized(piece: _Piece, run: TaskRun) -> tuple[list[pa.RecordBatch], EngineDiffers | None]:
+    try:
+        return tokenize_piece(piece.window.view, run, piece.positions), None
+    except EngineDiffers as difference:
+        return tokenize_piece(piece.window.view, run, piece.positions), difference
+
+
+def _warn(difference: EngineDiffers, run: TaskRun, has_passed_rows: bool) -> None:
+    if not has_passed_rows:
+        run.warn_if_slow()
+        return
+    warn(
+        f"padwise's engine cannot stand in for this tokenizer: {difference}. The tokenizer itself "
+        "encodes the rest, but earlier rows may differ too; pass over the stream again to be sure"
+    )
+
+
+def _view_of(batches: list[pa.RecordBatch], original: View) -> View:
+    """Its rows keep their names where they are consecutive rows of one file."""
+    if isinstance(original, SourceView) and original.order is None:
+        first, *others = original.source.fragments
+        if not others:
+            return SourceView.of(Source([Fragment(batches, first.name, first.first_row)]))
+    return SourceView.of(Source([Fragment(batches, "the tokenized rows")]))

@@ -1,0 +1,57 @@
+"""One run over some rows: the engine encodes, and the user's tokenizer checks and fills in."""
+
+import random
+
+from padwise._text import reference
+from padwise._text.engine import Engine
+from padwise._text.texts import Encoded, EncodeOptions, Texts
+from padwise._text.tokenizer import Tokenizer
+from padwise._util.messages import warn
+
+# The tokenizer is up to 50 times slower than the engine, so this sample costs a few percent.
+_ROWS_CHECKED_FIRST = 32
+_BYTES_A_CHECKED_ROW = 2**19
+_CHARACTERS_CHECKED = 1024
+
+
+class EngineDiffers(Exception):
+    """A sample has shown the engine wrong. From now on the tokenizer encodes every row."""
+
+
+class Encoder:
+    """May be called from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer, engine: Engine, options: EncodeOptions) -> None:
+        self._tokenizer, self._engine, self._options = tokenizer, engine, options
+        self._unchecked_bytes = _ROWS_CHECKED_FIRST * _BYTES_A_CHECKED_ROW
+        self._random = random.Random(0)
+
+    def encode(self, rows: Texts) -> Encoded:
+        if self._engine.refusal:
+            return self._by_tokenizer(rows)
+        encoded, doubtful = self._engine.encode(self._tokenizer, self._options, rows)
+        self._check_sample(rows)
+        if not doubtful:
+            return encoded
+        return encoded.replace(doubtful, self._by_tokenizer(rows.take(doubtful)))
+
+    def _by_tokenizer(self, rows: Texts) -> Encoded:
+        return reference.encode(self._tokenizer, self._options, rows, self._engine.id_type)
+
+    def _check_sample(self, rows: Texts) -> None:
+        due = self._unchecked_bytes + rows.nbytes
+        count = min(due // _BYTES_A_CHECKED_ROW, len(rows))
+        self._unchecked_bytes = due - count * _BYTES_A_CHECKED_ROW
+        if count:
+            sample = rows.take(self._random.sample(range(len(rows)), count), _CHARACTERS_CHECKED)
+            if not self._engine.check(self._tokenizer, self._options, sample):
+                raise EngineDiffers(self._engine.refusal)
+
+
+def warn_if_slow(engine: Engine) -> None:
+    if engine.refusal:
+        warn(
+            f"padwise's engine cannot stand in for this tokenizer: {engine.refusal}. The "
+            "tokenizer itself encodes every row, which is exact but slower; to do that only once, "
+            "use cache_dir or save the result"
+        )

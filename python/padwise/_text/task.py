@@ -1,0 +1,195 @@
+"""A call of `tokenize` or `tokenize_chat`: its checked arguments, and the columns it makes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import pyarrow as pa
+
+from padwise._errors import DataError, RowError
+from padwise._schema.names import (
+    ASSISTANT_MASKS,
+    COMPLETION_MASK,
+    INPUT_IDS,
+    TOKEN_TYPE_IDS,
+    in_any_case,
+)
+from padwise._text.chats import Renderer
+from padwise._text.encoder import Encoder, warn_if_slow
+from padwise._text.engine import load_engine
+from padwise._text.texts import EncodeOptions, Flattened, Texts, require_text
+from padwise._text.tokenizer import Tokenizer
+from padwise._util import arguments
+from padwise._util.pickling import Picklable, Pickled
+
+
+@dataclass(frozen=True)
+class Task(Picklable):
+    """What to tokenize, and how."""
+
+    _pickled = Pickled(
+        "tokenize task",
+        "tokenizer",
+        "options",
+        "inputs",
+        "outputs",
+        "keep_text",
+        "is_chat",
+        "chat_template",
+    )
+
+    tokenizer: Tokenizer
+    options: EncodeOptions
+    #: The columns that are read: the text, then its pair, completion or tools.
+    inputs: tuple[str, ...]
+    #: The columns that are made: the ids, then perhaps their marks.
+    outputs: tuple[str, ...]
+    keep_text: bool
+    is_chat: bool = False
+    chat_template: str | None = None
+
+
+class TextKeywords(TypedDict, total=False):
+    """The options of `tokenize` as users give them. `Dataset.tokenize` describes each."""
+
+    pair: str | None
+    completion: str | None
+    prefix: str
+    max_length: int | None
+    add_special_tokens: bool
+    keep_text: bool
+
+
+class ChatKeywords(TypedDict, total=False):
+    """The options of `tokenize_chat` as users give them. `Dataset.tokenize_chat` describes each."""
+
+    tools: str | None
+    chat_template: str | None
+    max_length: int | None
+    keep_text: bool
+
+
+def text_task(given: Any, column: str, keywords: TextKeywords) -> Task:
+    arguments.check_keywords(keywords, TextKeywords)
+    tokenizer, prefix = Tokenizer(given), keywords.get("prefix", "")
+    pair, completion = keywords.get("pair"), keywords.get("completion")
+    add_special_tokens = keywords.get("add_special_tokens", True)
+    inputs = _inputs(column=column, pair=pair, completion=completion)
+    if pair is not None and completion is not None:
+        raise ValueError("give either pair or completion")
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, not {prefix!r}")
+    max_length = arguments.optional_integer("max_length", keywords.get("max_length"), 1)
+    truncation, end_of_text = tokenizer.truncation(max_length), None
+    outputs = [INPUT_IDS]
+    if completion is not None:
+        end_of_text = getattr(given, "eos_token", None)
+        if not end_of_text:
+            raise ValueError("completion needs a transformers tokenizer that has an eos_token")
+        truncation = truncation and truncation | {"direction": "right"}  # as in TRL
+        outputs.append(COMPLETION_MASK)
+    elif pair is not None and tokenizer.takes_type_ids():
+        outputs.append(TOKEN_TYPE_IDS)
+    if arguments.flag("add_special_tokens", add_special_tokens) and completion is None:
+        added = tokenizer.special_token_count(pair is not None)
+        if max_length is not None and max_length < added:
+            raise ValueError(f"max_length must be at least the {added} special tokens of a row")
+    options = EncodeOptions(
+        add_special_tokens, tokenizer.splits_special_tokens, truncation, end_of_text
+    )
+    names = tuple(prefix + name for name in outputs)
+    keep_text = arguments.flag("keep_text", keywords.get("keep_text", False))
+    return Task(tokenizer, options, inputs, names, keep_text)
+
+
+def chat_task(given: Any, column: str, keywords: ChatKeywords) -> Task:
+    arguments.check_keywords(keywords, ChatKeywords)
+    tokenizer = Tokenizer(given)
+    max_length = arguments.optional_integer("max_length", keywords.get("max_length"), 1)
+    truncation = tokenizer.truncation(max_length)
+    return Task(
+        tokenizer,
+        EncodeOptions(False, tokenizer.splits_special_tokens, truncation),
+        _inputs(column=column, tools=keywords.get("tools")),
+        (INPUT_IDS, ASSISTANT_MASKS),
+        arguments.flag("keep_text", keywords.get("keep_text", False)),
+        is_chat=True,
+        chat_template=keywords.get("chat_template"),
+    )
+
+
+def _inputs(**names: str | None) -> tuple[str, ...]:
+    for argument, name in names.items():
+        if not isinstance(name, str) and (name is not None or argument == "column"):
+            raise TypeError(f"{argument} must be the name of a column, not {type(name).__name__}")
+    return tuple(name for name in names.values() if name is not None)
+
+
+def thread_count(num_threads: int | None) -> int:
+    if num_threads is not None:
+        return arguments.integer("num_threads", num_threads, 1)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class TaskRun:
+    """A task with its engine loaded. It may be called from several threads."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._engine = task, load_engine(task.tokenizer)
+        self._renderer = Renderer(task.tokenizer, task.chat_template) if task.is_chat else None
+        self._encoder = Encoder(task.tokenizer, self._engine, task.options)
+
+    def warn_if_slow(self) -> None:
+        warn_if_slow(self._engine)
+
+    def identity(self) -> str:
+        """A digest of all that decides the result. Loader states store it."""
+        task, options, renderer = self._task, self._task.options, self._renderer
+        cut = options.truncation
+        spelled = [
+            self._engine.fingerprint,
+            [task.inputs, task.outputs, task.keep_text],
+            [options.add_special_tokens, options.end_of_text],
+            cut and [cut["max_length"], cut["direction"], cut["strategy"]],
+            renderer and [renderer.templates, sorted(renderer.variables.items())],
+        ]
+        return hashlib.sha256(json.dumps(spelled).encode()).hexdigest()[:32]
+
+    def inputs(self, schema: pa.Schema) -> list[str]:
+        """The names of the columns to read, once it is clear that the task fits `schema`."""
+        names = [in_any_case(schema.names, name) for name in self._task.inputs]
+        for name in () if self._renderer else names:
+            require_text(name, schema.field(name).type)
+        for name in self._task.outputs:
+            if name in schema.names and (self._task.keep_text or name not in names):
+                way_out = "" if self._renderer else ", or give the new ones a prefix"
+                raise DataError(f"there is a column {name!r} already; leave it out{way_out}")
+        return names
+
+    def encode(self, names: Sequence[str], columns: Sequence[pa.Array]) -> list[pa.Array]:
+        """The new columns. An error about a row is a `RowError`."""
+        if self._renderer:
+            return list(self._encoder.encode(self._renderer.rows(names, columns)))
+        flat = Flattened(names, columns)
+        try:
+            encoded = self._encoder.encode(Texts(*flat.columns))
+        except RowError as error:
+            raise flat.error(None, error.row, error.problem) from None
+        return [flat.nested(lists) for lists in encoded[: len(self._task.outputs)]]
+
+    def put_in(
+        self, batch: pa.RecordBatch, names: Sequence[str], made: Sequence[pa.Array]
+    ) -> pa.RecordBatch:
+        """`batch`, with the new columns where the text was."""
+        fields, columns = [], []
+        for field, column in zip(batch.schema, batch.columns, strict=True):
+            if self._task.keep_text or field.name not in names:
+                fields.append(field)
+                columns.append(column)
+            if field.name == names[0]:
+                fields += map(pa.field, self._task.outputs, (it.type for it in made))
+                columns += made
+        return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields, batch.schema.metadata))

@@ -1,0 +1,216 @@
+"""The user's tokenizer, of either library, behind one face. Using it leaves it as it was."""
+
+import copy
+import json
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from padwise._util.optional import is_a
+from padwise._util.pickling import Picklable, Pickled
+
+#: Held while a tokenizer is in use, since a call changes its settings. A fork waits for it.
+LOCK = threading.RLock()
+_ever_called = threading.Event()
+
+_LARGE_TABLE = 1000
+_STEPS_OF_A_CALL = ("__call__", "_call_one", "_encode_plus", "_batch_encode_plus")
+#: transformers' base classes, and those of version 4 that only refuse words split in advance.
+_PLAIN_MODULES = re.compile(
+    r"transformers\.(tokenization_utils.*|models\.(bart|blenderbot|bloom|codegen|cohere|deberta"
+    r"|gpt2|led|longformer|mvp|roberta|whisper)\.tokenization_\w+_fast)"
+)
+
+
+def _in_forked_child() -> None:
+    LOCK.release()
+    if _ever_called.is_set():
+        # That call started the library's threads. A child has none, and would wait for them.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_in_forked_child
+    )
+
+
+class Result(NamedTuple):
+    ids: list[list[int]]
+    type_ids: list[list[int]] | None
+    offsets: list[list[tuple[int, int]]] | None
+
+
+class Tokenizer(Picklable):
+    _pickled = Pickled("tokenizer", "given", "splits_special_tokens")
+
+    def __init__(self, given: Any) -> None:
+        self.given = given
+        #: Whether it is a `tokenizers.Tokenizer`, with nothing of `transformers` around it.
+        self.is_bare = is_a(given, "tokenizers", "Tokenizer")
+        base = "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"
+        if not (self.is_bare or is_a(given, *base)):
+            raise TypeError(
+                "tokenizer must be a transformers tokenizer or a tokenizers.Tokenizer, not "
+                f"{type(given).__name__}; load one with AutoTokenizer.from_pretrained"
+            )
+        #: None for a tokenizer that is written in Python, or on another library.
+        self.backend: Any = given if self.is_bare else getattr(given, "backend_tokenizer", None)
+
+    def _to_data(self) -> dict[str, Any]:
+        # The pickle of a backend forgets how it splits special tokens, and rounds Unigram's scores.
+        unigram = None
+        if self.backend is not None and type(self.backend.model).__name__ == "Unigram":
+            unigram = self.backend.model.__getstate__()
+        return super()._to_data() | {"unigram": unigram}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        Tokenizer.__init__(self, data["given"])
+        if self.is_bare:
+            self.given.encode_special_tokens = data["splits_special_tokens"]
+        if data["unigram"] is not None:
+            exact, model_class = json.loads(data["unigram"]), type(self.backend.model)
+            vocabulary = list(map(tuple, exact["vocab"]))
+            self.backend.model = model_class(vocabulary, exact["unk_id"], exact["byte_fallback"])
+
+    def private_copy(self) -> "Tokenizer":
+        """For use on other threads while the user goes on calling the original."""
+        if self.backend is None:
+            return Tokenizer(copy.deepcopy(self.given))
+        with LOCK:
+            twin = _twin(self.backend)
+            if self.is_bare:
+                return Tokenizer(twin)
+            # It still holds the vocabulary and merges that it was made from. A deep copy is slow.
+            tables = (it for it in vars(self.given).values() if isinstance(it, list | dict))
+            copies = {id(it): it.copy() for it in tables if len(it) > _LARGE_TABLE}
+            return Tokenizer(copy.deepcopy(self.given, {**copies, id(self.backend): twin}))
+
+    @property
+    def splits_special_tokens(self) -> bool:
+        given = self.given
+        return bool(given.encode_special_tokens if self.is_bare else given.split_special_tokens)
+
+    @property
+    def added_tokens(self) -> list[str]:
+        given = self.given
+        by_id = given.get_added_tokens_decoder() if self.is_bare else given.added_tokens_decoder
+        return [token.content for token in by_id.values()]
+
+    def has_own(self, *methods: str) -> bool:
+        """Whether any of the methods does other work than that of transformers' base classes."""
+        found = (getattr(self.given, name) for name in methods if hasattr(self.given, name))
+        homes = (getattr(method, "__module__", None) or "" for method in found)
+        return not all(map(_PLAIN_MODULES.fullmatch, homes))
+
+    def serialized(self) -> str:
+        """The JSON that says all that a call does. A `ValueError` says why there is none."""
+        if self.backend is None:
+            raise ValueError("it is not backed by the tokenizers library")
+        if not self.is_bare and self.has_own(*_STEPS_OF_A_CALL):
+            raise ValueError(f"{type(self.given).__name__} has code of its own around a call")
+        with LOCK:
+            self.call([""])  # which puts a language code in place
+            try:
+                return str(self.backend.to_str())
+            except Exception as error:  # the library raises nothing narrower
+                raise ValueError("it has a step that is written in Python") from error
+
+    def truncation(self, max_length: int | None) -> dict[str, Any] | None:
+        """A bare tokenizer applies its own. In the others, that is left over from an old call."""
+        own = self.given.truncation if self.is_bare else None
+        if max_length is None:
+            return own
+        side = (own or {}).get("direction", "right") if self.is_bare else self.given.truncation_side
+        return {"max_length": max_length, "direction": side, "strategy": "longest_first"}
+
+    def special_token_count(self, is_pair: bool) -> int:
+        return int(self.given.num_special_tokens_to_add(is_pair))
+
+    def takes_type_ids(self) -> bool:
+        if self.is_bare:
+            return any(any(row) for row in self.call(["a"], ["b"]).type_ids or ())
+        return "token_type_ids" in self.given.model_input_names
+
+    def call(
+        self,
+        first: list[str],
+        second: list[str] | None = None,
+        *,
+        add_special_tokens: bool = True,
+        truncation: dict[str, Any] | None = None,
+        offsets: bool = False,
+    ) -> Result:
+        """Never pads. Type ids come only for pairs, and offsets only from a backend."""
+        is_pair, offsets = second is not None, offsets and self.backend is not None
+        with LOCK, self._settings_kept():
+            _ever_called.set()
+            if self.is_bare:
+                _set(self.backend, truncation, padding=None)
+                inputs: Sequence[Any] = first
+                if second is not None:
+                    inputs = list(zip(first, second, strict=True))
+                rows = self.backend.encode_batch(inputs, add_special_tokens=add_special_tokens)
+                return Result(
+                    [row.ids for row in rows],
+                    [row.type_ids for row in rows] if is_pair else None,
+                    [row.offsets for row in rows] if offsets else None,
+                )
+            made = self.given(
+                first,
+                second,
+                add_special_tokens=add_special_tokens,
+                truncation=truncation is not None,
+                max_length=truncation and truncation["max_length"],
+                return_token_type_ids=is_pair,
+                return_attention_mask=False,
+                return_offsets_mapping=offsets,
+                verbose=False,
+            )
+        return Result(made["input_ids"], made.get("token_type_ids"), made.get("offset_mapping"))
+
+    @contextmanager
+    def _settings_kept(self) -> Iterator[None]:
+        if self.backend is None:
+            yield
+            return
+        settings = self.backend.truncation, self.backend.padding
+        try:
+            yield
+        finally:
+            _set(self.backend, *settings)
+
+
+def _set(backend: Any, truncation: dict[str, Any] | None, padding: dict[str, Any] | None) -> None:
+    if backend.truncation != truncation:
+        backend.no_truncation()
+        if truncation:
+            backend.enable_truncation(**truncation)
+    if backend.padding != padding:
+        backend.no_padding()
+        if padding:
+            backend.enable_padding(**padding)
+
+
+def _twin(backend: Any) -> Any:
+    """Shares the model, where a deep copy would parse it again and round its scores."""
+    twin = type(backend)(backend.model)
+    for step in ("normalizer", "pre_tokenizer", "post_processor"):
+        if getattr(backend, step) is not None:
+            setattr(twin, step, _copy_of_step(getattr(backend, step)))
+    added = backend.get_added_tokens_decoder()
+    twin.add_tokens([added[token_id] for token_id in sorted(added)])
+    twin.encode_special_tokens = backend.encode_special_tokens
+    _set(twin, backend.truncation, backend.padding)
+    # Ids are given out in turn, so gaps between them cannot be made again.
+    return twin if twin.get_added_tokens_decoder() == added else backend
+
+
+def _copy_of_step(step: Any) -> Any:
+    try:
+        return copy.deepcopy(step)
+    except Exception:  # the library raises nothing narrower for a step written in Python
+        return step

@@ -1,0 +1,83 @@
+"""Checks on arguments, so that a bad one fails where it was given and in the same words."""
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+INT64_MAX = 2**63 - 1
+
+
+def integer(name: str, value: Any, minimum: int = 0, maximum: int = INT64_MAX) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, not {number}")
+    return number
+
+
+def optional_integer(name: str, value: Any, minimum: int = 0) -> int | None:
+    return None if value is None else integer(name, value, minimum)
+
+
+def shard(num_shards: Any, index: Any) -> tuple[int, int]:
+    """The index, and the number of shards that it is one of."""
+    num_shards, index = integer("num_shards", num_shards, 1), integer("index", index, -INT64_MAX)
+    if not 0 <= index < num_shards:
+        raise IndexError(f"shard {index} is out of range for {num_shards} shards")
+    return index, num_shards
+
+
+def random_seed(value: Any) -> int:
+    """Any seed that torch accepts, as an unsigned 64-bit number."""
+    return integer("seed", value, -(2**63), 2**64 - 1) % 2**64
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def choice(name: str, value: T, allowed: tuple[Any, ...]) -> T:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+    return value
+
+
+def check_keywords(given: Mapping[str, object], keywords: type) -> None:
+    """Refuses any option that the `TypedDict` named `keywords` does not list."""
+    if unknown := given.keys() - keywords.__annotations__.keys():
+        raise TypeError(
+            f"there is no option {min(unknown)!r}; "
+            f"the options are: {', '.join(keywords.__annotations__)}"
+        )
+
+
+def column_names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
+    """The distinct names in order. One string is one name."""
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(each, str) for each in names):
+        raise TypeError(f"{name} must be a list of column names, not {value!r}")
+    return tuple(dict.fromkeys(names))
+
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str, name: str = "size") -> int:
+    """Bytes, from a number or from text such as "500MB" or "1.5 GiB"."""
+    if not isinstance(size, str):
+        return integer(name, size, minimum=1)
+    match = _SIZE.fullmatch(size)
+    if not match:
+        raise ValueError(f'{name} must be a number of bytes or such as "500MB", not {size!r}')
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return integer(name, int(Fraction(number) * (1024 if binary else 1000) ** power), minimum=1)

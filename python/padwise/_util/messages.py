@@ -1,0 +1,87 @@
+"""How padwise speaks to the user: warnings, the names of options, and progress bars."""
+
+import os
+import sys
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_on_command_line = False
+_given: ContextVar[set[str] | None] = ContextVar("given", default=None)
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    global _on_command_line
+    _on_command_line = True
+    try:
+        yield
+    finally:
+        _on_command_line = False
+
+
+def option(keyword: str, flag: str) -> str:
+    return flag if _on_command_line else keyword
+
+
+def columns_option() -> str:
+    return option("columns=[...]", "--columns")
+
+
+def escaped(text: str) -> str:
+    """Returns `text` on one line, with escapes for whatever could move the cursor or hide."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def warn(message: str) -> None:
+    """At the line that called padwise, however deep within it this is."""
+    given = _given.get()
+    if given is not None and message in given:
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+    if given is not None:
+        given.add(message)
+
+
+class Warnings:
+    """Gives each warning once, for a collator, a pass or a call."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+
+    def once(self, message: str) -> None:
+        if message not in self.given:
+            with self.covering():
+                warn(message)
+
+    @contextmanager
+    def covering(self) -> Iterator[None]:
+        """Also counts the warnings that any code gives within the block."""
+        token = _given.set(self.given)
+        try:
+            yield
+        finally:
+            _given.reset(token)
+
+
+T = TypeVar("T", bound=Sized)
+
+
+def with_progress(
+    batches: Iterable[T], label: str, rows: int | None, is_shown: bool = True
+) -> Generator[T, None, None]:
+    if not is_shown:
+        yield from batches
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=rows, desc=label, unit=" rows", unit_scale=True) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch))

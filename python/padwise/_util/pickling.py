@@ -1,0 +1,116 @@
+"""Pickles as plain versioned data, so that private names are free to change.
+
+Each class that a pickle can hold declares the name of its *kind*, and the attributes to store:
+
+    class Dataset(PublicObject):
+        _pickled = Pickled("dataset", "_view", "_cache_dir", "_report")
+
+An instance then pickles as the call `padwise._rebuild("dataset")`, followed by the state
+`{"padwise": (VERSION, {"view": ..., "cache_dir": ..., "report": ...})}`. Only the kinds and the
+keys are part of the stored format:
+
+- A class may be renamed or moved.
+- An attribute may be renamed, as in `Pickled("dataset", view="_rows")`.
+- An attribute may be added if its class gives a default, which older pickles then get.
+- Any other change needs a higher `VERSION`, and an upgrade in `padwise._compat.pickles`.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from padwise._util.cached import cached_property
+
+VERSION = 4
+#: The key of padwise's own part of a state. The other keys are attributes that the user added.
+OWN_PART = "padwise"
+
+State = dict[str, Any]
+
+_classes: dict[str, type["Picklable"]] = {}
+
+
+class Pickled:
+    """Declares the kind of a class, and the attributes that it stores besides those of its bases.
+
+    The key of an attribute is its name without the leading underscore, or else its keyword. The
+    kind of a class in an optional module starts with that module's name, as in "ray.collator".
+    """
+
+    def __init__(self, kind: str, /, *attributes: str, **renamed: str) -> None:
+        self.kind = kind
+        self.attributes = {name.removeprefix("_"): name for name in attributes} | renamed
+
+    def __set_name__(self, owner: type["Picklable"], name: str) -> None:
+        if inherited := getattr(super(owner, owner), name, None):
+            self.attributes = inherited.attributes | self.attributes
+        _classes[self.kind] = owner
+
+
+class Picklable:
+    """An object that pickles as its kind and its data."""
+
+    _pickled: ClassVar[Pickled]
+    #: Brings an older state up to this version. `padwise._compat.pickles` sets it.
+    _upgrade: ClassVar[Callable[["Picklable", State], State]]
+
+    def _to_data(self) -> dict[str, Any]:
+        return {key: getattr(self, name) for key, name in self._pickled.attributes.items()}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        for key, name in self._pickled.attributes.items():
+            if key in data:
+                object.__setattr__(self, name, data[key])  # which a frozen dataclass allows too
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_users_subclass = "_pickled" not in vars(type(self))
+        kind = type(self) if is_users_subclass else self._pickled.kind
+        return _rebuild, (kind,), self.__getstate__()
+
+    def __getstate__(self) -> State:
+        return {OWN_PART: (VERSION, self._to_data())}
+
+    def __setstate__(self, state: State) -> None:
+        version, _ = state.get(OWN_PART, (0, None))
+        if version > VERSION:
+            raise _too_new(f"has version {version}, but this padwise reads up to {VERSION}")
+        attributes = dict(state if version == VERSION else self._upgrade(state))
+        _, data = attributes.pop(OWN_PART)
+        vars(self).update(attributes)
+        self._from_data(data)
+
+
+class PublicObject(Picklable):
+    """An object that users may subclass or give attributes, which its pickle then keeps too."""
+
+    def __getstate__(self) -> State:
+        own = self._pickled.attributes.values()
+        added = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in own and not isinstance(getattr(type(self), name, None), cached_property)
+        }
+        return super().__getstate__() | added
+
+
+def class_of(kind: str) -> type[Picklable]:
+    optional_module, dot, _ = kind.partition(".")
+    if dot:
+        importlib.import_module(f"padwise.{optional_module}")
+    if kind not in _classes:
+        raise _too_new(f"holds a {kind!r}, which this padwise does not know")
+    return _classes[kind]
+
+
+def _rebuild(kind: str | type[Picklable]) -> Picklable:
+    """Returns an empty object, to which pickle then gives its state."""
+    cls = class_of(kind) if isinstance(kind, str) else kind
+    return cls() if issubclass(cls, Exception) else cls.__new__(cls)
+
+
+# Every pickle names this function, so it goes by a name that does not depend on this module's.
+_rebuild.__module__ = "padwise"
+
+
+def _too_new(problem: str) -> ValueError:
+    return ValueError(f"the pickle {problem}: upgrade padwise")

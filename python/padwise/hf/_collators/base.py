@@ -1,0 +1,131 @@
+"""What converted collators share: they build their recipes by a stock collator's rules."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, ClassVar, Unpack
+
+from numpy.typing import NDArray
+
+from padwise._collate.batch import Batch
+from padwise._collate.builder import Builder, Group
+from padwise._collate.collator import Collator
+from padwise._collate.options import CollateOptions, Keywords
+from padwise._collate.recipe import Recipe
+from padwise._collate.spec import Padding
+from padwise._data.view import View
+from padwise._errors import DataError
+from padwise._schema.names import INPUT_IDS, require_columns
+from padwise._schema.roles import Column
+from padwise._schema.types import Leaf
+from padwise._util.pickling import Pickled
+
+
+class StockBuilder(Builder):
+    """A builder that knows columns only by name, as stock collators do."""
+
+    def __init__(self, view: View, options: CollateOptions) -> None:
+        super().__init__(view, options)
+        self.found = view.fields
+        self.unset = _unset_columns(view)
+
+    def leaf(self, name: str, depth: int | None = None) -> Leaf:
+        """The column `name`, which must hold numbers, in `depth` levels of lists if given."""
+        require_columns(self.found, [name])
+        leaf = self.found[name]
+        if self.packs and name not in self.packs.names:
+            raise DataError(
+                f"this collator does not understand {name!r}; "
+                "use padwise.Collator, or pack with boundaries=False"
+            )
+        if not leaf.is_numeric or depth not in (None, leaf.depth):
+            raise DataError(
+                f"column {name!r} holds {leaf.type}, but this collator needs "
+                f"{'lists of ' * (depth or 0)}numbers; tokenize or remove the column"
+            )
+        return leaf
+
+    def copy(
+        self,
+        group: Group,
+        name: str,
+        *,
+        to: str | None = None,
+        depth: int | None = None,
+        dtype: str | None = None,
+        pad: int = 0,
+    ) -> int:
+        """Makes a column an output. By default it gets the type that its Python values would."""
+        index = group.read(self.leaf(name, depth))
+        if dtype is None:
+            floats = "float32" if self.options.return_tensors == "pt" else "float64"
+            dtype = {"int": "int64", "float": floats, "bool": "bool"}[self.found[name].kind]
+        if dtype == "bool" and group.spec["padding"] is not None:
+            dtype = "int64"  # Stock collators pad with integers.
+        group.add((to or name,), "values", index, dtype, pad)
+        return index
+
+    def stack(self, name: str, *, to: str | None = None, dtype: str | None = None) -> None:
+        self.copy(self.group(None), name, to=to, dtype=dtype)
+
+
+def _unset_columns(view: View) -> frozenset[str]:
+    """The columns that are None in every row. Some stock collators pass over them."""
+    return frozenset(filter(view.is_unset, view.fields if len(view) else ()))
+
+
+class Converted(Collator):
+    """Takes the settings of a stock collator once, and then does without it."""
+
+    _pickled = Pickled("hf.converted", "_ids", "_padding")
+
+    #: The options of the stock collator that are understood, other than `return_tensors`.
+    settings: ClassVar[tuple[str, ...]] = ()
+    #: Whether the stock collator can return NumPy arrays.
+    supports_numpy: ClassVar[bool] = True
+
+    #: Stock collators draw the same masks on every rank, which tensor parallelism relies on.
+    _masks_by_rank = False
+    _knows_by_schema = False
+    #: The column that decides the grid, and how it is padded.
+    _ids = INPUT_IDS
+    _padding: Padding | None = None
+
+    def __init__(self, stock: Any, **options: Unpack[Keywords]) -> None:
+        options["return_tensors"] = stock.return_tensors
+        if stock.return_tensors == "np" and not self.supports_numpy:
+            raise ValueError(f'{type(stock).__name__} does not support return_tensors="np"')
+        options["pad_value"] = 0  # Unused, but then the tokenizer need not have one.
+        super().__init__(getattr(stock, "tokenizer", None), **options)
+
+    def _add_outputs(self, builder: StockBuilder) -> None:
+        """Adds the stock collator's outputs to `builder`."""
+        raise NotImplementedError
+
+    def _finish(self, batch: Batch) -> None:
+        """Applies the quirks that no recipe can express, a whole tensor at a time."""
+
+    def _build(self, view: View, misfits: frozenset[str]) -> Builder:
+        builder = StockBuilder(view, self._options)
+        self._add_outputs(builder)
+        return builder
+
+    def _recipe_key(self, view: View) -> Hashable:
+        return self._token, _unset_columns(view)
+
+    def _main_column(self, view: View, recipe: Recipe) -> Column:
+        require_columns(view.fields, [self._ids])
+        return view.columns[(self._ids,)]
+
+    def _cost_options(self) -> dict[str, Any]:
+        return {"converted": type(self).__name__, **(self._padding or {})}
+
+    def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
+        batch = super()._run(view, indices, seed)
+        self._finish(batch)
+        return batch
+
+    def _as_output(self, array: NDArray[Any]) -> Any:
+        if self._options.return_tensors == "np":
+            return array
+        import torch
+
+        return torch.from_numpy(array)

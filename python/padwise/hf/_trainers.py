@@ -1,0 +1,310 @@
+"""`speed_up`. The only module that uses private parts of `transformers.Trainer`.
+
+A trainer makes every `DataLoader` in `_get_dataloader`, so that is all that is replaced. Its
+datasets and its collator stay what they were, for TRL, callbacks and model cards to use.
+"""
+
+import copy
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from padwise._collate.collator import Collator
+from padwise._collate.masking import Seeds
+from padwise._data import huggingface
+from padwise._data.dataset import Dataset, view_of
+from padwise._schema.names import INPUT_IDS, LABEL_ALIASES, SEQ_LENGTHS, TARGET_GATES
+from padwise._schema.types import Leaf
+from padwise._util.arguments import flag
+from padwise._util.messages import warn
+from padwise._util.optional import require_version
+from padwise._util.pickling import Picklable, Pickled
+from padwise.hf._collators import convert
+from padwise.hf._collators.unpadded import Default, takes_numpy_ints_for_floats
+
+Trainer = TypeVar("Trainer")
+
+#: A trainer that overrides one of these loads its data in a way that is not known here.
+_LOADING_METHODS = (
+    "get_train_dataloader",
+    "get_eval_dataloader",
+    "get_test_dataloader",
+    "_get_dataloader",
+    "_get_train_sampler",
+    "_get_eval_sampler",
+    "_get_collator_with_removed_columns",
+)
+_SAMPLING_BY_LENGTH = ("group_by_length", "batch_rebalance")
+
+
+def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
+    """Makes a `Trainer` fetch and collate on the Arrow path, with the same batches, and returns it.
+
+    This also holds for datasets that are passed to `evaluate` or `predict` later.
+
+    Args:
+        trainer: A `Trainer` or `Seq2SeqTrainer`, or TRL's `SFTTrainer` or `DPOTrainer`.
+        skip_padding: Whether its models also stop computing on padding.
+
+    Raises:
+        TypeError: If the trainer, its collator or the type of a dataset is not known.
+        ValueError: If a dataset cannot be read as the trainer would, say for its transform.
+            The trainer is unchanged after either.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> trainer = Trainer(
+        ...     GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1)),
+        ...     TrainingArguments("run", max_steps=1, save_strategy="no"),
+        ...     padwise.Collator(objective="causal"),
+        ...     Dataset.from_dict({"input_ids": [[5] * 100, [6, 7], [8, 9]]}),
+        ... )
+        >>> result = padwise.hf.speed_up(trainer, skip_padding=True).train()
+        {'train_runtime': ...}
+    """
+    skip_padding = flag("skip_padding", skip_padding)
+    try:
+        _check(trainer)
+    except (TypeError, ValueError) as error:
+        if skip_padding:
+            error.add_note("padwise.hf.skip_padding(trainer.model) works with any trainer")
+        raise
+    if skip_padding:
+        from padwise.hf._skipping import _in_trainer  # which imports torch
+
+        _in_trainer.install(trainer)
+    attributes = vars(trainer)
+    # A plain `speed_up` does not undo an earlier one that skips padding.
+    skipped = getattr(attributes.get("_get_dataloader"), "keeps_random_masks", False)
+    attributes["_get_dataloader"] = _DataLoaderMaker(trainer, skip_padding or skipped)
+    attributes.pop("_eval_dataloaders", None)
+    return trainer
+
+
+def _check(trainer: object) -> None:
+    _check_loads_plainly(trainer)
+    # The trainer caches its signature when it first removes columns.
+    trial: Any = copy.copy(trainer)
+    _collator(trial)
+    evaluated = trial.eval_dataset
+    evaluated = evaluated.values() if isinstance(evaluated, dict) else [evaluated]
+    for dataset in (trial.train_dataset, *evaluated):
+        if dataset is not None:
+            _open(trial, dataset, None)
+
+
+def _check_loads_plainly(trainer: object) -> None:
+    import transformers
+
+    require_version("transformers", "speed_up")
+    kind = type(trainer)
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"speed_up needs a transformers.Trainer, not {kind.__name__}")
+    for name in _LOADING_METHODS:
+        stock, method = getattr(transformers.Trainer, name, None), getattr(trainer, name, None)
+        if stock is None:
+            raise TypeError(f"speed_up does not know transformers {transformers.__version__}")
+        if (
+            not isinstance(method, _DataLoaderMaker)
+            and getattr(method, "__func__", None) is not stock
+        ):
+            raise TypeError(
+                f"cannot speed up {kind.__name__}, which loads data with its own {name}(); "
+                "use padwise.Dataset and padwise.hf.convert there"
+            )
+
+
+class _DataLoaderMaker(Picklable):
+    """`_get_dataloader` as a method of one trainer.
+
+    It holds the trainer weakly: in a cycle, the model and the workers would outlive `del trainer`.
+    """
+
+    _pickled = Pickled("hf.loader maker", "keeps_random_masks")
+
+    def __init__(self, trainer: object, keeps_random_masks: bool = False) -> None:
+        self._trainer = weakref.ref(trainer)
+        self.keeps_random_masks = keeps_random_masks
+        #: A seeded stock collator goes on drawing from loader to loader, and does not start over.
+        self._seeds: dict[int | None, Seeds] = {}
+
+    def _to_data(self) -> dict[str, Any]:
+        return super()._to_data() | {"trainer": self._trainer()}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        _DataLoaderMaker.__init__(self, **data)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A shallow copy of the trainer shares this object. Its sampler tells which one calls.
+        caller = getattr(kwargs.get("sampler_fn"), "__self__", None)
+        trainer = caller if getattr(caller, "_get_dataloader", None) is self else self._trainer()
+        return _get_dataloader(trainer, self._seeds, self.keeps_random_masks, *args, **kwargs)
+
+
+class _WhileUnchanged:
+    """The converted collator, unless a callback has changed the stock one since."""
+
+    def __init__(self, stock: Any, converted: Any) -> None:
+        self._stock, self._converted = stock, converted
+        self._converted_from = self._settings()
+
+    def _settings(self) -> list[object]:
+        tokenizer = self._converted.tokenizer
+        return [
+            *(getattr(self._stock, name, None) for name in self._converted.settings),
+            *(getattr(tokenizer, name, None) for name in ("padding_side", "pad_token")),
+        ]
+
+    def __call__(self, rows: Any) -> Any:
+        if self._settings() == self._converted_from:
+            return self._converted(rows)
+        warnings.warn(
+            "padwise takes the slow path: the collator or its tokenizer changed while in use",
+            stacklevel=1,
+        )
+        return self._stock(rows)
+
+
+def _get_dataloader(
+    trainer: Any,
+    seeds: dict[int | None, Seeds],
+    keeps_random_masks: bool,
+    dataset: Any,
+    description: str,
+    batch_size: int,
+    sampler_fn: Callable[[Any], Any] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    stock = collator = trainer.data_collator
+    try:
+        rows, dataset, collator = _open(trainer, dataset, description)
+    except (TypeError, ValueError) as error:
+        # Something that came after `speed_up`. The trainer may still be able to use it.
+        warn(f"padwise leaves the {description.lower()} set on the slow path: {error}")
+    else:
+        if collator._seeds and keeps_random_masks:
+            # A converted collator draws other masks, and `skip_padding` promises the same loss.
+            collator = stock
+        if collator is not stock:
+            if collator._seeds:
+                collator._seeds = seeds.setdefault(stock.seed, collator._seeds)
+            collator = _WhileUnchanged(stock, collator)
+        if sampler_fn is not None and _samples_by_length(trainer.args):
+            sampler_fn = functools.partial(_sampler, trainer, sampler_fn, rows)
+    trainer.data_collator = collator
+    try:
+        return type(trainer)._get_dataloader(
+            trainer, dataset, description, batch_size, sampler_fn, *args, **kwargs
+        )
+    finally:
+        trainer.data_collator = stock
+
+
+def _collator(trainer: Any) -> Collator:
+    collator = trainer.data_collator
+    return collator if isinstance(collator, Collator) else convert(collator)
+
+
+def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dataset, Collator]:
+    """The dataset as the trainer would use it, the same on the Arrow path, and its collator."""
+    collator = _collator(trainer)
+    if isinstance(dataset, Dataset):
+        rows = fast = dataset
+    elif huggingface.is_a(dataset, "Dataset") and type(dataset).__module__.startswith("datasets."):
+        rows = trainer._remove_unused_columns(dataset, description=description)
+        fast = Dataset(rows)
+        _check_format(rows, fast, collator)
+        if collator is trainer.data_collator:
+            _warn_of_removed(set(dataset.column_names) - set(rows.column_names), collator)
+    else:
+        raise TypeError(
+            "speed_up needs a plain datasets.Dataset or a padwise.Dataset, "
+            f"not {type(dataset).__name__}"
+        )
+    if collator is not trainer.data_collator:
+        _try_out(collator, fast, getattr(trainer.data_collator, "padding", None) == "max_length")
+    return rows, fast, collator
+
+
+def _check_format(rows: Any, fast: Dataset, collator: Collator) -> None:
+    form = rows.format
+    changes_rows = form["type"] not in (None, "torch", "numpy") or bool(form["format_kwargs"])
+    if form["type"] and isinstance(collator, Default):
+        changes_rows |= any(_retypes_label(form["type"], field) for field in fast.schema)
+    if changes_rows:
+        raise ValueError(
+            f"the dataset's format ({form['type']}, {form['format_kwargs']}) changes its rows; "
+            "remove it with .with_format(None)"
+        )
+
+
+def _retypes_label(format_type: str, field: Any) -> bool:
+    """Whether the default collator makes other labels of tensors or arrays than of lists."""
+    if field.name not in LABEL_ALIASES:
+        return False
+    leaf, usual_depth = Leaf.of((field.name,), field.type), LABEL_ALIASES.index(field.name)
+    if format_type == "numpy":
+        return leaf.kind == "bool" or (leaf.kind == "int" and takes_numpy_ints_for_floats())
+    return leaf.depth > usual_depth or (leaf.kind == "bool" and usual_depth > 0)
+
+
+def _warn_of_removed(removed: set[str], collator: Collator) -> None:
+    gates = TARGET_GATES if collator._options.objective == "causal" else ()
+    if needed := sorted(removed & {SEQ_LENGTHS, *gates}):
+        warn(
+            f"the trainer removes {', '.join(map(repr, needed))} before the Collator can use it; "
+            "give the trainer padwise.Dataset(dataset), or set remove_unused_columns=False"
+        )
+
+
+def _try_out(collator: Collator, dataset: Dataset, has_fixed_width: bool) -> None:
+    """Raises now what would be raised in the middle of training, where that is cheap to know."""
+    view = view_of(dataset)
+    collator._recipe(view)
+    if has_fixed_width and len(view):
+        # In a batch of its own, the stock collator lets a row exceed the width.
+        for column in view.columns.values():
+            if column.role in ("tokens", "labels"):
+                longest = view.token_counts(column).argmax()
+                collator._run(view, [longest], seed=0)
+
+
+def _samples_by_length(args: Any) -> bool:
+    strategy = getattr(args, "train_sampling_strategy", None)
+    return strategy in _SAMPLING_BY_LENGTH or bool(getattr(args, "group_by_length", False))
+
+
+def _sampler(trainer: Any, sampler_fn: Callable[[Any], Any], rows: Any, fast: Dataset) -> Any:
+    """The trainer's own sampler, made without the pass over all rows that measures them."""
+    processor, stored = trainer.processing_class, trainer.args.length_column_name
+    ids = INPUT_IDS if processor is None else processor.model_input_names[0]
+    leaves = view_of(fast).fields
+    if rows is not fast and stored in leaves:
+        if leaves[stored].kind != "int" or leaves[stored].depth:
+            return sampler_fn(rows)
+        lengths = fast[stored].to_numpy()
+    elif ids in leaves:
+        lengths = fast.lengths(ids)
+    else:
+        return sampler_fn(rows)
+    return sampler_fn(_Lengths(ids, lengths.tolist()))
+
+
+class _Lengths:
+    """Stands in for a dataset, to a sampler that asks only for `len(row[column])`."""
+
+    def __init__(self, column: str, lengths: Sequence[int]) -> None:
+        self._column, self._lengths = column, lengths
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __getitem__(self, index: int) -> dict[str, range]:
+        return {self._column: range(self._lengths[index])}
+
+    def __iter__(self) -> Iterator[dict[str, range]]:
+        return ({self._column: range(length)} for length in self._lengths)
