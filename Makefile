@@ -8,10 +8,15 @@ FUZZ_SECONDS ?= 600
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-oldest lint format bench build wheel fuzz valgrind
+.PHONY: demo quick test test-oldest lint format bench build wheel fuzz valgrind
 
 demo: $(VENV)/.demo build
 	$(BIN)/python examples/demo.py
+
+# `make quick T=collate` runs one folder of tests.
+quick: $(VENV)/.test build
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m "not slow" \
+		$(if $(T),tests/$(T:tests/%=%),--ignore tests/frameworks --ignore tests/hf --ignore tests/text)
 
 test: lint build
 	cargo test --locked --package padwise-core --package padwise-text

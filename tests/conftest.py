@@ -15,6 +15,12 @@ os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"server", "s3"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def packs_meet_no_model(request, monkeypatch):
     """On the oldest versions, each packed batch is rightly warned of. tests/hf has that test."""

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 BENCHES = Path(__file__).resolve().parent.parent / "benches"
 BENCHMARK = """
 from harness import heading, in_new_process, report

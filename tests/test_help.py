@@ -10,6 +10,8 @@ import pytest
 import padwise
 from padwise._collate.options import Keywords
 
+pytestmark = pytest.mark.slow
+
 METHODS = ["from_tokens", "tokenize", "tokenize_chat", "pack", "save"]
 NAMES = [
     "padwise",

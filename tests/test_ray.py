@@ -13,6 +13,8 @@ import torch
 
 import padwise
 
+pytestmark = pytest.mark.slow
+
 ray = pytest.importorskip("ray")
 
 RNG = np.random.default_rng(0)

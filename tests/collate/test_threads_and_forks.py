@@ -102,6 +102,7 @@ print(names.count("padwise-fill\\n"))
         ("1", "many", 'PADWISE_NUM_THREADS must be a positive whole number, not "many"\n0'),
     ],
 )
+@pytest.mark.slow
 def test_the_environment_limits_the_threads(omp, own, expected):
     output = run_python(THREADS_AFTER_A_LARGE_BATCH, OMP_NUM_THREADS=omp, PADWISE_NUM_THREADS=own)
     assert output.strip() == expected

@@ -219,6 +219,7 @@ def test_a_pickle_holds_only_a_slice():
 
 
 @pytest.mark.parametrize("context", [None, "fork", "forkserver", "spawn"])
+@pytest.mark.slow
 def test_dataloader_workers(tokenized, context):
     subset = Subset(Dataset(tokenized).shuffle(0), range(100, 200))
     workers = {"num_workers": 2, "multiprocessing_context": context} if context else {}

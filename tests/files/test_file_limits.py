@@ -33,6 +33,7 @@ def endless(start, filler):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
+@pytest.mark.slow
 def test_oversized_input_is_refused_under_a_memory_cap(tmp_path):
     cases = [
         (endless(b'{"x": [1]}\n{"x": [', b"1,"), "line 2: is longer than 128 MiB"),

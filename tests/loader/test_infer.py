@@ -132,6 +132,7 @@ def test_a_taken_path_is_refused_before_the_work(tmp_path):
         infer(DATA, lambda _: pytest.fail("it ran"), path=tmp_path / "saved")
 
 
+@pytest.mark.slow
 def test_the_embeddings_of_sentence_transformers(texts):
     library = pytest.importorskip("sentence_transformers")
     encoder = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")

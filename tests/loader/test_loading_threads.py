@@ -128,6 +128,7 @@ PROGRAM = """
     ("tensors", "ending", "expected"),
     [("np", "breaks", 0), ("np", "raises", 1), ("np", "exits", 7), ("pt", "exits", 7)],
 )
+@pytest.mark.slow
 def test_a_process_that_leaves_in_mid_pass_keeps_its_exit_code(tmp_path, tensors, ending, expected):
     [path] = write_files(tmp_path, [20_000], chunk=5000)
     code, output, errors = finish(start_python(PROGRAM, path, tensors, ending))
@@ -135,6 +136,7 @@ def test_a_process_that_leaves_in_mid_pass_keeps_its_exit_code(tmp_path, tensors
     assert errors.endswith("KeyError: 'its own'\n") if ending == "raises" else not errors
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_process_that_waits_for_a_batch(tmp_path):
     [path] = write_files(tmp_path, [2000], chunk=1000)
     # A process started in the background may inherit an order to ignore the signal.
@@ -166,6 +168,7 @@ def test_a_forked_child_can_begin_a_pass_but_not_go_on_with_its_parent_s(tmp_pat
     assert run_python(code, tmp_path).split() == ["True", "300", "0", "299"]
 
 
+@pytest.mark.slow
 def test_kept_batches_and_many_shards_hold_no_file_descriptors(tmp_path):
     code = """
         import resource, sys, padwise

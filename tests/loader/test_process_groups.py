@@ -7,6 +7,8 @@ import pytest
 from loading_samples import flat
 from real_ranks import run_on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -187,6 +187,7 @@ for last in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_step(tmp_path, publishing):
     path = tmp_path / "parent/saved"
     command = [sys.executable, "-c", KILLED, path, publishing]

@@ -20,6 +20,7 @@ def hf():
     pytest.importorskip("transformers", "4.57")
 
 
+@pytest.mark.slow
 def test_datasets_and_streams_over_urls(stored):
     expected = json.loads((stored / "urls" / "expected.json").read_text())
     assert len(expected) == 5
@@ -29,6 +30,7 @@ def test_datasets_and_streams_over_urls(stored):
                 assert use(name, Unpickler(file, url, None).load()) == result, name
 
 
+@pytest.mark.slow
 def test_a_patched_model(stored, hf):
     import torch
 
@@ -46,6 +48,7 @@ def test_a_patched_model(stored, hf):
     assert not logits[~is_real].any()
 
 
+@pytest.mark.slow
 def test_a_trainer_that_was_sped_up(stored, hf, tmp_path):
     trainer = trainer_in(tmp_path)
     with (stored / "trainer.pickle").open("rb") as file:
@@ -53,6 +56,7 @@ def test_a_trainer_that_was_sped_up(stored, hf, tmp_path):
     assert isinstance(trainer.get_train_dataloader().dataset, padwise.Dataset)
 
 
+@pytest.mark.slow
 def test_a_collator_for_ray(stored):
     pytest.importorskip("ray")
     collate = pickle.loads((stored / "ray.pickle").read_bytes())

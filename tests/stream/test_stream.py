@@ -129,6 +129,7 @@ def test_it_splits_itself_over_workers(tmp_path, kind):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.slow
 def test_set_epoch_reaches_persistent_workers(tmp_path, start):
     stream = Stream(write_files(tmp_path, [20] * 3)).shuffle(0, 16)
     workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": start}
@@ -149,6 +150,7 @@ def test_a_copy_has_an_epoch_of_its_own(tmp_path):
     assert streamed(copy) == expected != streamed(stream)
 
 
+@pytest.mark.slow
 def test_saving_does_not_import_torch_and_a_later_torch_takes_it_as_iterable(tmp_path):
     code = """
         import sys, padwise
