@@ -16,16 +16,21 @@ class DataError(ValueError):
 
 
 class RowError(Exception):
-    """The core's error about a row, which it knows only by number. Callers raise it `named`."""
+    """An error that the core raises about a row, which it knows only by its number.
+
+    Callers catch it and raise the `DataError` that `named` returns.
+    """
 
     def __init__(self, column: str | None, row: int, problem: str, kind: str | None = None) -> None:
         self.column, self.row, self.problem = column, row, problem
-        #: Set where the way out depends on the other columns, so that `problem` has none.
+        #: The kind of fault, such as "null" or "too long". It is set if the remedy depends on the
+        #: other columns, in which case `problem` suggests no remedy.
         self.kind = kind
 
     def named(
-        self, describe: Callable[[int], str] = "row {}".format, way_out: str | None = None
+        self, describe: Callable[[int], str] = "row {}".format, remedy: str | None = None
     ) -> DataError:
+        """Returns the error to show to the user, with the row named by `describe(row)`."""
         column = "" if self.column is None else f"column '{self.column}', "
-        advice = f"; {way_out}" if way_out else ""
+        advice = f"; {remedy}" if remedy else ""
         return DataError(f"{column}{describe(self.row)}: {self.problem}{advice}")

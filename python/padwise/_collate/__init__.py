@@ -1,1 +1,1 @@
-"""Options and a schema become a recipe, and a recipe turns the rows of a view into a batch."""
+"""Collating: turns options and a schema into a recipe, and a recipe and rows into a batch."""

@@ -1,8 +1,9 @@
 """The dict that collating returns, and how it travels from a `DataLoader` worker.
 
-torch gives each tensor a shared-memory file, whose descriptor takes a socket connection to pass
-and stays open as long as the tensor lives. Ids and masks are mostly zero bytes, so it is faster to
-narrow them and send them through the queue's own pipe, and that holds no descriptor.
+torch gives each tensor a shared-memory file, whose descriptor takes a socket connection to pass and
+stays open as long as the tensor lives. Ids and masks are mostly zero bytes, so it is faster to cast
+them to a narrower integer type and send them through the queue's own pipe. That also keeps no
+descriptor open.
 """
 
 import sys
@@ -15,7 +16,7 @@ from padwise._util.trees import map_columns
 
 
 class Batch(dict[str, Any]):
-    """A dict of tensors, of nested dicts for structs, and of lists for what is no number.
+    """A dict of tensors, with nested dicts for structs and lists for non-numeric columns.
 
     Example:
         >>> batch = padwise.pad_batch({"input_ids": [[5, 6], [7]], "name": ["a", "b"]}).to("cpu")
@@ -27,7 +28,7 @@ class Batch(dict[str, Any]):
     __slots__ = ()
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
-        """A batch with every tensor on `device`. NumPy arrays become tensors.
+        """Returns a batch with every tensor on `device`. NumPy arrays become tensors.
 
         Args:
             device: Anything that `torch.device` takes.
@@ -35,7 +36,8 @@ class Batch(dict[str, Any]):
         """
         import torch
 
-        # A dtype here would turn the ids into floats.
+        # `Tensor.to` also accepts a dtype, which would turn the ids into floats. `torch.device`
+        # refuses one.
         device = torch.device(device)
 
         def move(value: Any) -> Any:
@@ -46,9 +48,9 @@ class Batch(dict[str, Any]):
         return Batch(map_columns(move, self))
 
 
-#: Above this, the pipe is slower than shared memory.
+#: For a tensor of more bytes than this, the pipe is slower than shared memory.
 _MAX_PIPED_BYTES = 8 << 20
-#: Below this, narrowing costs more than it saves.
+#: For a tensor of fewer bytes than this, narrowing costs more than it saves.
 _MIN_NARROWED_BYTES = 16 << 10
 
 
@@ -57,7 +59,7 @@ def _reduce_batch(batch: dict[str, Any]) -> tuple[Any, ...]:
 
 
 class _Piped:
-    """Unpickles as a tensor."""
+    """Stands in for a tensor while a batch is pickled, and is unpickled as that tensor."""
 
     def __init__(self, *arguments: object) -> None:
         self._arguments = arguments
@@ -67,12 +69,13 @@ class _Piped:
 
 
 def _pack(value: Any) -> Any:
+    """Returns a `_Piped` for a tensor that can go through the pipe, and otherwise `value`."""
     if type(value) is not getattr(sys.modules.get("torch"), "Tensor", None):
         return value
     try:
         array = value.numpy()
     except (TypeError, RuntimeError):
-        # On a device, sparse, tracked by autograd, or of a type that NumPy lacks.
+        # The tensor is on a device, sparse, tracked by autograd, or of a type that NumPy lacks.
         return value
     narrow = array.dtype
     if array.dtype.kind == "i" and array.nbytes >= _MIN_NARROWED_BYTES:

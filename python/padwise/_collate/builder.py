@@ -1,4 +1,4 @@
-"""The one way to write a recipe. `Collator` and the converted collators each bring their rules."""
+"""Builds recipes. `Collator` and the converted collators use it, each with its own rules."""
 
 import importlib
 from collections.abc import Sequence
@@ -17,10 +17,12 @@ from padwise._schema.types import Leaf, Path
 
 
 class Builder:
+    """Collects the groups, columns and batch keys of a recipe, until `finish` returns it."""
+
     def __init__(self, view: View, options: CollateOptions) -> None:
         self.options, self.packs, self.packed = options, view.packs, view.packed
         self.assembly = Assembly({})
-        #: See `Recipe`.
+        #: `columns` and `tentative` become the `Recipe` attributes of the same names.
         self.columns: list[Column] = []
         self.tentative: set[str] = set()
         self._leaves: dict[Path, Leaf] = {}
@@ -28,12 +30,15 @@ class Builder:
         self._parents: set[Path] = set()
 
     def group(self, padding: Padding | None) -> "Group":
-        """Inputs that share a grid. Without `padding`, their rows are stacked as they are."""
+        """Adds and returns a group, which is a set of inputs that share a grid.
+
+        Without `padding`, the group's rows are stacked as they are.
+        """
         self._groups.append(Group(self, len(self._groups), padding))
         return self._groups[-1]
 
     def column(self, leaf: Leaf) -> int:
-        """The number by which the core knows `leaf`."""
+        """Returns the number by which the core knows `leaf`, assigning one on first use."""
         self._leaves.setdefault(leaf.path, leaf)
         return list(self._leaves).index(leaf.path)
 
@@ -72,7 +77,11 @@ class Builder:
 
 
 class Group:
-    """Reading gives the number of an input, from which outputs are then made."""
+    """A set of inputs that share a grid, and the outputs that are made from them.
+
+    The `read` methods add an input and return its number. The `add` methods take such numbers to
+    say what an output is made from.
+    """
 
     def __init__(self, builder: Builder, number: int, padding: Padding | None) -> None:
         self._builder, self.number = builder, number
@@ -81,6 +90,7 @@ class Group:
         self.warnings: list[str] = []
 
     def read(self, leaf: Leaf, features: tuple[Axis, ...] = ()) -> int:
+        """Adds the column `leaf` as an input, and returns the number of that input."""
         index = self.read_joined([[(leaf, None)]])
         spec = self.spec["inputs"][index]
         spec["features"] = features
@@ -92,7 +102,13 @@ class Group:
         return index
 
     def read_joined(self, blocks: Sequence[Sequence[tuple[Leaf, int | None]]]) -> int:
-        """A line a row for each block: its columns end to end, or a constant for their values."""
+        """Adds an input that is put together from several columns, and returns its number.
+
+        Each block gives one line for each row: the values of the block's columns, end to end. If a
+        column is paired with a constant, the constant replaces each of its values. For example,
+        `[[(prompt, 0), (answer, 1)]]` gives a 0 for each prompt token, then a 1 for each answer
+        token.
+        """
         column = self._builder.column
         segments: list[list[Segment]] = [
             [{"column": column(leaf), "constant": constant} for leaf, constant in block]
@@ -102,15 +118,19 @@ class Group:
         return len(self.spec["inputs"]) - 1
 
     def add(self, key: Path, kind: Copy, input: int, dtype: str, pad: float = 0) -> int:
+        """Adds an output that holds the values or the mask of `input`, and returns its number."""
         return self._output(key, {kind: input}, dtype, pad)
 
     def check(self, check: dict[str, object], warning: str) -> None:
-        """Gives `warning` for a batch that shows `check`."""
+        """Makes the core run `check` on each batch. If it finds anything, `warning` is given."""
         self.spec["checks"].append(check)
         self.warnings.append(warning)
 
     def add_kept(self) -> Path:
-        """An output that is no part of the batch: what truncation keeps of each line."""
+        """Adds an output that says what truncation keeps of each line, and returns its key.
+
+        The output is only read while the batch is assembled, and is not part of the batch.
+        """
         self.keys.append(key := ("", "kept", str(self.number), str(len(self.keys))))
         self.spec["outputs"].append({"content": "kept", "dtype": "int64", "pad": 0})
         return key
@@ -125,6 +145,10 @@ class Group:
         return len(self.keys) - 1
 
     def add_causal_labels(self, targets: int, pad: float, gates: Sequence[int] = ()) -> int:
+        """Adds `labels`, copied from the input `targets`, and returns the output's number.
+
+        A token is not a target where any of the inputs `gates` is 0.
+        """
         content = {"next_tokens": {"input": targets, "gates": list(gates)}}
         return self._output((LABELS,), content, self._builder.options.dtype, pad)
 
@@ -135,7 +159,7 @@ class Group:
         special_input: int | None,
         words: Words | None,
     ) -> int:
-        """Masks the group's first output."""
+        """Masks the group's first output, adds `labels`, and returns the number of `labels`."""
         options = self._builder.options
         objective, vocabulary = options.objective, options.vocabulary
         assert isinstance(objective, MaskedLM) and vocabulary is not None  # noqa: PT018
@@ -162,7 +186,11 @@ class Group:
         seq_idx: bool,
         stored_positions: int | None = None,
     ) -> None:
-        """Makes it a packed batch. Without `lengths`, each row is one document."""
+        """Makes the group a packed batch, and adds the requested outputs about its documents.
+
+        `lengths` is the column that lists the lengths of each row's documents. Without it, each row
+        is one document.
+        """
         documents: dict[str, object] = {"boundaries": "rows", "stored_positions": stored_positions}
         if lengths and self._builder.packs:
             documents["boundaries"] = "pieces"

@@ -1,4 +1,7 @@
-"""The checks that a recipe makes of each batch, for what may be wrong but is no error."""
+"""The checks that a recipe makes of each batch, and the warnings that they give.
+
+They look for results that may be wrong, but that are not certain enough to be errors.
+"""
 
 import sys
 from collections.abc import Collection, Mapping
@@ -63,7 +66,11 @@ def _ignored_mask(column: Column) -> str:
 
 
 def warn_of_misfits(names: Collection[str], recipe: Recipe, view: View, warnings: Warnings) -> None:
-    """Word ids that lack the lengths of their tokens are text, in which None is no longer -1."""
+    """Warns if the columns `names` include word ids that hold nulls.
+
+    `names` are columns that turned out not to have the lengths of their tokens. Such word ids are
+    padded as a text of their own, so a None in them no longer becomes -1.
+    """
     for column in recipe.columns:
         is_word_ids = column.name in names and column.key[-1] == WORD_IDS
         if is_word_ids and view.stored(column.leaf).has_nulls:
@@ -75,7 +82,10 @@ def warn_of_misfits(names: Collection[str], recipe: Recipe, view: View, warnings
 
 
 class Placed(NamedTuple):
-    """A column as an input of the group that `lead` decides."""
+    """A column, with the group that reads it and its number among that group's inputs.
+
+    `lead` is the column that decides the grid of the group.
+    """
 
     column: Column
     lead: Column
@@ -84,20 +94,24 @@ class Placed(NamedTuple):
 
 
 def add_checks(options: CollateOptions, placed: Mapping[Path, Placed]) -> None:
-    doubts = _Checks(options, list(placed.values()))
-    for each in placed.values():
-        doubts.check_guess(each)
-        doubts.check_multi_hot(each)
-        doubts.check_audio_mask(each)
+    """Adds to each column's group the checks that apply to that column."""
+    checks = _Checks(options, list(placed.values()))
+    for own in placed.values():
+        checks.check_guess(own)
+        checks.check_multi_hot(own)
+        checks.check_audio_mask(own)
 
 
 class _Checks:
+    """Decides which checks a column needs. In each method, `own` is the column to check."""
+
     def __init__(self, options: CollateOptions, placed: list[Placed]) -> None:
         self._options, self._placed = options, placed
-        self._roles = {each.column.role for each in placed}
-        self._texts = [each for each in placed if each.column.is_text]
+        self._roles = {member.column.role for member in placed}
+        self._texts = [member for member in placed if member.column.is_text]
 
     def check_guess(self, own: Placed) -> None:
+        """Adds a check for whether the text options changed a column whose role is uncertain."""
         column = own.column
         is_mask = column.role == "mask"
         # Labels with more axes than any text would be padded along the wrong one.
@@ -108,13 +122,15 @@ class _Checks:
             return
         effects: list[Effect] = [*self._text_effects(own), "slipped"]
         if not self._texts:
-            # Audio beside its transcript: only `features` and a cut show whom the options are for.
+            # No column is known to be text. With labels and no token column, as for audio beside
+            # its transcript, the options may be meant for this column. So only a cut is reported,
+            # unless a `features` column shows that the options are meant for the labels.
             if "tokens" in self._roles or "labels" not in self._roles:
                 return
             if not ((is_mask or is_deep) and "features" in self._roles):
                 effects = [effect for effect in effects if effect == "cut"]
         if is_mask:
-            owners = [it for it in self._placed if it.column.role in ("tokens", "labels")]
+            owners = [other for other in self._placed if other.column.role in ("tokens", "labels")]
             self._add(own, effects, owners, "aligned", guessed(column.name))
         else:
             is_flags = column.is_labels and column.leaf.kind == "bool"
@@ -122,25 +138,32 @@ class _Checks:
             self._add(own, effects, self._texts, None, warning(column.name))
 
     def check_multi_hot(self, own: Placed) -> None:
+        """Adds a check for labels that were cut or widened but look like multi-hot classes."""
         column = own.column
         if column.role == "labels" and column.basis != "option" and column.leaf.depth == 1:
             effects: list[Effect] = [
-                it for it in self._text_effects(own) if it in ("cut", "widened")
+                effect for effect in self._text_effects(own) if effect in ("cut", "widened")
             ]
-            texts = [it for it in self._placed if it.column.role == "tokens"]
+            texts = [other for other in self._placed if other.column.role == "tokens"]
             self._add(own, effects, texts, "not_multi_hot", _multi_hot(column.name))
 
     def check_audio_mask(self, own: Placed) -> None:
+        """Adds a check for `input_values` that were padded under a mask that models ignore."""
         column = own.column
         if column.key[-1] != INPUT_VALUES or not column.mask:
             return
         stored = (*column.key[:-1], ATTENTION_MASK)
-        has_stored = any(it.column.key == stored and not it.column.ids for it in self._placed)
+        has_stored = any(
+            other.column.key == stored and not other.column.ids for other in self._placed
+        )
         if not has_stored and setting(self._options.mask_names, column, "") == "":
             self._add(own, ["padded"], [], None, _ignored_mask(column))
 
     def _text_effects(self, own: Placed) -> list[Effect]:
-        """What the text options can do to a column, as against those that name it."""
+        """Returns the effects that the general text options can have on a column.
+
+        An option that names the column, such as `max_length={"x": 8}`, does not count.
+        """
         options, column = self._options, own.column
         if not column.is_padded:
             return []
@@ -168,6 +191,11 @@ class _Checks:
         unless: Excuse | None,
         warning: str,
     ) -> None:
+        """Adds a check that gives `warning` if any of `effects` happens to the column `own`.
+
+        `texts` are the columns that `own` may belong to. `unless` names a condition under which the
+        warning is not given.
+        """
         if effects:
             groups = list(dict.fromkeys(text.group.number for text in texts))
             change = Change(input=own.input, effects=effects, texts=groups, unless=unless)
@@ -175,7 +203,10 @@ class _Checks:
 
 
 def warn_if_packs_leak() -> None:
-    """Earlier releases pass over the `position_ids` when they build an attention mask."""
+    """Warns if the installed libraries let packed documents attend to each other.
+
+    Older versions of transformers ignore `position_ids` when they build an attention mask.
+    """
     if not (sys.modules.get("transformers") and sys.modules.get("torch")):
         return
     if is_older_than("transformers", "5.0" if is_older_than("torch", "2.6") else "4.54"):

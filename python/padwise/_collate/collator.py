@@ -1,4 +1,4 @@
-"""`Collator` and `pad_batch`."""
+"""`Collator` and `pad_batch`, which find the recipe for some rows and run it in the core."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -42,7 +42,8 @@ Data: TypeAlias = (
     ArrowArrayExportable | ArrowStreamExportable | Mapping[str, Any] | Sequence[Any] | Any
 )
 
-#: Collators and schemas come in small numbers. These only bound a caller that makes them endlessly.
+#: A program usually has few collators and schemas. These limits only keep the caches from growing
+#: when a caller makes new ones endlessly.
 _MAX_RECIPES = 256
 _MAX_PREPARED = 32
 _MAX_KNOWN = 8
@@ -57,25 +58,26 @@ class Collator(PublicObject):
     Args:
         tokenizer: Gives the pad id, the two sides and the length to truncate to. It is read once.
         columns: The columns to read. By default, all.
-        roles: `{column: role}`, where the name does not tell. A role is "tokens", "labels",
-            "per_token", "features" or "concat".
+        roles: `{column: role}`, for columns whose name does not imply a role. A role is "tokens",
+            "labels", "per_token", "features" or "concat".
         pad_value: The pad id, or `{column: value}`. By default the tokenizer's, else 0.
         padding: "longest", the default, or "max_length".
         max_length: One number, or `{column: number}`. Without `truncation`, a longer row raises.
         truncation: Cut rows to `max_length`, or to the tokenizer's `model_max_length`.
         keep_special_tokens: Make truncation keep the tokens around a text, such as `[SEP]`.
         padding_side: "left" or "right". By default the tokenizer's, else "right".
-        truncation_side: The same, for the end that is cut.
+        truncation_side: The end that is cut, "left" or "right". By default the tokenizer's, else
+            "right".
         pad_to_multiple_of: Round the width up to a multiple of this.
-        dtype: Of integers: "int64", the default, or "int32".
-        float_dtype: Of floats: "float32", the default, or "float64".
-        mask_dtype: Of masks: "int64", the default, "int32" or "bool".
+        dtype: The type of integers: "int64", the default, or "int32".
+        float_dtype: The type of floats: "float32", the default, or "float64".
+        mask_dtype: The type of masks: "int64", the default, "int32" or "bool".
         mask_names: `{column: name}` names a column's mask, and `{column: None}` drops it.
         stack: List columns to stack unpadded. Their rows must be equally long.
-        nulls: "raise", the default, or "pad" to treat them as padding.
+        nulls: "raise", the default, or "pad" to treat nulls as padding.
         objective: "causal" or a `MaskedLM`. Either adds `labels`.
         padding_free: Join all rows into one, of shape `[1, T]`.
-        pack_rows: Pack the rows into fewer, of the width that the batch would have had.
+        pack_rows: Pack the rows into fewer rows, as wide as the padded batch would have been.
         return_position_ids: Add `position_ids`, which number the real tokens.
         position_ids_start: The first position. By default 0, but RoBERTa needs 2.
         return_flash_attn_kwargs: False leaves `cu_seq_lens_*` and `max_length_*` out of packs.
@@ -95,8 +97,9 @@ class Collator(PublicObject):
     __module__ = "padwise"
     _pickled = Pickled("collator", "tokenizer", "_options", "_seeds")
 
+    #: Whether the seed for masking depends on the rank, so that ranks draw different masks.
     _masks_by_rank = True
-    #: Whether the schema alone decides what is made of a record batch.
+    #: Whether the schema of a record batch is enough to choose its recipe.
     _knows_by_schema = True
 
     def __init__(self, tokenizer: Any = None, **options: Unpack[Keywords]) -> None:
@@ -113,11 +116,15 @@ class Collator(PublicObject):
 
     @cached_property
     def _token(self) -> object:
-        """This key for caches hashes faster than the options, and unlike `id` is never reused."""
+        """Returns the object that stands for this collator as a key in caches.
+
+        It hashes faster than the options do and, unlike `id(self)`, is never reused.
+        """
         return object()
 
     @cached_property
     def _known(self) -> list[_native.KnownSchema]:
+        """Returns the recent schemas whose record batches the core can collate without a view."""
         return []
 
     @cached_property
@@ -125,6 +132,7 @@ class Collator(PublicObject):
         return Warnings()
 
     def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
+        """Collates the rows `indices` of `data`, or all of its rows if `indices` is None."""
         seed = self._seeds.draw(self._masks_by_rank) if self._seeds else 0
         columns = self._options.columns
         is_arrow = type(data) in (pa.RecordBatch, pa.Table) or is_polars_frame(data)
@@ -132,9 +140,10 @@ class Collator(PublicObject):
             with self._warnings.covering() if columns else nullcontext():
                 view = open_batch(with_views(data), columns)
             return self._run(view, _positions(view, indices), seed)
-        if indices is not None and isinstance(indices, Iterator):  # which may be read twice
+        if indices is not None and isinstance(indices, Iterator):
+            # The indices are read a second time if `collate_known` gives up.
             indices = list(indices)
-        # The core checks a record batch itself.
+        # The core validates a record batch itself, so one can be passed on as it is.
         is_ready = type(data) is pa.RecordBatch and columns is None
         chunks = [data] if is_ready else self._chunks(data)
         if made := _native.collate_known(self._known, chunks, indices, seed):
@@ -142,7 +151,8 @@ class Collator(PublicObject):
             if findings is None and recipe.assembly is None:
                 return batch  # type: ignore[no-any-return]
             return self._finished(batch, findings, recipe, None, ())
-        # A view finds the recipe, or names the fault.
+        # The schema is new, or the data is empty or faulty. Collating through a view finds the
+        # recipe, or raises an error that names the row.
         view = SourceView.of(Source([Fragment(self._chunks(data) if is_ready else chunks)]))
         batch = self._run(view, _positions(view, indices), seed)
         self._learn(chunks[0], self._prepare(view)[2])
@@ -153,11 +163,18 @@ class Collator(PublicObject):
             return arrow_batches(data, self._options.columns)
 
     def _learn(self, chunk: pa.RecordBatch, recipe: Recipe) -> None:
+        """Remembers the recipe for the schema of `chunk`, if the core can run it without a view."""
         if known := _known_schema(chunk, recipe):
-            others = (it for it in self._known[: _MAX_KNOWN - 1] if it != known)
+            others = (schema for schema in self._known[: _MAX_KNOWN - 1] if schema != known)
             self._known = [known, *others]
 
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
+        """Collates the rows `indices` of `view`.
+
+        Some columns follow a column of ids only if they have its lengths. If the core refuses such
+        a column, it becomes a *misfit*, and the batch is made again with a recipe that pads that
+        column by itself.
+        """
         native, columns, recipe = view.prepared.get(self._token) or self._prepare(view)
         if seed is None:
             seed = self._seeds.draw(self._masks_by_rank) if self._seeds else 0
@@ -168,8 +185,8 @@ class Collator(PublicObject):
                 break
             except RowError as error:
                 if not (error.kind and error.column and error.column in recipe.tentative):
-                    way_out = remedy_for(error, recipe.columns, view)
-                    raise error.named(view.describe, way_out) from None
+                    remedy = remedy_for(error, recipe.columns, view)
+                    raise error.named(view.describe, remedy) from None
                 misfits |= {error.column}
             native, columns, recipe = self._prepare(view, misfits)
         if misfits:
@@ -183,6 +200,7 @@ class Collator(PublicObject):
     def _finished(
         self, batch: Any, findings: list[int] | None, recipe: Recipe, view: Any, indices: Any
     ) -> Batch:
+        """Gives the warning of each check in `findings`, and returns the assembled batch."""
         for number in findings or ():
             self._warnings.once(recipe.warnings[number])
         if recipe.assembly is not None:
@@ -190,6 +208,7 @@ class Collator(PublicObject):
         return batch  # type: ignore[no-any-return]
 
     def _prepare(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> tuple[Any, ...]:
+        """Returns the core's recipe, its column handles and the `Recipe`, cached on `view`."""
         key = (self._token, misfits) if misfits else self._token
         if (prepared := view.prepared.get(key)) is None:
             recipe = self._recipe(view, misfits)
@@ -203,7 +222,10 @@ class Collator(PublicObject):
         return prepared
 
     def _recipe(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> Recipe:
-        """Streams and Python rows make a new view for each batch, but rarely a new schema."""
+        """Returns the recipe for `view`, from a cache that is keyed by options and schema.
+
+        Streams and Python rows make a new view for each batch, but rarely a new schema.
+        """
         packing = view.packs is None, tuple(view.packed.values())
         key = self._recipe_key(view), view.schema.serialize().to_pybytes(), packing, misfits
         if (recipe := _recipes.get(key)) is None:
@@ -213,17 +235,17 @@ class Collator(PublicObject):
         return recipe
 
     def _costs(self, view: View, names: Sequence[str] | None) -> TokenCosts:
-        """What the columns `names`, or else the main one, count against a token budget."""
+        """Returns the token costs of the columns `names`, or of the main column for None."""
         recipe = self._recipe(view)
         if names is None:
             return [recipe.cost(view, self._main_column(view, recipe))]
         read = {column.key: column for column in recipe.columns} or view.columns
         return [recipe.cost(view, named_or_main(read, name)) for name in names]
 
-    # Converted collators bring their own rules through the rest.
+    # Converted collators override the methods below to apply their own rules.
 
     def _cost_options(self) -> dict[str, Any]:
-        """What decides `_costs`, as the state of a stream spells it."""
+        """Returns the options that decide `_costs`, as a stream's saved state records them."""
         options = self._options
         is_limited = options.truncation or options.to_max_length
         return {
@@ -239,18 +261,19 @@ class Collator(PublicObject):
         return Rules(self._options, view, misfits).build()
 
     def _recipe_key(self, view: View) -> Hashable:
-        """What the recipe depends on, beside the schema."""
+        """Returns what the recipe depends on besides the schema, as a key for the cache."""
         return self._options
 
     def _main_column(self, view: View, recipe: Recipe) -> Column:
         columns = {column.key: column for column in recipe.columns}
         if not any(column.role == "tokens" for column in columns.values()):
-            columns = Rules(self._options, view).columns  # all of them, to say what is amiss
+            # Given all the columns, `main_column` can say in its error what is wrong.
+            columns = Rules(self._options, view).columns
         return main_column(columns)
 
 
 def token_costs(collate_fn: object, view: View, names: Sequence[str] | None) -> TokenCosts:
-    """Returns what the columns `names`, or else the main one, count against a token budget."""
+    """Returns the token costs of the columns `names`, or of the main column for None."""
     if isinstance(collate_fn, Collator):
         return collate_fn._costs(view, names)
     if names is None:
@@ -265,12 +288,12 @@ def _positions(view: View, indices: Iterable[SupportsIndex] | None) -> Integers:
 def pad_batch(
     data: Data, indices: Iterable[SupportsIndex] | None = None, **options: Unpack[Keywords]
 ) -> Batch:
-    """Pads one batch. To take many from one large table, wrap it in a `Dataset` first.
+    """Pads one batch. To take many batches from one large table, wrap it in a `Dataset` first.
 
     Args:
         data: Arrow data, a frame, a `Dataset`, a dict of columns or a list of rows.
         indices: The rows to take. By default, all.
-        options: Those of `Collator`.
+        options: The keyword arguments of `Collator`.
 
     Example:
         >>> import pyarrow as pa
@@ -280,7 +303,9 @@ def pad_batch(
     """
     is_simple = not options or _SIMPLE_TYPES.issuperset(map(type, options.values()))
     collator = (_cached_collator if is_simple else Collator)(**options)
-    collator._warnings.given.clear()  # Other callers share it. Python drops a line's repeats.
+    # Callers share a cached collator, so a warning given to one must not silence it for the next.
+    # Python itself drops the repeats of a warning that come from the same line.
+    collator._warnings.given.clear()
     may_be_light_rows = indices is None and isinstance(data, list)
     return collator(data) if may_be_light_rows else collator._run_on(data, indices)
 
@@ -289,7 +314,10 @@ _cached_collator: Callable[..., Collator] = functools.lru_cache(maxsize=32, type
 
 
 def _known_schema(batch: pa.RecordBatch, recipe: Recipe) -> _native.KnownSchema | None:
-    """None if `recipe`, which was made for this batch, needs Python to read any column."""
+    """Returns what the core needs to apply `recipe` to other batches of this batch's schema.
+
+    Returns None if `recipe`, which was made for `batch`, needs Python to read any column.
+    """
     entries = recipe.assembly.entries.values() if recipe.assembly else ()
     if not all(entry is None or isinstance(entry, bool) for entry in entries):
         return None

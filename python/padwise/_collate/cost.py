@@ -1,4 +1,4 @@
-"""What the rows of a column count against a token budget."""
+"""How much each row of a column counts against a token budget."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from padwise._util import Integers
 
 
 class TokenCost(NamedTuple):
-    """`Cost` in rust/core/src/batching.rs."""
+    """The size of each row of one column. It mirrors `Cost` in rust/core/src/batching.rs."""
 
     widths: Integers
     #: The width of a batch is rounded up to a multiple of this.
@@ -26,18 +26,19 @@ class TokenCost(NamedTuple):
 
     @property
     def sizes(self) -> Integers:
-        """What each row comes to alone, before rounding."""
+        """Returns the size of each row on its own, before its width is rounded up."""
         sizes = self.widths
         for axis in self.axes:
             sizes = sizes * axis
         return sizes
 
 
-#: The columns of a batch that count, whose sizes are summed.
+#: One cost for each column that counts against the budget. A batch's size is their sum.
 TokenCosts = Sequence[TokenCost]
 
 
 def column_cost(view: View, column: Column, padding: Padding | None = None) -> TokenCost:
+    """Returns the cost of each row of `column`, with the limits of `padding` applied if given."""
     leaf = column.leaf
     if not (leaf.is_numeric and leaf.depth):
         raise DataError(f"column {leaf.name!r} holds {leaf.type}, so it has no length to count")
@@ -52,7 +53,11 @@ def column_cost(view: View, column: Column, padding: Padding | None = None) -> T
 
 
 def other_axes(view: View, column: Column, lines: int) -> tuple[Integers, ...]:
-    """Those of every level of lists but that at the depth `lines`."""
+    """Returns each row's size along every axis but the one at depth `lines`.
+
+    That axis is the one that is padded as text. For a row of 3 passages of 100 ids, `lines` is 1,
+    and the only other axis has the size 3.
+    """
     return tuple(
         view.lengths(column.leaf, depth) if size is None else np.full(len(view), size, np.int64)
         for depth, size in enumerate(column.leaf.sizes)

@@ -13,12 +13,13 @@ from padwise._util import arguments
 from padwise._util.optional import initialized_distributed
 from padwise._util.pickling import Picklable, Pickled, PublicObject
 
-#: How byte-level and SentencePiece vocabularies mark a token that follows a space.
+#: Byte-level and SentencePiece vocabularies put one of these before a token that follows a space.
 _SPACE_MARKS = ("Ġ", "Ċ", "▁")
-#: How WordPiece marks a token that does not.
+#: WordPiece vocabularies put this before a token that continues a word.
 _CONTINUATION_MARK = "##"
 
-#: Set while a `Loader` calls a user's function: its rank among those that share the data.
+#: While a `Loader` calls a user's function, this holds the loader's rank among the ranks that share
+#: the data.
 loader_rank: ContextVar[int | None] = ContextVar("loader_rank", default=None)
 
 
@@ -77,7 +78,8 @@ class Vocabulary(Picklable):
     size: int
     mask_id: int
     special_ids: tuple[int, ...]
-    #: For whole words: a byte for each id, set if it follows a space, or continues a word.
+    #: These two are filled only for whole-word masking, with a byte for each id. The byte is 1 in
+    #: `after_space` if the token follows a space, and in `continues` if it continues a word.
     after_space: bytes = b""
     continues: bytes = b""
 
@@ -87,7 +89,7 @@ class Vocabulary(Picklable):
             raise ValueError("MaskedLM needs a Collator with a tokenizer that has a mask token")
         size = len(tokenizer)
         added = getattr(tokenizer, "added_tokens_decoder", {})
-        special = {*tokenizer.all_special_ids, *(i for i, it in added.items() if it.special)}
+        special = {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
         tokens = tokenizer.convert_ids_to_tokens(list(range(size))) if whole_word else []
         tokens = [token or "" for token in tokens]
         after_space = bytes(token.startswith(_SPACE_MARKS) for token in tokens)
@@ -95,7 +97,10 @@ class Vocabulary(Picklable):
         return cls(size, tokenizer.mask_token_id, tuple(sorted(special)), after_space, continues)
 
     def word_starts(self, has_offsets: bool) -> list[bool]:
-        """By id, whether a token starts a word whatever its offsets say."""
+        """Returns, for each id, whether that token starts a word whatever its offsets say.
+
+        The list is empty if the offsets alone are to decide.
+        """
         uses_spaces = sum(self.after_space) > sum(self.continues)
         if uses_spaces:
             return list(map(bool, self.after_space))
@@ -110,13 +115,14 @@ class Vocabulary(Picklable):
 
 
 class Seeds(Picklable):
-    """A seed for each batch that differs by batch, epoch, `DataLoader` worker and rank."""
+    """Draws a seed for each batch. Seeds differ by batch, epoch, `DataLoader` worker and rank."""
 
     _pickled = Pickled("seeds", "_seed", "_rank", "_drawn")
 
     def __init__(self, seed: int | None, rank: int | None = None, drawn: int = 0) -> None:
         self._seed, self._rank, self._drawn = seed, rank, drawn
-        self._numbers = itertools.count(drawn)  # which, unlike `+= 1`, is safe between threads
+        # Unlike `+= 1`, `itertools.count` is safe between threads.
+        self._numbers = itertools.count(drawn)
 
     def _to_data(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask for its rank.

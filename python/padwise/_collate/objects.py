@@ -1,4 +1,4 @@
-"""The columns that hold no numbers, and so stay Python lists."""
+"""The columns that hold no numbers, and so stay Python lists in a batch."""
 
 import numbers
 import re
@@ -17,10 +17,10 @@ from padwise._util.messages import Warnings
 
 @dataclass(frozen=True)
 class Objects:
-    """A column as it is."""
+    """A column that goes into the batch unchanged, as a list of Python values."""
 
     column: Column
-    #: The texts that truncation cuts, each with its limit.
+    #: The token columns that truncation may cut, each with its maximum length.
     cut_texts: Sequence[tuple[Column, int]]
 
     def values(
@@ -42,7 +42,8 @@ class Objects:
         return cells
 
     def _check_labels(self, labels: Iterable[Any], warnings: Warnings) -> None:
-        name, first = self.column.name, next((it for it in labels if it is not None), None)
+        """Refuses labels that are lists stored as strings, and warns of labels that are text."""
+        name, first = self.column.name, next((label for label in labels if label is not None), None)
         if isinstance(first, str) and re.match(r"\[\s*-?\d+[\s,\]]", first):
             raise DataError(
                 f"column {name!r} holds lists stored as strings; parse them (json.loads) first"
@@ -55,6 +56,7 @@ class Objects:
             )
 
     def _outlasts_its_tokens(self, cells: list[Any], view: View, indices: Iterable[Any]) -> bool:
+        """Returns whether `cells` have the lengths of a token column that was cut without them."""
         if not self.cut_texts:
             return False
         lengths = [len(cell) if _is_list(cell) else 0 for cell in cells]
@@ -66,11 +68,12 @@ class Objects:
 
 @dataclass(frozen=True)
 class PerTokenObjects:
-    """Lists that are cut as their ids are."""
+    """A column of non-numeric lists, one item for each token, that is cut as its ids are."""
 
     column: Column
     ids: Column
-    #: The output that says what is kept of each row: `Content::Kept` in rust/core/src/recipe.rs.
+    #: The key of the output that says which parts of each row truncation keeps. `Content::Kept` in
+    #: rust/core/src/recipe.rs describes that output.
     kept: Path
 
     def values(
@@ -96,10 +99,11 @@ def _is_list(cell: object) -> bool:
 
 
 def _holds_token_lists(member: object) -> bool:
+    """Returns whether `member` is a struct with a field that looks like a list of token ids."""
     return isinstance(member, Mapping) and any(
         is_named_as_tokens(str(name))
         and _is_list(value)
-        and all(isinstance(each, numbers.Integral) for each in value[:1])
+        and all(isinstance(item, numbers.Integral) for item in value[:1])
         and len(value) > 0
         for name, value in member.items()
     )

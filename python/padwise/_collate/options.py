@@ -59,7 +59,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class CollateOptions(Picklable):
-    """Hashable, so that recipes can be cached by it."""
+    """The checked options of a collator. They are hashable, so that they can key a cache."""
 
     _pickled = Pickled(
         "collate options",
@@ -95,14 +95,15 @@ class CollateOptions(Picklable):
     )
 
     columns: tuple[str, ...] | None
-    #: None if the tokenizer has no id to pad with, so that `pad_values` must name each column.
+    #: This is None if the tokenizer has no id to pad with. `pad_values` must then name each token
+    #: column.
     pad_id: int | None
     pad_token_type: int
     pad_values: tuple[tuple[str, float], ...]
     to_max_length: bool
     max_length: int | None
     max_lengths: tuple[tuple[str, int], ...]
-    #: The side to cut, or None to raise.
+    #: The side that truncation cuts, or None if a row that is too long is an error.
     truncation: Side | None
     padding_side: Side
     pad_to_multiple_of: int | None
@@ -124,22 +125,23 @@ class CollateOptions(Picklable):
     pack_rows: bool = False
     roles: tuple[tuple[str, GivenRole], ...] = ()
     float_dtype: str = "float32"
-    #: What truncation spares.
+    #: The special tokens that truncation keeps, if `keep_special_tokens` is set.
     special_tokens: SpecialTokens | None = None
 
     @property
     def shares_rows(self) -> bool:
-        """Whether several rows of the data come to lie in one row of the batch."""
+        """Returns whether several rows of the data can end up in one row of the batch."""
         return self.padding_free or self.pack_rows
 
 
 def setting(by_column: Iterable[tuple[str, T]], column: Column, default: T) -> T:
-    """What an option of the form `{column: value}` says of `column`."""
+    """Returns the value for `column` in an option of the form `{column: value}`, or `default`."""
     values = dict(by_column)
     return next((values[name] for name in column.spellings if name in values), default)
 
 
 def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
+    """Checks the options that a user gave, and fills in the rest from `tokenizer` and defaults."""
     check_keywords(given, Keywords)
     if tokenizer is not None and not hasattr(tokenizer, "pad_token_id"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r}")
@@ -189,7 +191,7 @@ def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
         to_max_length=padding == "max_length",
         max_length=max_length,
         max_lengths=_by_column(
-            "max_length", given.get("max_length"), lambda name, it: integer(name, it, 1)
+            "max_length", given.get("max_length"), lambda name, limit: integer(name, limit, 1)
         ),
         truncation=cut_side if truncation else None,
         padding_side=side("padding_side"),
@@ -241,7 +243,7 @@ def _position_ids_start(given: Keywords, masks_packed_batches: bool) -> int | No
 
 
 def _max_length(given: Any, tokenizer: Any, is_needed: bool) -> int | None:
-    """The limit of the columns that have none of their own."""
+    """Returns the length limit for the columns that have no limit of their own."""
     if given is not None and not isinstance(given, Mapping):
         return integer("max_length", given, 1)
     limit = getattr(tokenizer, "model_max_length", None)
@@ -271,7 +273,7 @@ def _pad_id(pad_value: Any, tokenizer: Any, dtype: str) -> int | None:
 
 
 def _dtype(name: str, value: Any, allowed: tuple[str, ...]) -> str:
-    """Takes NumPy's and torch's dtypes as well as their names."""
+    """Returns the name of a dtype, which may be given by name or as a NumPy or torch dtype."""
     spelled = getattr(value, "__name__", str(value)).removeprefix("torch.").removesuffix("_")
     return choice(name, spelled if spelled in allowed else str(value), allowed)
 
@@ -285,6 +287,7 @@ def _number(name: str, value: Any) -> float:
 
 
 def _by_column(name: str, values: Any, check: Callable[[str, Any], T]) -> tuple[tuple[str, T], ...]:
+    """Returns an option of the form `{column: value}` as checked pairs. Other forms give `()`."""
     if not isinstance(values, Mapping):
         return ()
     columns = column_names(name, values)

@@ -19,6 +19,8 @@ from padwise._util.messages import Warnings
 
 
 class PythonColumn(Protocol):
+    """A column of a batch that Python reads from the view, because the core does not make it."""
+
     def values(
         self, outputs: Mapping[Any, Any], view: View, indices: Iterable[Any], warnings: Warnings
     ) -> list[Any]: ...
@@ -30,9 +32,9 @@ BatchEntry = PythonColumn | bool | None
 
 @dataclass(frozen=True)
 class Assembly:
-    """Nests the core's outputs, and adds what is no tensor."""
+    """Makes a batch from the core's outputs: nests them, and adds the non-tensor entries."""
 
-    #: In the order of the batch.
+    #: The entries by key, in the order that they have in the batch.
     entries: dict[Path, BatchEntry]
 
     def batch(
@@ -54,20 +56,23 @@ class Assembly:
 
 @dataclass(frozen=True)
 class Recipe:
+    """The core's recipe for one schema, with what Python needs to run it and finish the batch."""
+
     native: _native.Recipe
     groups: list[GroupSpec]
     leaves: tuple[Leaf, ...]
-    #: None if the core's result is the batch already.
+    #: This is None if the core's result is already the finished batch.
     assembly: Assembly | None
-    #: One for each of the core's checks.
+    #: The warning to give for each of the core's checks, in the order of the checks.
     warnings: tuple[str, ...]
     #: The columns that the core reads, if they were given roles.
     columns: tuple[Column, ...]
-    #: Those that follow some ids only in the batches where they have their lengths.
+    #: The names of the columns that are padded and cut with a column of ids only in batches where
+    #: their lengths match those of the ids.
     tentative: frozenset[str]
 
     def cost(self, view: View, column: Column) -> TokenCost:
-        """What each row adds to the output that `column` becomes."""
+        """Returns how much each row adds to the output that is made from `column`."""
         for group in self.groups:
             for blocks in (input["blocks"] for input in group["inputs"]):
                 if self.leaves[blocks[0][0]["column"]].path != column.leaf.path:

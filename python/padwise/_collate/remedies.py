@@ -1,4 +1,7 @@
-"""The way out of an error, where an option that helps one column could damage another."""
+"""Chooses the remedy that an error about a row suggests.
+
+The choice depends on all the columns, since an option that helps one could damage another.
+"""
 
 from collections.abc import Sequence
 
@@ -8,11 +11,14 @@ from padwise._schema.roles import Column
 
 
 def remedy_for(error: RowError, columns: Sequence[Column], view: View) -> str | None:
-    """`columns` are all that were read as numbers. A converted collator has none."""
-    column = next((it for it in columns if it.name == error.column), None)
+    """Returns the remedy to append to the message of `error`, or None if there is none.
+
+    `columns` are all the columns that were read as numbers. For a converted collator it is empty.
+    """
+    column = next((candidate for candidate in columns if candidate.name == error.column), None)
     if column is None:
         return None
-    others = [it for it in columns if it is not column]
+    others = [candidate for candidate in columns if candidate is not column]
     match error.kind:
         case "null":
             return _for_null(column, others, view)
@@ -30,7 +36,9 @@ def _role(column: Column, role: str) -> str:
 
 
 def _for_null(column: Column, others: Sequence[Column], view: View) -> str:
-    holding = (it for it in others if it.null is None and view.stored(it.leaf).has_nulls)
+    holding = (
+        other for other in others if other.null is None and view.stored(other.leaf).has_nulls
+    )
     if other := next(holding, None):
         return f"fill the nulls, or filter such rows out. Column {other.name!r} has some too"
     advice = 'nulls="pad" treats nulls as padding'
@@ -40,18 +48,26 @@ def _for_null(column: Column, others: Sequence[Column], view: View) -> str:
 
 
 def _for_length(column: Column, others: Sequence[Column]) -> str:
+    """Returns the remedy for a row that is too long.
+
+    Truncation is suggested only if it would not also cut a column whose role is a guess.
+    """
     if column.role == "features":
         return "raise its max_length"
-    doubtful = [it for it in (column, *others) if it.basis == "guess" and it.is_padded]
-    if not any(it.is_text or it.role == "labels" for it in (column, *others)):
+    guessed = [
+        candidate
+        for candidate in (column, *others)
+        if candidate.basis == "guess" and candidate.is_padded
+    ]
+    if not any(candidate.is_text or candidate.role == "labels" for candidate in (column, *others)):
         # The only token column is the text, whatever its name.
-        tokens = [it for it in doubtful if it.role == "tokens"]
-        doubtful = [it for it in doubtful if [it] != tokens]
-    if not doubtful:
+        tokens = [candidate for candidate in guessed if candidate.role == "tokens"]
+        guessed = [candidate for candidate in guessed if [candidate] != tokens]
+    if not guessed:
         is_plain_labels = column.role == "labels" and column.basis != "option"
         classes = f". Multi-hot classes need stack=[{column.name!r}]" if is_plain_labels else ""
         return f"truncation=True cuts the row{classes}"
-    first = doubtful[0]
+    first = guessed[0]
     return (
         f"column {first.name!r} has no known role, so give it one before you truncate: "
         f'{_role(first, "features")} leaves it whole, and "per_token" or "tokens" cuts it as text'

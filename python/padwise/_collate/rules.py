@@ -36,13 +36,13 @@ from padwise._schema.names import (
 from padwise._schema.roles import Column, check_types, classify, ids_for, main_column
 from padwise._schema.types import Leaf, Path
 
-#: The roles that no text option touches.
+#: The options for text, such as `padding_side`, do not apply to columns with these roles.
 _NOT_TEXT = ("features", "concat")
 
 
 @dataclass
 class _Members:
-    """A group, and the inputs that its columns became."""
+    """A group with its columns, and the number of the input that each column became."""
 
     group: Group
     lead: Column
@@ -50,17 +50,27 @@ class _Members:
     inputs: dict[Path, int]
 
     def companion(self, name: str) -> int | None:
-        own = (it.key for it in self.columns if (it.ids, it.companion) == (self.lead.key, name))
+        """Returns the input number of the lead's companion `name`, such as its mask, or None."""
+        own = (
+            column.key
+            for column in self.columns
+            if (column.ids, column.companion) == (self.lead.key, name)
+        )
         return self.inputs.get(next(own, self.lead.companion_key(name)))
 
 
 class Rules:
+    """Writes the recipe that a collator's options call for, given the schema of a view.
+
+    `misfits` names the columns that turned out not to have the lengths of their ids.
+    """
+
     def __init__(self, options: CollateOptions, view: View, misfits: Collection[str] = ()) -> None:
         self.options, self.packs, self.misfits = options, view.packs, misfits
         self.separator_ids = separator_ids(view.schema)
         self.columns = columns = self._classify(view.schema)
-        masks = (it for it in columns.values() if it.companion == ATTENTION_MASK)
-        self.stored_masks = {it.ids: it.key for it in masks}
+        masks = (column for column in columns.values() if column.companion == ATTENTION_MASK)
+        self.stored_masks = {mask.ids: mask.key for mask in masks}
         self.placed: dict[Path, checks.Placed] = {}
         self._check_named_columns()
         self.seq_lengths = columns.pop((SEQ_LENGTHS,), None)
@@ -73,25 +83,31 @@ class Rules:
         options, names = self.options, columns_to_read(schema, self.options.columns)
         schema = pa.schema(field for field in schema if field.name in names)
         columns = self._with_roles(schema, self.misfits)
-        # A limit of its own always applies, and then it cannot be cut with its ids.
+        # A column's own `max_length` always applies. If that differs from the limit of its ids, the
+        # two cannot be cut together, so the column is classified again as a misfit.
         if apart := [
-            it.name
-            for it in columns.values()
-            if it.needs_lengths_of_ids and it.ids and self._has_own_limit(it, columns[it.ids])
+            column.name
+            for column in columns.values()
+            if column.needs_lengths_of_ids
+            and column.ids
+            and self._has_own_limit(column, columns[column.ids])
         ]:
             columns = self._with_roles(schema, [*self.misfits, *apart])
         check_types(columns)
         if options.columns is None:
-            check_tokenized([it.leaf for it in columns.values()], options.has_tokenizer)
+            check_tokenized([column.leaf for column in columns.values()], options.has_tokenizer)
             return columns
-        return dict(sorted(columns.items(), key=lambda it: names.index(it[1].leaf.path[0])))
+        return dict(sorted(columns.items(), key=lambda item: names.index(item[1].leaf.path[0])))
 
     def _with_roles(self, schema: pa.Schema, misfits: Collection[str]) -> dict[Path, Column]:
         roles, stack = dict(self.options.roles), self.options.stack
         return classify(schema, roles=roles, stack=stack, misfits=misfits)
 
     def _check_named_columns(self) -> None:
-        """A misspelt name would leave its column with the defaults, unnoticed."""
+        """Raises if an option names a column that does not exist.
+
+        A misspelt name would otherwise leave the intended column with the defaults, unnoticed.
+        """
         options = self.options
         known = [name for column in self.columns.values() for name in column.spellings]
         known += [LABELS] if options.objective else []
@@ -99,8 +115,16 @@ class Rules:
         require_columns(dict.fromkeys(known), [*options.stack, *(name for name, _ in by_column)])
 
     def _find_main(self) -> Column:
+        """Returns the main column of ids, after checking that the other columns suit the options.
+
+        With an objective, it also gives a stored `labels` column the role "labels".
+        """
         main = main_column(self.columns)
-        rivals = [it.name for it in self.columns.values() if it.role == "tokens" and it is not main]
+        rivals = [
+            column.name
+            for column in self.columns.values()
+            if column.role == "tokens" and column is not main
+        ]
         if self.options.objective and main.key != (INPUT_IDS,) and rivals:
             raise DataError(
                 f"an objective needs one column of ids, but there are {main.name!r} and "
@@ -135,7 +159,7 @@ class Rules:
             )
 
     def lead_of(self, column: Column) -> Column:
-        """The column that decides the grid of `column`."""
+        """Returns the column that decides the grid of `column`, which may be `column` itself."""
         main, options = self.main, self.options
         ids = self.columns.get(column.ids or ())
         ids = ids if ids and ids.role == "tokens" else None
@@ -155,14 +179,19 @@ class Rules:
         return column
 
     def _text_to_follow(self, column: Column) -> Column | None:
-        """Where truncation spares the end of a text, what has its lengths must be cut with it."""
+        """Returns the token column that `column` should be cut together with, or None.
+
+        When truncation keeps the special tokens at the end of a text, a column with the same
+        lengths must lose the same positions to stay aligned with the text.
+        """
         if not self.options.special_tokens or column.is_text or column is self.main:
             return None
         text = ids_for(column, self.columns)
         if text is None or text is column or column.name in self.misfits:
             return None
         is_alike = column.token_depth == text.token_depth
-        is_alike &= text.is_text or column.role != "tokens"  # Of two guesses, neither leads.
+        # If both columns are only guessed to hold tokens, neither follows the other.
+        is_alike &= text.is_text or column.role != "tokens"
         return text if is_alike and self.max_length(column) == self.max_length(text) else None
 
     def max_length(self, lead: Column) -> int | None:
@@ -190,7 +219,7 @@ class Rules:
                     "padwise.hf.skip_padding(model) saves the padding without moving rows"
                 )
             else:
-                self._add_group(lead, [lead, *(it for it in columns if it is not lead)])
+                self._add_group(lead, [lead, *(column for column in columns if column is not lead)])
         for column in self.columns.values():
             if column.role == "per_token" and not column.leaf.is_numeric:
                 ids = self.placed[column.ids or ()]
@@ -204,13 +233,16 @@ class Rules:
         return self.builder
 
     def _cut_texts(self) -> list[tuple[Column, int]]:
-        texts = (it for it in self.columns.values() if it.is_text and not it.token_depth)
+        """Returns the token columns of plain lists that truncation may cut, with their limits."""
+        texts = (
+            column for column in self.columns.values() if column.is_text and not column.token_depth
+        )
         limits = ((text, self.max_length(text)) for text in texts)
         return [(text, limit) for text, limit in limits if limit and self.options.truncation]
 
     def _add_group(self, lead: Column, columns: list[Column]) -> None:
         group = self.builder.group(self._padding(lead) if lead.is_padded else None)
-        inputs = {it.key: self._add_input(group, it, lead) for it in columns}
+        inputs = {column.key: self._add_input(group, column, lead) for column in columns}
         members = _Members(group, lead, columns, inputs)
         group.spec["special_tokens"] = self._special_tokens(lead)
         if lead.role == "tokens":
@@ -229,8 +261,10 @@ class Rules:
             self._add_documents(members)
 
     def _special_tokens(self, lead: Column) -> dict[str, object] | None:
+        """Returns the special tokens that truncation keeps in the group of `lead`, or None."""
         special = self.options.special_tokens
-        # The end of a pack is that of its last document, and not of the one that is cut.
+        # Packs keep none, because the tokens at the end of a pack belong to its last document, and
+        # not to the document that is cut.
         if not special or lead.features or self.packs or self.seq_lengths:
             return None
         if lead.role == "labels":
@@ -271,7 +305,10 @@ class Rules:
         return index
 
     def _consumed(self, members: _Members) -> set[int | None]:
-        """The inputs of the main group that are no outputs as they are."""
+        """Returns the inputs of the main group that are not copied to the batch.
+
+        The objective, the packing or the new position ids use or replace them.
+        """
         objective, names = self.options.objective, []
         if self.is_packed:
             names += [ATTENTION_MASK]
@@ -282,11 +319,15 @@ class Rules:
                 TARGET_GATES if objective == "causal" else (SPECIAL_TOKENS_MASK, OFFSET_MAPPING)
             )
         labels = members.inputs.get((LABELS,)) if objective else None
-        # A suffixed name is none that a model would misread, so such a column stays.
-        staying = {members.inputs[it.key] for it in members.columns if it.basis == "fit"}
+        # A model would not misread a suffixed name such as `attention_mask_a`, so a column with
+        # such a name stays in the batch.
+        staying = {
+            members.inputs[column.key] for column in members.columns if column.basis == "fit"
+        }
         return {labels, *map(members.companion, names)} - staying
 
     def _add_values(self, members: _Members, column: Column) -> None:
+        """Adds the output that holds the values of `column`, and its mask if it needs one."""
         group, index, options = members.group, members.inputs[column.key], self.options
         key, dtype, stored_mask = column.key, self._dtype(column), group.spec.get("stored_mask")
         content: Copy = "values"
@@ -313,6 +354,7 @@ class Rules:
                 group.add(mask_key, kind, index, options.mask_dtype)
 
     def _has_stored_mask(self, members: _Members, column: Column, mask: Path) -> bool:
+        """Returns whether the data has a mask for `column` already, so that none is to be made."""
         stored = self.stored_masks.get(column.key)
         if stored and self.columns[stored].basis == "fit":
             return stored == mask
@@ -328,7 +370,7 @@ class Rules:
         if kind == "float" and column.companion in INDEX_COMPANIONS:
             return self.options.dtype
         if kind == "bool" and column.is_labels and not column.leaf.depth and self.options.pad_nulls:
-            return self.options.dtype  # A null label is -100, which no bool can say.
+            return self.options.dtype  # A null label becomes -100, which a bool cannot hold.
         return self.options.float_dtype if kind == "float" else "bool"
 
     def _pad(self, column: Column, dtype: str) -> float:
@@ -348,7 +390,11 @@ class Rules:
     def _add_objective(self, members: _Members) -> None:
         options, group = self.options, members.group
         stored = self.columns.get((LABELS,))
-        own = (it for it in members.columns if it.role == "labels" and it.ids == members.lead.key)
+        own = (
+            column
+            for column in members.columns
+            if column.role == "labels" and column.ids == members.lead.key
+        )
         targets = stored or next(own, members.lead)
         pad = dict(options.pad_values).get(LABELS, IGNORED_LABEL)
         pad = self._pad(stored, options.dtype) if stored else pad
@@ -376,7 +422,8 @@ class Rules:
         group.check({"no_target": {"output": labels, "shifted": False}}, checks.NO_MASKED_TARGET)
 
     def _add_documents(self, members: _Members) -> None:
-        # Packs without boundaries join documents on purpose.
+        # Packs without boundaries join their documents on purpose, so the stored positions are not
+        # checked for the boundaries that they reveal.
         is_joined = self.packs and not self.seq_lengths
         members.group.add_documents(
             self.seq_lengths.leaf if self.seq_lengths else None,

@@ -1,4 +1,4 @@
-"""`show`: a batch as the text that a model reads, and what it is asked to predict."""
+"""`show`, which displays a batch as the text that a model reads and is asked to predict."""
 
 import html
 from collections import Counter
@@ -27,7 +27,7 @@ from padwise._util.pickling import Picklable, Pickled
 
 TokenKind = Literal["target", "ignored", "text", "padding"]
 
-#: Labels beyond this are taken for the tokens of another text.
+#: Labels of this value or more are taken to be the token ids of another text, not classes.
 _MOST_CLASSES = 256
 
 
@@ -39,14 +39,14 @@ class TokenRun(Picklable):
 
     kind: TokenKind
     tokens: int
-    #: Quoted and escaped. Padding has none.
+    #: The decoded tokens, quoted and escaped. For padding, this is empty.
     text: str
     document: int
 
 
 @dataclass(frozen=True)
 class _Text:
-    """The arrays have one shape."""
+    """One token column of a batch, with its mask, labels and documents, all of the same shape."""
 
     name: str
     ids: NDArray[Any]
@@ -55,6 +55,7 @@ class _Text:
     documents: NDArray[Any] | None = None
 
     def runs(self, at: tuple[int, ...], tokenizer: Any) -> list[TokenRun]:
+        """Returns the runs of the line of tokens at the index `at`."""
         ids = self.ids[at].tolist()
         labels = ids if self.labels is None else self.labels[at].tolist()
         kinds = np.where(np.less(labels, 0), "ignored", "target")
@@ -66,14 +67,17 @@ class _Text:
             span = slice(start, start := start + len(list(members)))
             text = "" if kind == "padding" else _decoded(ids[span], tokenizer)
             if kind == "target" and labels[span] != ids[span]:
-                # Labels that are not the tokens themselves are hidden tokens, or else classes.
+                # Labels that differ from the ids are the tokens behind a mask token, or classes.
                 text += f" -> {_decoded(labels[span], tokenizer) if is_masked else labels[span]}"
             runs.append(TokenRun(kind, span.stop - span.start, text, document))
         return runs
 
 
 def _decoded(ids: list[int], tokenizer: Any) -> str:
-    """Ids that the tokenizer lacks are shown as numbers, since it would pass over them."""
+    """Returns `ids` as quoted text, or as numbers if any is outside the vocabulary.
+
+    The tokenizer would silently skip such ids.
+    """
     size = len(tokenizer) if isinstance(tokenizer, Sized) else tokenizer.get_vocab_size()
     if min(ids) < 0 or max(ids) >= size:
         return str(ids)
@@ -81,18 +85,24 @@ def _decoded(ids: list[int], tokenizer: Any) -> str:
 
 
 def _texts_of(batch: Mapping[str, Any], parent: str, tokenizer: Any) -> Iterator[_Text]:
-    values = {name: it for name, it in batch.items() if not isinstance(it, Mapping)}
-    arrays = {name: it for name in values if (it := _as_array(name, values[name])) is not None}
-    grids = {name: it for name, it in arrays.items() if it.ndim > 1 and it.dtype.kind in "iu"}
+    """Yields the token columns of `batch` and of its nested dicts, named with `parent` first."""
+    values = {name: value for name, value in batch.items() if not isinstance(value, Mapping)}
+    arrays = {
+        name: array for name in values if (array := _as_array(name, values[name])) is not None
+    }
+    grids = {
+        name: array for name, array in arrays.items() if array.ndim > 1 and array.dtype.kind in "iu"
+    }
     names = [name for name in grids if _is_named_as_ids(name)]
-    # A token column of any other name is known by its mask.
-    names = names or [it for it in grids if f"{it}_mask" in arrays and it.lower() != LABELS]
+    # If no name says that it holds ids, a token column is recognized by having a mask.
+    names = names or [name for name in grids if f"{name}_mask" in arrays and name.lower() != LABELS]
     unused = grids.get(LABELS)
     for name in names:
         text = _text(parent + name, name, arrays, tokenizer)
         unused = None if text.labels is unused else unused
         yield text
-    # The labels of an encoder-decoder are a text of their own. Multi-hot classes are none.
+    # Labels that go with no ids, as in an encoder-decoder, are shown as a text of their own. Labels
+    # that never exceed 1 are multi-hot classes, and are not shown.
     if unused is not None and unused.max(initial=0) > 1:
         yield _Text(parent + LABELS, unused, unused >= 0, unused)
     for name, value in batch.items():
@@ -106,7 +116,10 @@ def _is_named_as_ids(name: str) -> bool:
 
 
 def _as_array(name: str, value: Any) -> NDArray[Any] | None:
-    """Of floats, only an attention mask is of use here."""
+    """Returns `value` as a NumPy array, or None if `show` has no use for it.
+
+    Floats are of use only as an attention mask.
+    """
     is_mask = ATTENTION_MASK in name
     if hasattr(value, "detach"):
         if value.is_floating_point():
@@ -114,18 +127,24 @@ def _as_array(name: str, value: Any) -> NDArray[Any] | None:
         return np.asarray(value.cpu())
     try:
         array = np.asarray(value)
-    except ValueError:  # lists of several lengths
+    except ValueError:  # The lists differ in length.
         return None
     return array if array.dtype.kind in "iub" or (is_mask and array.dtype.kind == "f") else None
 
 
 def _text(title: str, name: str, arrays: Mapping[str, NDArray[Any]], tokenizer: Any) -> _Text:
+    """Returns the token column `name`, with the mask, labels and documents that go with it."""
     ids = arrays[name]
 
     def beside(*companions: str) -> NDArray[Any] | None:
-        named = (name.replace(INPUT_IDS, it) if INPUT_IDS in name else it for it in companions)
-        found = (arrays.get(it) for it in named)
-        return next((it for it in found if it is not None and it.shape == ids.shape), None)
+        named = (
+            name.replace(INPUT_IDS, companion) if INPUT_IDS in name else companion
+            for companion in companions
+        )
+        found = (arrays.get(key) for key in named)
+        return next(
+            (array for array in found if array is not None and array.shape == ids.shape), None
+        )
 
     mask, labels = beside(ATTENTION_MASK), beside(LABELS)
     mask = arrays.get(f"{name}_mask") if mask is None else mask
@@ -146,7 +165,7 @@ def _text(title: str, name: str, arrays: Mapping[str, NDArray[Any]], tokenizer: 
 def _are_aligned(
     ids: NDArray[Any], labels: NDArray[Any], is_real: NDArray[np.bool_], tokenizer: Any
 ) -> bool:
-    """Whether labels of the ids' shape go with them token for token, and not by chance."""
+    """Returns whether `labels` go with `ids` token for token, beyond having the same shape."""
     is_target = labels >= 0
     are_shifted = (labels[..., :-1] == ids[..., 1:])[is_target[..., :-1]].all()
     if (labels == ids)[is_target].all() or are_shifted or _has_mask_token(ids, tokenizer):
@@ -159,6 +178,10 @@ def _has_mask_token(ids: NDArray[Any], tokenizer: Any) -> bool:
 
 
 def _documents(numbers: NDArray[Any] | None, positions: NDArray[Any] | None) -> NDArray[Any] | None:
+    """Returns a document number for each token, or None if both arguments are None.
+
+    Without `numbers`, a document starts wherever `positions` does not go up by 1.
+    """
     if numbers is not None or positions is None:
         return numbers
     return np.cumsum(np.diff(positions, prepend=positions[..., :1]) != 1, axis=-1)
@@ -167,7 +190,11 @@ def _documents(numbers: NDArray[Any] | None, positions: NDArray[Any] | None) -> 
 def _unmasked_padding(
     ids: NDArray[Any], labels: NDArray[Any] | None, documents: NDArray[Any] | None, tokenizer: Any
 ) -> NDArray[np.bool_]:
-    """Without a mask, padding is a run of pad ids at an end, or a last document of them."""
+    """Returns which tokens are padding, for a batch that has no mask.
+
+    Padding is a run of pad ids at either end of a row. In a row with `documents`, it is a last
+    document that holds nothing but pad ids.
+    """
     known = (getattr(tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos"))
     pad_ids = [0, *(id for id in known if id is not None)]
     is_like = (ids == ids[..., -1:]) & np.isin(ids, pad_ids)
@@ -216,7 +243,7 @@ class ShownRow(Picklable):
         return f"{self.title}: {', '.join(parts)}"
 
     def marked(self) -> Iterator[TokenRun | str]:
-        """The runs, with a line before each document if there are several."""
+        """Yields the runs, with a heading before each document if there are several."""
         has_several, last, number = self.documents > 1, None, 0
         for run in self.runs:
             if has_several and run.kind != "padding" and run.document != last:
@@ -250,8 +277,12 @@ class ShownBatch(Picklable):
         lines = []
         for row in self._rows:
             lines.append(row.heading())
-            for it in row.marked():
-                line = it if isinstance(it, str) else f"{it.kind:<7} {it.tokens:>5,}  {it.text}"
+            for part in row.marked():
+                line = (
+                    part
+                    if isinstance(part, str)
+                    else f"{part.kind:<7} {part.tokens:>5,}  {part.text}"
+                )
                 lines.append(f"  {line}".rstrip())
         return "\n".join([*lines, self._note])
 
@@ -276,10 +307,10 @@ def _as_html(part: TokenRun | str) -> str:
 
 
 def show(batch: Mapping[str, Any], tokenizer: Any, *, rows: int = 4) -> ShownBatch:
-    """The first `rows` rows as text, with their targets, padding and documents marked and counted.
+    """Returns the first rows as text, with targets, padding and documents marked and counted.
 
     Args:
-        batch: What a collator returned, padwise's or any other.
+        batch: A batch from any collator, whether or not it is one of padwise's.
         tokenizer: A `transformers` tokenizer, or a `tokenizers.Tokenizer`.
         rows: How many rows to show.
 

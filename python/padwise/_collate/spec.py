@@ -1,4 +1,7 @@
-"""The types of rust/core/src/recipe.rs as the core reads them from Python. It documents each."""
+"""The dicts that describe a recipe to the core.
+
+They mirror the types in rust/core/src/recipe.rs, where each field is documented.
+"""
 
 from typing import Literal, NotRequired, TypedDict
 
@@ -31,7 +34,7 @@ class InputSpec(TypedDict):
     cut_whole: NotRequired[bool]
 
 
-#: What an output can make of one input.
+#: The kinds of output that are made from a single input.
 Copy = Literal["values", "stored_mask", "mask", "value_mask"]
 Effect = Literal["padded", "cut", "widened", "moved", "slipped"]
 Excuse = Literal["aligned", "not_multi_hot"]
@@ -55,7 +58,7 @@ class GroupSpec(TypedDict):
     padding: Padding | None
     stored_mask: NotRequired[int | None]
     special_tokens: NotRequired[dict[str, object] | None]
-    #: Only the methods of the builder write the rest.
+    #: The fields from here on are written only by the methods of `Group` in builder.py.
     outputs: list[dict[str, object]]
     checks: list[dict[str, object]]
     documents: NotRequired[dict[str, object]]

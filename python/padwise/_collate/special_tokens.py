@@ -12,7 +12,7 @@ _PROBE = "a"
 
 @dataclass(frozen=True)
 class SpecialTokens(Picklable):
-    """As in rust/core/src/recipe.rs."""
+    """The tokens that truncation keeps. It mirrors `SpecialTokens` in rust/core/src/recipe.rs."""
 
     _pickled = Pickled("special tokens", "ids", "count", "pad_id")
 
@@ -22,13 +22,17 @@ class SpecialTokens(Picklable):
 
 
 def special_tokens(tokenizer: Any, side: Side) -> SpecialTokens | None:
-    """Those at the `side` that truncation cuts, if there are any."""
+    """Returns the special tokens that `tokenizer` adds at `side`, or None if it adds none there.
+
+    `side` is the end of a text that truncation cuts.
+    """
     marked = _marked_ids(tokenizer)
     from_side = marked if side == "left" else marked[::-1]
-    added = [id for id, _ in takewhile(lambda it: it[1], from_side)]
+    added = [id for id, _ in takewhile(lambda pair: pair[1], from_side)]
     if not added:
         return None
-    # Any other special token may stand in their place, as the code of another language does.
+    # A row may have a different special token in that position, such as the code of another
+    # language. So all special tokens count, except those that can occur within a text.
     within_text = (getattr(tokenizer, f"{kind}_token_id", None) for kind in ("pad", "unk", "mask"))
     ids = {*tokenizer.all_special_ids}.difference(within_text).union(added)
     pad_id = tokenizer.pad_token_id
@@ -36,7 +40,7 @@ def special_tokens(tokenizer: Any, side: Side) -> SpecialTokens | None:
 
 
 def _marked_ids(tokenizer: Any) -> list[tuple[int, int]]:
-    """The ids of a short text, each with whether the tokenizer added it."""
+    """Returns the ids of a short text, each paired with whether the tokenizer added it."""
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         encoded = tokenizer(_PROBE, return_special_tokens_mask=True)
         return list(zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True))

@@ -1,4 +1,4 @@
-"""From padded tensors back to Arrow."""
+"""Converts padded tensors back to Arrow lists."""
 
 import math
 from typing import Any
@@ -13,11 +13,11 @@ from padwise._util import Integers
 
 
 def unpad(values: Any, mask: Any) -> pa.Array:
-    """A list for each row, of the places in `values` where `mask` is not 0.
+    """Returns a list for each row, with the entries of `values` where `mask` is not 0.
 
     Args:
         values: A tensor or an array of shape `[B, L, ...]`. Further axes become fixed-size lists.
-        mask: One of shape `[B, L]`, such as `batch["attention_mask"]`.
+        mask: A tensor or an array of shape `[B, L]`, such as `batch["attention_mask"]`.
 
     Example:
         >>> batch = padwise.pad_batch({"input_ids": [[5, 6, 7], [8]]})
@@ -31,18 +31,23 @@ def unpad(values: Any, mask: Any) -> pa.Array:
             f"values of shape {list(values.shape)} do not fit a mask of shape {list(kept.shape)}; "
             "they must be [B, L, ...] and [B, L]"
         )
-    chosen = values[np.nonzero(kept)]  # on its device, so that no padding is copied from there
+    # A tensor is indexed on its own device, so that no padding is copied from there.
+    chosen = values[np.nonzero(kept)]
     return lists_of(rows_of(_numbers(chosen, "values")), kept.sum(axis=1))
 
 
 def lists_of(items: pa.Array, lengths: Integers) -> pa.Array:
+    """Returns `items` split into consecutive lists of the given `lengths`."""
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     kind = pa.list_ if len(items) < 2**31 else pa.large_list
     return list_array(kind(items.type), offsets, items)
 
 
 def rows_of(values: NDArray[Any]) -> pa.Array:
-    """An item for each place on the first axis. It may share the memory of `values`."""
+    """Returns an Arrow array with an item for each index along the first axis of `values`.
+
+    Further axes become fixed-size lists. The result may share the memory of `values`.
+    """
     array = pa.array(values.reshape(-1))
     for axis in range(values.ndim - 1, 0, -1):
         type, count = pa.list_(array.type, values.shape[axis]), math.prod(values.shape[:axis])
