@@ -43,9 +43,9 @@ def inspect_files(options: Namespace) -> None:
 
 
 def _verify(files: list[_files.File]) -> int:
-    """How many of the files have a checksum. Raises unless all of those match."""
+    """Returns how many of the files have a saved checksum, and raises if any does not match."""
     listed = [file for file in files if file.checksum is not None]
-    damaged = [it.name for it in listed if _files.checksum(it) != it.checksum]
+    damaged = [file.name for file in listed if _files.checksum(file) != file.checksum]
     if damaged:
         raise DataError(
             f"{len(damaged):,} of {len(listed):,} shards differ from their saved checksums: "
@@ -64,6 +64,7 @@ _PERCENTILE_NAMES = {"0": "min", "50": "median", "100": "max"}
 
 
 def _lines(summary: Summary) -> Iterator[str]:
+    """Yields the lines of the printed report."""
     yield f"{summary.rows:,} rows in {summary.files:,} file{'s' * (summary.files != 1)}"
     yield "\nColumns"
     yield from _columns(summary)
@@ -79,12 +80,12 @@ def _lines(summary: Summary) -> Iterator[str]:
         for percent, value in summary.percentiles.items()
     )
     yield ""
-    tallest = max(each["rows"] for each in summary.histogram)
+    tallest = max(bucket["rows"] for bucket in summary.histogram)
     width = len(f"{summary.histogram[-1]['to']:,}")
-    for each in summary.histogram:
-        bar = "#" * -(-each["rows"] * _BAR_WIDTH // tallest)
-        span = f"{each['from']:>{width},} - {each['to']:>{width},}"
-        yield f"  {span}  {bar:<{_BAR_WIDTH}} {each['rows']:,}"
+    for bucket in summary.histogram:
+        bar = "#" * -(-bucket["rows"] * _BAR_WIDTH // tallest)
+        span = f"{bucket['from']:>{width},} - {bucket['to']:>{width},}"
+        yield f"  {span}  {bar:<{_BAR_WIDTH}} {bucket['rows']:,}"
     yield f"\n{_padding_title(summary)}"
     for way, label in WAYS.items():
         yield f"  {label:<16}{summary.padding[way]:>7.1%}"
@@ -99,15 +100,20 @@ def _verified_line(matching: int, files: int) -> str:
 
 
 def _columns(summary: Summary) -> Iterator[str]:
-    """A struct has no role, and its members have no line in the schema."""
+    """Yields the table of columns, with a line for the name, role and type of each.
+
+    A struct has a type but no role. Its members follow it, each with a role but no type.
+    """
     table = []
     for name, kind in summary.columns.items():
         members = [
-            it for it in summary.roles if it.startswith(f"{name}.") and it not in summary.columns
+            path
+            for path in summary.roles
+            if path.startswith(f"{name}.") and path not in summary.columns
         ]
-        for each in (name, *members):
-            role = summary.roles.get(each, "") + " (guessed)" * (each in summary.guessed)
-            table.append((escaped(each), role, escaped(kind) if each == name else ""))
+        for entry in (name, *members):
+            role = summary.roles.get(entry, "") + " (guessed)" * (entry in summary.guessed)
+            table.append((escaped(entry), role, escaped(kind) if entry == name else ""))
     names, roles = (max(len(row[at]) for row in table) for at in range(2))
     for name, role, kind in table:
         yield f"  {name:<{names}}  {role:<{roles}}  {kind}".rstrip()
@@ -127,8 +133,8 @@ def _plot(summary: Summary, path: str) -> None:
 
     figure = Figure(figsize=(11, 4), layout="constrained")
     lengths, padding = figure.subplots(1, 2, width_ratios=[3, 2])
-    labels = [f"{each['from']:,}-{each['to']:,}" for each in summary.histogram]
-    lengths.bar(range(len(labels)), [each["rows"] for each in summary.histogram], width=0.9)
+    labels = [f"{bucket['from']:,}-{bucket['to']:,}" for bucket in summary.histogram]
+    lengths.bar(range(len(labels)), [bucket["rows"] for bucket in summary.histogram], width=0.9)
     lengths.set_xticks(range(len(labels)), labels, rotation=45, ha="right", rotation_mode="anchor")
     lengths.set(xlabel="tokens", ylabel="rows")
     lengths.set_title(f"Lengths of {escaped(summary.column)}", parse_math=False)

@@ -1,4 +1,4 @@
-"""Arguments in, and every failure out as one line."""
+"""Parses the command line, runs the command, and reports any failure in one line."""
 
 import argparse
 import io
@@ -14,6 +14,7 @@ from padwise._util.messages import escaped, naming_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the `padwise` command and returns its exit status."""
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -22,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             options.run(options)
             sys.stdout.flush()
-        except BrokenPipeError:  # as under `head`. Python would fail again, flushing at exit.
+        except BrokenPipeError:
+            # The reader has closed the pipe, as `head` does. Stdout is pointed at the null device,
+            # because Python would otherwise fail again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except KeyboardInterrupt:
@@ -40,8 +43,11 @@ def _tell(kind: str, message: str) -> None:
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that refuses abbreviated flags and reports errors in one line."""
+
     def __init__(self, **options: Any) -> None:
-        # Or `pack --column x` would mean --columns, and each new flag could break a script.
+        # With abbreviations, `pack --column x` would mean `--columns x`, and any new flag could
+        # break a script by making an abbreviation ambiguous.
         super().__init__(**options, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:

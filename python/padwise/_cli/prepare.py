@@ -28,7 +28,8 @@ from padwise._util.messages import escaped, with_progress
 
 
 def pack_files(options: Namespace) -> None:
-    # Whatever can be refused is refused before the source is read.
+    # The options and paths are checked first, so that a mistake is reported before the source is
+    # read.
     packing = {field.name: getattr(options, field.name) for field in fields(PackOptions)}
     PackOptions(**packing)
     shard_size = parse_size(options.max_shard_size, "--max-shard-size")
@@ -61,7 +62,11 @@ def pack_files(options: Namespace) -> None:
 def _mapped(
     files: list[_files.File], columns: Sequence[str] | None, scratch: Path, progress: bool
 ) -> Dataset:
-    """All the rows, in no memory of their own: what must be decoded goes to a nameless file."""
+    """Returns the rows of all the files as a memory-mapped dataset.
+
+    A batch that cannot be mapped from its own file is decoded into an unnamed temporary file in
+    `scratch`, and mapped from there.
+    """
     held: list[list[pa.RecordBatch | slice]] = []
     total = sum(file.whole_size for file in files)
     with (
@@ -82,7 +87,10 @@ def _mapped(
                 for batch in _files.read_part(part, columns):
                     held[-1].append(batch if _files.is_mapped(part, batch) else spool.write(batch))
                 bar.update(part.size)
-        read = ([spool.read(it) if isinstance(it, slice) else it for it in own] for own in held)
+        read = (
+            [spool.read(entry) if isinstance(entry, slice) else entry for entry in own]
+            for own in held
+        )
         fragments = [
             Fragment(with_same_columns(batches), name=file.name)
             for file, batches in zip(files, read, strict=True)
@@ -97,7 +105,8 @@ _ROWS_READ_AT_ONCE = 16_384
 
 
 def tokenize_files(options: Namespace) -> None:
-    # Whatever can be refused is refused before the tokenizer is loaded.
+    # The options and paths are checked first, so that a mistake is reported before the tokenizer is
+    # loaded.
     shard_size = parse_size(options.max_shard_size, "--max-shard-size")
     files = _files.find(options.sources, split=options.split)
     destination = _save.prepare(options.destination, options.overwrite)

@@ -6,6 +6,7 @@ from padwise import _files
 
 
 def find_sources(options: Namespace) -> list[_files.File]:
+    """Returns the source files, as flat files of tokens if a flag such as `--dtype` is given."""
     layout = options.dtype, options.row_end, options.row_length
     if layout == (None, None, None):
         return _files.find(options.sources, split=options.split)

@@ -1,4 +1,4 @@
-"""One pass over the files, and what the lengths of their rows say about padding."""
+"""Measures the rows' lengths in one pass over the files, and works out the cost of padding."""
 
 from dataclasses import dataclass
 
@@ -19,21 +19,27 @@ from padwise._util import Integers
 
 
 class Survey:
+    """Collects row lengths, target counts and column roles while the files are read."""
+
     def __init__(self, schema: pa.Schema, column: str | None) -> None:
         self._schema, self._columns = schema, classify(schema)
-        roles = {it.role: it.name for it in reversed(self._columns.values())}
-        # Speech has no tokens but those of its transcript.
+        roles = {found.role: found.name for found in reversed(self._columns.values())}
+        # Speech data has no token column, so its labels, the transcript, are measured instead.
         column = column or (None if "tokens" in roles else roles.get("labels"))
         self.column = named_or_main(self._columns, column)
+        #: The labels and masks that decide which tokens are targets.
         self._deciding = target_columns(self._columns, self.column)
-        self._tentative = [it for it in self._columns.values() if it.needs_lengths_of_ids]
+        #: The columns that count as per-token only if their lengths match those of their ids.
+        self._tentative = [found for found in self._columns.values() if found.needs_lengths_of_ids]
+        #: The names of the tentative columns that turned out not to match their ids.
         self._misfits: set[str] = set()
         self._lengths = [np.empty(0, np.int64)]
         self._targets = self._tokens = 0
         self._has_targets = False
 
     def read(self, file: _files.File) -> None:
-        ids = (self._columns[it.ids] for it in self._tentative if it.ids)
+        """Adds the rows of `file` to the survey, reading only the columns that are needed."""
+        ids = (self._columns[column.ids] for column in self._tentative if column.ids)
         columns = (self.column, *self._deciding, *self._tentative, *ids)
         names, row = list(dict.fromkeys(column.leaf.path[0] for column in columns)), 0
         for part in _files.parts(file, names):
@@ -46,8 +52,10 @@ class Survey:
                 row += len(batch)
 
     def _find_misfits(self, view: View) -> None:
+        """Records the tentative columns whose lengths in `view` differ from those of their ids."""
         for column in self._tentative:
-            # A block of JSON may have other types than the first.
+            # A later block of a JSON file may have other types than the first block, so the columns
+            # are looked up again in this view.
             own, ids = view.columns.get(column.key), view.columns.get(column.ids or ())
             if not (
                 own and ids and own.needs_lengths_of_ids and _have_equal_lengths(view, own, ids)
@@ -55,6 +63,7 @@ class Survey:
                 self._misfits.add(column.name)
 
     def _count_targets(self, batch: pa.RecordBatch, lengths: Integers) -> None:
+        """Adds the batch's tokens and targets to the totals behind `target_share`."""
         self._tokens += int(lengths.sum())
         aligned = []
         for column in self._deciding:
@@ -62,7 +71,8 @@ class Survey:
             if np.array_equal(own, lengths):
                 aligned.append(column)
             elif column.is_labels and holds_token_ids(batch, column):
-                # Those of an encoder-decoder are tokens of their own.
+                # Labels with other lengths than the ids are those of an encoder-decoder model. They
+                # are a separate sequence, so they add to the token count.
                 self._tokens += int(own.sum())
                 aligned = [column]
                 break
@@ -76,11 +86,12 @@ class Survey:
 
     @property
     def target_share(self) -> float | None:
-        """None if no column says which tokens are targets."""
+        """The fraction of tokens that are targets, or None if no column marks the targets."""
         return self._targets / self._tokens if self._has_targets and self._tokens else None
 
     @property
     def columns(self) -> list[Column]:
+        """The columns with their roles, corrected for the lengths that were read."""
         return list(classify(self._schema, misfits=self._misfits).values())
 
 
@@ -91,6 +102,7 @@ def _have_equal_lengths(view: View, column: Column, ids: Column) -> bool:
 _PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
 _BINS = 16
 
+#: The ways of batching that are compared: each one's key in the JSON, and its printed label.
 WAYS = {
     "fixed": "fixed width",
     "dynamic": "dynamic padding",
@@ -101,12 +113,13 @@ WAYS = {
 
 @dataclass(frozen=True)
 class Summary:
-    """Its fields are the keys of `padwise inspect --json`."""
+    """The result of `padwise inspect`. The field names are the keys of its `--json` output."""
 
     files: int
     columns: dict[str, str]
-    #: By column, with the members of a struct as "struct.member".
+    #: The role of each column. A member of a struct is listed as "struct.member".
     roles: dict[str, str]
+    #: The padded columns whose role is a guess.
     guessed: list[str]
     column: str
     rows: int
@@ -118,6 +131,7 @@ class Summary:
     batch_size: int
     length: int
     truncated_rows: int
+    #: For each key of `WAYS`, the fraction of cells that would be padding.
     padding: dict[str, float]
 
 
@@ -129,13 +143,16 @@ def summarize(
     length: int | None,
 ) -> Summary:
     lengths, found = survey.lengths, survey.columns
-    guesses = (it for it in found if it.is_padded and it.basis == "guess")
+    guesses = (column for column in found if column.is_padded and column.basis == "guess")
     length = length or int(lengths.max(initial=0))
     return Summary(
         files=files,
         columns=columns,
-        roles={it.name: "boundaries" if it.name == SEQ_LENGTHS else it.role for it in found},
-        guessed=[it.name for it in guesses if it.name != SEQ_LENGTHS],
+        roles={
+            column.name: "boundaries" if column.name == SEQ_LENGTHS else column.role
+            for column in found
+        },
+        guessed=[column.name for column in guesses if column.name != SEQ_LENGTHS],
         column=survey.column.name,
         rows=len(lengths),
         tokens=int(lengths.sum()),
@@ -156,7 +173,11 @@ def _percentiles(lengths: Integers) -> dict[str, int]:
 
 
 def _histogram(lengths: Integers) -> list[dict[str, int]]:
-    """Even bins, but a few very long rows share the last, so that they do not hide the rest."""
+    """Returns bins of equal width that cover the lengths up to the 99th percentile.
+
+    Rows that are too long for those bins share one extra bin, so that a few very long rows do not
+    squeeze all the others together.
+    """
     shortest, longest = int(lengths.min()), int(lengths.max())
     usual = int(np.percentile(lengths, 99, method="inverted_cdf"))
     width = (usual - shortest) // _BINS + 1
@@ -170,7 +191,7 @@ def _histogram(lengths: Integers) -> list[dict[str, int]]:
 
 
 def _padding(lengths: Integers, batch_size: int, length: int) -> dict[str, float]:
-    """The share of all cells that would be padding, over one shuffled epoch."""
+    """Returns, for each of `WAYS`, the fraction of cells that are padding in a shuffled epoch."""
     tokens = int(lengths.sum())
     if not tokens:
         return dict.fromkeys(WAYS, 0.0)

@@ -1,4 +1,4 @@
-"""From record batches to a finished folder: its shards, and the files that list them."""
+"""Writes record batches to a folder, as shards and the files that list those shards."""
 
 import os
 import uuid
@@ -35,10 +35,10 @@ def save(
     overwrite: bool,
     progress: bool,
 ) -> None:
-    """Saves the batches, which are opened once, after every argument has been checked.
+    """Saves the batches. `open_batches` is called once, after every argument has been checked.
 
-    `schema` and `rows` are None where they are not known in advance. If the types then widen
-    along the way, or `num_shards` is given, the shards are written a second time.
+    `schema` and `rows` are None if they are not known in advance. The shards are written a second
+    time if the types widen along the way, or if `num_shards` is given and `rows` is not known.
     """
     arguments.choice("format", format, ("arrow", "parquet"))
     max_bytes = parse_size(max_shard_size, "max_shard_size")
@@ -51,7 +51,8 @@ def save(
 
     with staged(path, overwrite) as folder, ExitStack() as stack:
         source = iter(open_batches())
-        if hasattr(source, "close"):  # a stream's threads must not outlive a failed save
+        # A stream's threads must not outlive a failed save.
+        if hasattr(source, "close"):
             stack.callback(source.close)
         common = CommonSchema(None if schema is None else storable_schema(schema, format))
         batches: Iterable[pa.RecordBatch] = _stored(source, common, format)
@@ -64,7 +65,8 @@ def save(
             batches = (conform(batch, common.schema) for batch in _consume(shards, format))
             total = sum(shard.rows for shard in shards)
             shards = write_shards(batches, folder, "second", format, limit(total))
-        if not shards:  # one empty shard keeps the schema
+        if not shards:
+            # With no rows, one empty shard is written so that the schema is kept.
             shards = [
                 ShardWriter(folder / "empty", common.schema or pa.schema([]), format).finish()
             ]
@@ -72,7 +74,10 @@ def save(
 
 
 def prepare_new(path: str | os.PathLike[str], schema: pa.Schema) -> Path:
-    """Refuses now what a save would refuse after long work. For callers with no `overwrite`."""
+    """Returns the resolved path, or raises now what a later save would raise after long work.
+
+    This is for callers that have no `overwrite` option, so its error does not suggest one.
+    """
     storable_schema(schema, "arrow")
     destination = prepare(path, overwrite=True)
     if destination.exists() and any(destination.iterdir()):
@@ -83,7 +88,10 @@ def prepare_new(path: str | os.PathLike[str], schema: pa.Schema) -> Path:
 def save_as_they_are(
     open_batches: Callable[[], Generator[pa.RecordBatch, None, None]], path: Path
 ) -> None:
-    """For padwise alone to read: no type is changed, and the shards may differ in theirs."""
+    """Saves the batches without changing any type, in a folder that only padwise will read.
+
+    The shards may have different schemas.
+    """
     with staged(path, overwrite=False) as folder, closing(open_batches()) as batches:
         first = next(batches, pa.record_batch([]))
         shards = write_shards(chain([first], batches), folder, "all", "arrow", _LARGEST_SHARD)
@@ -94,7 +102,7 @@ def save_as_they_are(
 def _stored(
     batches: Iterable[pa.RecordBatch], common: CommonSchema, format: str
 ) -> Iterator[pa.RecordBatch]:
-    """Each batch in a storable schema that also holds those before it."""
+    """Yields each batch, converted to a storable schema that also fits all earlier batches."""
     rows = 0
     for batch in batches:
         if common.schema is None or not is_same_schema(batch.schema, common.schema):
@@ -106,9 +114,10 @@ def _stored(
 
 
 def _consume(shards: list[Written], format: str) -> Iterator[pa.RecordBatch]:
-    """Reads shards back, and deletes each when it is done, so that the disk holds one copy."""
+    """Yields the shards' batches and deletes each shard once read, so the disk holds one copy."""
     for shard in shards:
-        if format == "arrow":  # Not mapped, since Windows would then refuse to delete it.
+        if format == "arrow":
+            # The file is not memory-mapped, since Windows would then refuse to delete it.
             with pa.OSFile(str(shard.path)) as stored:
                 yield from pa.ipc.open_stream(stored)
         else:
@@ -119,6 +128,10 @@ def _consume(shards: list[Written], format: str) -> Iterator[pa.RecordBatch]:
 
 
 def _list_shards(folder: Path, written: list[Written], format: str) -> None:
+    """Gives the shards their final names and writes the manifest.
+
+    For Arrow, this also writes the two files that `datasets.load_from_disk` needs.
+    """
     shards = []
     for index, shard in enumerate(written):
         path = shard.path.rename(folder / manifest.shard_name(index, len(written), format))

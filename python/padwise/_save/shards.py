@@ -16,7 +16,7 @@ import xxhash
 from padwise._save.staging import sync
 from padwise._schema.metadata import is_same_schema
 
-# The size to aim for in each Arrow record batch and each Parquet row group.
+#: The size to aim for in each Arrow record batch and each Parquet row group.
 _GROUP_BYTES = {"arrow": 4 * 2**20, "parquet": 16 * 2**20}
 _SYNC_BYTES = 32 * 2**20
 _END_MARK_BYTES = 8
@@ -24,6 +24,8 @@ _END_MARK_BYTES = 8
 
 @dataclass(frozen=True)
 class Written:
+    """A shard file that has been written and closed."""
+
     path: Path
     schema: pa.Schema
     rows: int
@@ -46,17 +48,18 @@ class _HashingSink(io.RawIOBase):
 
 
 class ShardWriter:
-    """One file. Small batches are joined, since readers pay for each.
+    """Writes one shard file. Small batches are joined, since every batch costs readers time.
 
-    Making the next batch, writing the last, and syncing those before all overlap.
+    Three things run at once: the caller makes the next batch, one thread writes the previous batch,
+    and another thread syncs earlier batches to the disk.
     """
 
     def __init__(self, path: Path, schema: pa.Schema, format: str) -> None:
         self.path = path
         self.schema = schema
         self.rows = 0
+        #: An upper bound on the size that the file has so far, if its format is Arrow.
         self.bytes = schema.serialize().size + _END_MARK_BYTES
-        """At least the size of the file as Arrow."""
         self._group_bytes = _GROUP_BYTES[format]
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0
@@ -95,9 +98,11 @@ class ShardWriter:
         return Written(self.path, self.schema, self.rows, self._sink.digest.hexdigest())
 
     def abandon(self) -> None:
-        with suppress(OSError, pa.ArrowException):  # the disk may be full
+        """Closes the file after a failure, and ignores I/O errors such as a full disk."""
+        with suppress(OSError, pa.ArrowException):
             self._open.close()
-        self._writer.is_open = False  # or a ParquetWriter fails again when it is collected
+        # Otherwise a ParquetWriter would close itself when it is collected, and fail again.
+        self._writer.is_open = False
 
     def _flush(self) -> None:
         if self._pending:
@@ -106,13 +111,14 @@ class ShardWriter:
             self._writing = self._threads.submit(self._writer.write_table, table)
         self._pending, self._pending_bytes = [], 0
         if self.bytes - self._synced_bytes > _SYNC_BYTES and self._syncing.done():
-            self._syncing.result()  # a disk reports a failed write only once
+            # The system reports a failed write only once, so no sync's error may be dropped.
+            self._syncing.result()
             self._synced_bytes = self.bytes
             self._syncing = self._threads.submit(sync, self.path)
 
 
 def rows_within(batch: pa.RecordBatch, room: int) -> int:
-    """How many of the first rows fit in `room` bytes."""
+    """Returns how many of the batch's leading rows fit in `room` bytes, as Arrow."""
     if pa.ipc.get_record_batch_size(batch) <= room:
         return int(batch.num_rows)
 
@@ -123,7 +129,10 @@ def rows_within(batch: pa.RecordBatch, room: int) -> int:
 
 
 def even_counts(rows: int, shards: int) -> list[int]:
-    """The rows of each shard. No shard is empty, so there may be fewer than were asked for."""
+    """Returns the row count of each shard. For 10 rows in 3 shards, that is `[4, 3, 3]`.
+
+    No shard is empty, so there may be fewer shards than were asked for.
+    """
     shards = min(shards, rows)
     return [rows // shards + (index < rows % shards) for index in range(shards)]
 
@@ -135,7 +144,11 @@ def write_shards(
     format: str,
     limit: int | list[int],
 ) -> list[Written]:
-    """`limit` is the most bytes of any shard, or the rows of each. A new schema ends a shard."""
+    """Writes the batches to files named `{stem}-0`, `{stem}-1` and so on, and returns them.
+
+    `limit` is either the most bytes in a shard, or a list of the row count of each shard. A row
+    that exceeds the byte limit gets a shard of its own. A change of schema starts a new shard.
+    """
     written: list[Written] = []
     shard: ShardWriter | None = None
 

@@ -1,10 +1,10 @@
-"""Putting a finished folder in place, so that no failure leaves less than there was before.
+"""Moves a finished folder into place, so that a failed save never loses the previous data.
 
-A save works in a hidden folder beside its destination:
+A save works in a hidden folder beside its destination, called its *stage*:
 
     lock    held by the saving process, and freed by the system however that process ends
     new/    what is being written
-    old/    where folders cannot be swapped in one step: the previous data, between two renames
+    old/    the previous data between two renames, if the system cannot swap folders in one step
 """
 
 import ctypes
@@ -31,7 +31,10 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY)
 
 
 def prepare(path: str | os.PathLike[str], overwrite: bool) -> Path:
-    """The real path to save to, once it is clear that a save may go there."""
+    """Checks that a save may go to `path`, and returns the resolved path.
+
+    This also creates the parent folder, and cleans up after killed saves to the same path.
+    """
     name = os.fsdecode(path)
     if not name or _files.is_url(name):
         shown = _files.without_secrets(name)
@@ -45,7 +48,7 @@ def prepare(path: str | os.PathLike[str], overwrite: bool) -> Path:
 
 @contextmanager
 def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
-    """An empty folder to fill, which becomes `path` if the block ends without an error."""
+    """Yields an empty folder to fill, which becomes `path` if the block ends without an error."""
     destination = prepare(path, overwrite)
     stage, lock = _claim_stage(destination)
     try:
@@ -53,7 +56,8 @@ def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
         yield stage / "new"
         for path in [*(stage / "new").iterdir(), stage / "new"]:
             sync(path)
-        _require_replaceable(destination, overwrite)  # hours may have passed
+        # The destination is checked again, since hours may have passed.
+        _require_replaceable(destination, overwrite)
         _publish(stage, destination, overwrite)
     finally:
         _discard(stage, lock, destination)
@@ -62,7 +66,8 @@ def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
 def sync(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
     is_windows = sys.platform == "win32"
-    if is_windows and path.is_dir():  # It cannot be opened there, and NTFS journals its names.
+    if is_windows and path.is_dir():
+        # Windows cannot open a folder, and NTFS journals a folder's names anyway.
         return
     descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
     try:
@@ -76,13 +81,15 @@ def sync(path: Path) -> None:
 
 def _flush(descriptor: int) -> None:
     os.fsync(descriptor)
-    if sys.platform == "darwin":  # There, the bytes have only reached the drive's own cache.
+    if sys.platform == "darwin":
+        # On macOS, `fsync` only gets the bytes as far as the drive's own cache.
         import fcntl
 
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def _require_replaceable(destination: Path, overwrite: bool) -> None:
+    """Raises unless `destination` is missing, empty, or a dataset that may be overwritten."""
     if not destination.exists():
         return
     if not destination.is_dir():
@@ -100,7 +107,7 @@ def _require_replaceable(destination: Path, overwrite: bool) -> None:
 
 
 def _foreign_names(folder: Path) -> list[str]:
-    """What overwriting `folder` would destroy, apart from one saved dataset."""
+    """Returns the names in `folder` that are not part of the dataset saved there."""
     own = set()
     for name, parse in (
         (manifest.MANIFEST, manifest.parse_manifest),
@@ -121,20 +128,23 @@ def _stage_prefix(destination: Path) -> str:
 
 
 def _claim_stage(destination: Path) -> tuple[Path, BaseFileLock]:
+    """Creates a stage for a save to `destination`, and returns it with its lock."""
     while True:
         stage = Path(tempfile.mkdtemp(prefix=_stage_prefix(destination), dir=destination.parent))
         lock = FileLock(stage / "lock")
-        # Without locks the save still works, but nothing is cleared.
+        # On a file system without locks, the save still works, but the stages of killed saves are
+        # not removed.
         with suppress(OSError, NotImplementedError):
             lock.acquire()
-        # Until it was locked, another save could take the stage for a leftover and remove it.
+        # Before the lock was taken, another save may have mistaken this stage for a leftover and
+        # removed it. In that case the loop makes a new one.
         if (stage / "lock").exists() if lock.is_locked else stage.exists():
             return stage, lock
         lock.release()
 
 
 def _clear_leftovers(destination: Path) -> None:
-    """Removes the stages of killed saves. That of a live save is locked."""
+    """Removes the stages of killed saves. A running save holds its lock, so its stage is kept."""
     for stage in destination.parent.glob(_stage_prefix(destination) + "*"):
         with suppress(OSError, NotImplementedError):
             lock = FileLock(stage / "lock")
@@ -143,14 +153,21 @@ def _clear_leftovers(destination: Path) -> None:
 
 
 def _discard(stage: Path, lock: BaseFileLock, destination: Path) -> None:
+    """Removes a stage and releases its lock.
+
+    If the save stopped between its two renames, the previous data is first moved back to
+    `destination`.
+    """
     try:
         if (stage / "old").exists():
-            # Renamed before it is deleted, so that half of it can never be put back.
+            # Replaced data is renamed before it is deleted, so that a half-deleted `old` can never
+            # be moved back.
             (stage / "old").rename(stage / "replaced" if destination.exists() else destination)
         shutil.rmtree(stage, ignore_errors=True)
     finally:
         lock.release()
-    # NFS and Windows keep a file while it is open, and so its folder.
+    # NFS and Windows keep the lock file while it is open, and with it the stage. Now that the lock
+    # is released, the stage can be removed.
     with suppress(OSError):
         if sys.platform == "win32":
             (stage / "lock").unlink(missing_ok=True)
@@ -158,13 +175,15 @@ def _discard(stage: Path, lock: BaseFileLock, destination: Path) -> None:
 
 
 def _publish(stage: Path, destination: Path, overwrite: bool) -> None:
+    """Moves the stage's `new` folder to `destination`, in one step if the system can."""
     new = stage / "new"
     if destination.exists():
         shutil.copymode(destination, new)
     if not (overwrite and destination.exists()):
         if sys.platform == "win32" and destination.exists():
             destination.rmdir()  # Only POSIX renames onto an empty folder.
-        new.rename(destination)  # fails, and replaces nothing, if another save has just finished
+        # If another save has just finished, this rename fails and replaces nothing.
+        new.rename(destination)
     elif not _swap(new, destination):
         destination.rename(stage / "old")
         new.rename(destination)
@@ -172,7 +191,7 @@ def _publish(stage: Path, destination: Path, overwrite: bool) -> None:
 
 
 def _swap(first: Path, second: Path) -> bool:
-    """Exchanges two folders in one step. False where the file system cannot, as on NFS."""
+    """Exchanges two folders in one step. Returns False if that is not possible, as on NFS."""
     if sys.platform == "win32":
         return False
     libc = ctypes.CDLL(None, use_errno=True)

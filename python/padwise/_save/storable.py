@@ -1,4 +1,4 @@
-"""The layout to store each column in, so that the format's usual reader can open it."""
+"""Chooses the type in which to store each column, so that the format's usual reader can open it."""
 
 import functools
 
@@ -12,7 +12,8 @@ from padwise._schema.types import is_list
 from padwise._schema.unify import plain_type
 from padwise._util.messages import columns_option, option
 
-# `datasets` opens a folder only if it has a feature for every type, and knows these extensions.
+# `datasets` opens a folder only if it has a feature for every type in it. It knows the extension
+# types whose names start like this. Any other extension is saved as its storage type.
 _KEPT_EXTENSIONS = ("datasets.", "arrow.json")
 
 
@@ -22,6 +23,7 @@ def storable_schema(schema: pa.Schema, format: str) -> pa.Schema:
 
 
 def require_storable(batch: pa.RecordBatch, format: str) -> None:
+    """Raises a `DataError` if `batch` has values that could not be read back from `format`."""
     if format == "parquet" and not parquet_takes_null_fixed_lists():
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
             if _has_null_fixed_list(array):
@@ -34,6 +36,7 @@ def require_storable(batch: pa.RecordBatch, format: str) -> None:
 
 @functools.cache
 def parquet_takes_null_fixed_lists() -> bool:
+    """Returns whether this pyarrow can write a null fixed-size list to Parquet and read it back."""
     sink = pa.BufferOutputStream()
     try:
         pq.write_table(pa.table({"x": pa.array([[1], None, [2]], pa.list_(pa.int8(), 1))}), sink)
@@ -52,6 +55,8 @@ def _has_null_fixed_list(array: pa.Array) -> bool:
 
 
 def _storable(kind: pa.DataType, column: str, format: str) -> pa.DataType:
+    """Returns the type in which to store `kind`, or raises a `DataError` if `format` has none."""
+
     def within(inner: pa.DataType) -> pa.DataType:
         return _storable(inner, column, format)
 

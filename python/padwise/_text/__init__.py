@@ -1,4 +1,4 @@
-"""Arrow strings to Arrow ids, exactly as the user's tokenizer would give them."""
+"""Turns Arrow strings into the exact token ids that the user's tokenizer would give."""
 
 from padwise._text.encoder import EngineDiffers
 from padwise._text.task import (

@@ -25,6 +25,8 @@ _ADVICE = "pass a chat_template that puts {% generation %} around the assistant'
 
 
 class Renderer:
+    """Renders chats as `apply_chat_template` would, and locates the assistant's turns."""
+
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
         if tokenizer.is_bare:
             raise TypeError("tokenize_chat needs a transformers tokenizer, which has the template")
@@ -39,12 +41,13 @@ class Renderer:
                 "a tokenizer with sanitize_control_tokens gives no assistant masks; set it to False"
             )
         try:
-            # What `apply_chat_template` calls. It alone gives the spans.
+            # `apply_chat_template` calls this function, but does not pass on the character spans of
+            # the assistant's turns.
             from transformers.utils.chat_template_utils import render_jinja_template
         except ImportError as error:
             raise ImportError("tokenize_chat needs a newer transformers; upgrade it") from error
         self._render_jinja = render_jinja_template
-        #: For chats without tools, and with them.
+        #: The template for chats without tools, then the template for chats with tools.
         self.templates = [
             given.get_chat_template(chat_template),
             given.get_chat_template(chat_template, tools=[]),
@@ -53,13 +56,17 @@ class Renderer:
         self._added_tokens = tokenizer.added_tokens
         self._turns: dict[str, Turns] = {}
         self._has_warned = False
-        # Only later releases of `apply_chat_template` do.
+        # In some versions of transformers, `apply_chat_template` drops the keys of a message whose
+        # value is None. A trial shows whether the installed version does.
         trial = [{"role": "user", "content": "", "key": None}]
         shown = given.apply_chat_template(trial, chat_template=_SHOWS_KEY, tokenize=False)
         self._drops_nulls = not shown
 
     def rows(self, names: Sequence[str], columns: Sequence[pa.Array]) -> Texts:
-        """From the messages, and perhaps the tools."""
+        """Returns the text of each chat, with the spans of the assistant's turns.
+
+        The first of `columns` holds the messages. A second column, if given, holds the tools.
+        """
         if not self._has_warned and any(map(_may_have_lost_integers, columns)):
             self._has_warned = True
             warn(
@@ -79,13 +86,16 @@ class Renderer:
             alike = [chats[row] for row in rows]
             try:
                 rendered += self._with_spans(alike, tools)
-            except Exception:  # a template may raise anything
+            except Exception:
+                # A template may raise any exception. Rendering the chats one by one finds the row
+                # that caused it.
                 for chat in alike:
                     rendered.append(self._alone(chat, tools, names[0], len(rendered)))
         texts = pa.array([text for text, _ in rendered], pa.large_string())
         return Texts(texts, spans=[spans for _, spans in rendered])
 
     def _alone(self, chat: Chat, tools: Any, column: str, row: int) -> tuple[str, Spans]:
+        """Renders a single chat, and reports any failure as a `RowError` for `row`."""
         try:
             return self._with_spans([chat], tools)[0]
         except CannotLocate as error:
@@ -95,6 +105,11 @@ class Renderer:
             raise RowError(column, row, f"the chat template fails on it: {error!r}") from error
 
     def _with_spans(self, chats: list[Chat], tools: Any) -> list[tuple[str, Spans]]:
+        """Returns the text and the assistant's spans for chats that have the same tools.
+
+        A template with `{% generation %}` reports the spans itself. For any other template, `Turns`
+        works them out.
+        """
         template = self.templates[tools is not None]
         render = functools.partial(self._render, template)
         if _MARKS_TURNS.search(template):
@@ -112,6 +127,7 @@ class Renderer:
 
 
 def _problem_with(chat: Any) -> str | None:
+    """Returns the reason why `chat` is not a valid chat, or None if it is valid."""
     if chat is None:
         return "the chat is null; leave such rows out"
     if not (isinstance(chat, list) and chat):
@@ -122,7 +138,10 @@ def _problem_with(chat: Any) -> str | None:
 
 
 def _values(name: str, column: pa.Array) -> list[Any]:
-    """Python values. A row, or each of its members, may be stored as JSON."""
+    """Returns a column of chats or tools as Python values.
+
+    A whole row, or each item of a row, may be stored as JSON text, which is parsed here.
+    """
     values: list[Any] = column.to_pylist()
     if _are_whole_structs(column):
         return values
@@ -132,7 +151,7 @@ def _values(name: str, column: pa.Array) -> list[Any]:
             value = as_written(value)
             value = json.loads(value or "null") if isinstance(value, str) else value
             if isinstance(value, list):
-                value = [json.loads(it) if isinstance(it, str) else it for it in value]
+                value = [json.loads(item) if isinstance(item, str) else item for item in value]
         except ValueError:
             raise RowError(name, row, "it holds text, and not a list or its JSON") from None
         values[row] = value
@@ -140,15 +159,26 @@ def _values(name: str, column: pa.Array) -> list[Any]:
 
 
 def _are_whole_structs(column: pa.Array) -> bool:
-    """The usual case, which needs no mending: lists of flat structs without a null."""
+    """Returns whether the column holds lists of structs whose members are all non-null strings.
+
+    That is the usual case, and it has no JSON to parse and no nulls to drop.
+    """
     if not (is_list(column.type) and pa.types.is_struct(column.type.value_type)):
         return False
     members = column.flatten().flatten()
-    return all(it.type in (pa.string(), pa.large_string()) and not it.null_count for it in members)
+    return all(
+        member.type in (pa.string(), pa.large_string()) and not member.null_count
+        for member in members
+    )
 
 
 def _may_have_lost_integers(values: pa.Array, depth: int = 0) -> bool:
-    """A message's own numbers, such as a weight, are not rendered. Those further down are."""
+    """Returns whether a float field nested within a message or tool holds a whole number.
+
+    Such a number may have been written as 1, and would be rendered as 1.0. A message's own fields,
+    such as a weight, are ignored because templates do not render them. `depth` counts the structs
+    around `values`.
+    """
     if is_list(values.type):
         return _may_have_lost_integers(values.flatten(), depth)
     if pa.types.is_struct(values.type):
@@ -158,7 +188,11 @@ def _may_have_lost_integers(values: pa.Array, depth: int = 0) -> bool:
 
 
 def _restorer(type: pa.DataType) -> Callable[[Any], Any]:
-    """Parses JSON, and drops the nulls that a struct has for the keys of other rows."""
+    """Returns a function that restores a value of this Arrow type to how it was written.
+
+    The function parses JSON values and drops the null members of structs. Arrow gives every struct
+    the keys of all rows, so `{"a": 1}` may have been stored as `{"a": 1, "b": None}`.
+    """
     if getattr(type, "extension_name", None) == "arrow.json":
         return lambda text: text and json.loads(text)
     if is_list(type):
@@ -167,7 +201,7 @@ def _restorer(type: pa.DataType) -> Callable[[Any], Any]:
     if pa.types.is_struct(type):
         by_key = {field.name: _restorer(field.type) for field in type}
         return lambda struct: (
-            struct and {key: by_key[key](it) for key, it in _without_nulls(struct).items()}
+            struct and {key: by_key[key](value) for key, value in _without_nulls(struct).items()}
         )
     return lambda value: value
 

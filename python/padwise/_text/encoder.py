@@ -1,4 +1,8 @@
-"""One run over some rows: the engine encodes, and the user's tokenizer checks and fills in."""
+"""Encodes rows with the native engine, and checks a sample against the user's tokenizer.
+
+The tokenizer also encodes the doubtful rows, which are those for which the engine cannot be sure of
+giving the same ids.
+"""
 
 import random
 
@@ -8,18 +12,23 @@ from padwise._text.texts import Encoded, EncodeOptions, Texts
 from padwise._text.tokenizer import Tokenizer
 from padwise._util.messages import warn
 
-# The tokenizer is up to 50 times slower than the engine, so this sample costs a few percent.
+# The check covers 32 rows at the start, then one row for every 512 KiB of text, and only the start
+# of each row. The tokenizer is up to 50 times slower than the engine, so this sample costs a few
+# percent.
 _ROWS_CHECKED_FIRST = 32
 _BYTES_A_CHECKED_ROW = 2**19
 _CHARACTERS_CHECKED = 1024
 
 
 class EngineDiffers(Exception):
-    """A sample has shown the engine wrong. From now on the tokenizer encodes every row."""
+    """Raised when the engine and the tokenizer give different ids for a sampled row.
+
+    From then on the engine is not used, and the tokenizer encodes every row.
+    """
 
 
 class Encoder:
-    """May be called from several threads."""
+    """Encodes the rows of one tokenizing run. It may be called from several threads."""
 
     def __init__(self, tokenizer: Tokenizer, engine: Engine, options: EncodeOptions) -> None:
         self._tokenizer, self._engine, self._options = tokenizer, engine, options
@@ -39,6 +48,7 @@ class Encoder:
         return reference.encode(self._tokenizer, self._options, rows, self._engine.id_type)
 
     def _check_sample(self, rows: Texts) -> None:
+        """Compares as many random rows as are due, and raises `EngineDiffers` on a mismatch."""
         due = self._unchecked_bytes + rows.nbytes
         count = min(due // _BYTES_A_CHECKED_ROW, len(rows))
         self._unchecked_bytes = due - count * _BYTES_A_CHECKED_ROW

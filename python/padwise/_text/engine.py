@@ -1,4 +1,9 @@
-"""The native engine for a tokenizer: loaded once, and trusted only as far as it was checked."""
+"""Loads and caches the native engine for a tokenizer, and checks that the two agree.
+
+The engine is trusted only as far as it has been checked. Each character is compared with the
+tokenizer when it first appears. A row that the engine cannot be sure of, such as one with a
+character that failed its check, is *doubtful* and is left to the tokenizer.
+"""
 
 import hashlib
 import json
@@ -15,7 +20,8 @@ from padwise._text.tokenizer import LOCK, Tokenizer
 _ENGINES_KEPT = 4
 _engines: dict[str, "Engine"] = {}
 
-# What no single character shows: runs, contractions, long words, and characters that combine.
+# These texts cover what a check of single characters would miss: runs, contractions, long words,
+# and characters that combine.
 _PROBES = (
     "",
     " ",
@@ -27,32 +33,45 @@ _PROBES = (
     "\u65e5\u672c\u8a9e\u306e\u6587 \uff76\uff9e \u0915\u094d\u0937\u093f",
     "\U0001f469\u200d\U0001f4bb",
 )
-# Historic and recent scripts. Only there has Unicode added pairs that compose since version 9,
-# which the tokenizer's tables are from, and no probe of one character would show such a pair.
+# This range holds historic and recently added scripts. The tokenizer's normalization tables are
+# from Unicode 9, and only in this range has Unicode since added pairs of characters that compose. A
+# check of one character cannot reveal such a pair, so none of them is trusted if the tokenizer has
+# a normalizer.
 _MAY_COMPOSE = range(0x10000, 0x1D000)
 
 
 class Engine:
-    """Keeps no tokenizer. Each method takes one that has this engine's fingerprint."""
+    """A native engine, or the reason why a tokenizer cannot have one.
+
+    An engine keeps no reference to a tokenizer. A method that needs one takes it as an argument,
+    and that tokenizer must have this engine's fingerprint.
+    """
 
     def __init__(self, fingerprint: str, id_count: int, native: _native.Engine | str) -> None:
         self.fingerprint = fingerprint
         self.id_type = pa.uint16() if id_count <= 2**16 else pa.int32()
         self._native = None if isinstance(native, str) else native
-        #: Why the tokenizer has to encode every row itself.
+        #: The reason why the tokenizer has to encode every row, or None if the engine can be used.
         self.refusal = native if isinstance(native, str) else None
 
     def encode(
         self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts
     ) -> tuple[Encoded, list[int]]:
-        """The rows, and which of them are in doubt and were left empty."""
+        """Returns the encoded rows and the indices of the doubtful ones, which are left empty.
+
+        Characters that appear for the first time are checked here. If one fails, the rows are
+        encoded again, so that those that contain it become doubtful.
+        """
         encoded, doubtful, unchecked = self._encode(options, rows)
         if unchecked and not self._check_characters(tokenizer, unchecked):
             encoded, doubtful, _ = self._encode(options, rows)
         return encoded, doubtful
 
     def check(self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts) -> bool:
-        """Compares the rows that are not in doubt. A difference ends the engine's use."""
+        """Returns whether the engine and the tokenizer agree on every row that is not doubtful.
+
+        A difference sets `refusal`, which ends the use of this engine.
+        """
         encoded, doubtful = self.encode(tokenizer, options, rows)
         for row in self._differing(tokenizer, options, rows, encoded):
             if row not in doubtful:
@@ -61,16 +80,21 @@ class Engine:
         return True
 
     def check_on_loading(self, tokenizer: Tokenizer) -> None:
+        """Checks a new engine on the ASCII characters, the probe texts and the added tokens."""
         self._check_characters(tokenizer, "".join(map(chr, range(128))))
         options = _plain_options(tokenizer)
         letters = Texts.of(list(string.ascii_letters))
         if len(self._encode(options, letters)[1]) == len(letters):
             self.refusal = "it does not split or encode plain letters as the tokenizer does"
             return
-        added = (f"{it} a{it}b  {it}  {it}{it}\nc {it}" for it in tokenizer.added_tokens)
+        added = (
+            f"{token} a{token}b  {token}  {token}{token}\nc {token}"
+            for token in tokenizer.added_tokens
+        )
         self.check(tokenizer, options, Texts.of([*_PROBES, *added]))
 
     def _encode(self, options: EncodeOptions, rows: Texts) -> tuple[Encoded, list[int], str]:
+        """Returns the encoded rows, the doubtful rows' indices and the unchecked characters."""
         assert self._native is not None
         ids, marks, ends, doubtful, unchecked = self._native.encode(
             vars(options), rows.first, rows.second, rows.spans, self.id_type == pa.uint16()
@@ -85,13 +109,17 @@ class Engine:
     def _differing(
         self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts, encoded: Encoded
     ) -> list[int]:
+        """Returns the indices of the rows of `encoded` that the tokenizer encodes differently."""
         expected = reference.encode(tokenizer, options, rows, self.id_type)
         if encoded == expected:
             return []
         return [row for row in range(len(rows)) if encoded.row(row) != expected.row(row)]
 
     def _check_characters(self, tokenizer: Tokenizer, characters: str) -> bool:
-        """Records a verdict on each, and says whether all are trusted."""
+        """Compares each character with the tokenizer, and returns whether all of them passed.
+
+        The native engine records which characters are trusted and which are not.
+        """
         assert self._native is not None
         probes = list(map(_among_others, characters))
         options, rows = _plain_options(tokenizer), Texts.of(probes)
@@ -103,13 +131,15 @@ class Engine:
             for row, character in enumerate(characters)
             if row in failed
             or (normalizes and ord(character) in _MAY_COMPOSE)
-            # Ids alone hide a word that is split elsewhere, unless a token would span the split.
+            # The engine may split words at other positions and still give the same ids, unless a
+            # token would span the split. So the word lengths are compared too.
             or self._native.word_lengths(probes[row]) != self._word_lengths(tokenizer, probes[row])
         }
         self._native.record("".join(set(characters) - doubted), "".join(doubted))
         return not doubted
 
     def _word_lengths(self, tokenizer: Tokenizer, text: str) -> list[int]:
+        """Returns the length in bytes of each word into which the tokenizer splits `text`."""
         assert self._native is not None
         with LOCK:
             normalizer, splitter = tokenizer.backend.normalizer, tokenizer.backend.pre_tokenizer
@@ -121,7 +151,11 @@ class Engine:
 
 
 def _among_others(character: str) -> str:
-    """Beside letters, digits, punctuation, spaces and marks, which shows what it counts as."""
+    """Returns a text that puts `character` beside letters, digits, punctuation and spaces.
+
+    How that text is split shows which class of character the tokenizer takes it for. A character
+    outside ASCII is also put between combining marks.
+    """
     marks = "" if character.isascii() else "e\u0301_\u0316 "
     return f"_a_a A_1_'s __._\n{marks}_".replace("_", character)
 
@@ -133,13 +167,14 @@ def _plain_options(tokenizer: Tokenizer) -> EncodeOptions:
 
 
 def load_engine(tokenizer: Tokenizer) -> Engine:
-    """The engine for the tokenizer as it is now."""
+    """Returns the engine for the tokenizer's current state, from the cache if it is there."""
     with LOCK:
         try:
             serialized = tokenizer.serialized()
         except ValueError as obstacle:
             return _without_engine(tokenizer, str(obstacle))
-        # The truncation and padding that a call leaves behind come before the added tokens.
+        # The fingerprint leaves out the truncation and padding settings, since any call of the
+        # tokenizer may change them. In the JSON, they come before the added tokens.
         steps = serialized[serialized.index('"added_tokens":') :]
         fingerprint = _digest([tokenizer.splits_special_tokens], steps)
         engine = _engines.pop(fingerprint, None) or _new_engine(tokenizer, serialized, fingerprint)
@@ -161,11 +196,17 @@ def _new_engine(tokenizer: Tokenizer, serialized: str, fingerprint: str) -> Engi
 
 
 def _without_engine(tokenizer: Tokenizer, refusal: str) -> Engine:
-    """A tokenizer that cannot say what it does is known by its tokens, and by what it gives."""
+    """Returns an `Engine` that leaves every row to a tokenizer that cannot be serialized.
+
+    With no JSON to hash, the fingerprint is made from the tokenizer's class, its vocabulary, and
+    the ids that it gives for the probe texts.
+    """
     vocabulary = sorted(tokenizer.given.get_vocab().items())
-    ids = tokenizer.call([*_PROBES, *(f"a{it} b" for it in tokenizer.added_tokens)]).ids
+    ids = tokenizer.call([*_PROBES, *(f"a{token} b" for token in tokenizer.added_tokens)]).ids
     fingerprint = _digest([type(tokenizer.given).__qualname__, vocabulary, ids])
-    return Engine(fingerprint, max((it for _, it in vocabulary), default=0) + 1, refusal)
+    return Engine(
+        fingerprint, max((token_id for _, token_id in vocabulary), default=0) + 1, refusal
+    )
 
 
 def _digest(values: list[Any], text: str = "") -> str:

@@ -1,4 +1,7 @@
-"""Rows of each kind, encoded by the user's tokenizer. The engine must give the same."""
+"""Encodes texts, pairs, completions and chats with the user's own tokenizer.
+
+This is the reference: the native engine must give the same results.
+"""
 
 import bisect
 
@@ -21,6 +24,7 @@ def encode(
 
 
 def _lists(tokenizer: Tokenizer, options: EncodeOptions, rows: Texts) -> tuple[Lists, Lists | None]:
+    """Returns the ids of each row, and its type ids or target mask if it has either."""
     first = rows.first.to_pylist()
     second = None if rows.second is None else rows.second.to_pylist()
     if rows.spans is not None:
@@ -44,14 +48,18 @@ def _completions(
     completions: list[str],
     end: str,
 ) -> tuple[Lists, Lists]:
-    """As TRL's `SFTTrainer` prepares them."""
+    """Returns the ids and completion masks, as TRL's `SFTTrainer` prepares them.
+
+    A prompt and its completion are encoded as one text that finishes with `end`. The mask is 1 from
+    the first token that differs from the ids of the prompt alone.
+    """
     texts = [
         prompt + completion.removesuffix(end) + end
         for prompt, completion in zip(prompts, completions, strict=True)
     ]
     alone, whole = (
-        tokenizer.call(each, add_special_tokens=options.add_special_tokens).ids
-        for each in (prompts, texts)
+        tokenizer.call(batch, add_special_tokens=options.add_special_tokens).ids
+        for batch in (prompts, texts)
     )
     starts = map(_shared_length, alone, whole)
     masks = [[0] * at + [1] * (len(ids) - at) for at, ids in zip(starts, whole, strict=True)]
@@ -59,15 +67,18 @@ def _completions(
 
 
 def _chats(tokenizer: Tokenizer, texts: list[str], spans: list[Spans]) -> tuple[Lists, Lists]:
+    """Returns the ids and assistant masks of rendered chats."""
     ids, _, offsets = tokenizer.call(texts, add_special_tokens=False, offsets=True)
     if offsets is None:
-        # Tokens are counted instead of characters.
+        # This tokenizer gives no character offsets, so both the spans and the offsets are measured
+        # in tokens.
         spans = [_token_spans(tokenizer, *row) for row in zip(texts, ids, spans, strict=True)]
         offsets = [[(at, at + 1) for at in range(len(row))] for row in ids]
     return ids, list(map(_mask, offsets, spans))
 
 
 def _mask(offsets: Spans, spans: Spans) -> list[int]:
+    """Returns 1 for each token whose offsets overlap one of `spans`, and 0 for the others."""
     ends = [end for _, end in spans]
     nearest = (bisect.bisect_right(ends, start) for start, _ in offsets)
     return [
@@ -77,6 +88,7 @@ def _mask(offsets: Spans, spans: Spans) -> list[int]:
 
 
 def _token_spans(tokenizer: Tokenizer, text: str, ids: list[int], spans: Spans) -> Spans:
+    """Converts spans of characters to spans of tokens, by encoding the text up to each bound."""
     found = []
     for span in spans:
         before, through = tokenizer.call([text[:at] for at in span], add_special_tokens=False).ids
@@ -87,5 +99,6 @@ def _token_spans(tokenizer: Tokenizer, text: str, ids: list[int], spans: Spans) 
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
+    """Returns the length of the longest common prefix of the two lists."""
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

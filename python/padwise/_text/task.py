@@ -1,4 +1,4 @@
-"""A call of `tokenize` or `tokenize_chat`: its checked arguments, and the columns it makes."""
+"""Checks the arguments of `tokenize` and `tokenize_chat`, and makes their new columns."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ from padwise._util.pickling import Picklable, Pickled
 
 @dataclass(frozen=True)
 class Task(Picklable):
-    """What to tokenize, and how."""
+    """The checked arguments of one call of `tokenize` or `tokenize_chat`."""
 
     _pickled = Pickled(
         "tokenize task",
@@ -45,7 +45,7 @@ class Task(Picklable):
     options: EncodeOptions
     #: The columns that are read: the text, then its pair, completion or tools.
     inputs: tuple[str, ...]
-    #: The columns that are made: the ids, then perhaps their marks.
+    #: The columns that are made: the ids, then the type ids or the target mask, if there is one.
     outputs: tuple[str, ...]
     keep_text: bool
     is_chat: bool = False
@@ -73,6 +73,7 @@ class ChatKeywords(TypedDict, total=False):
 
 
 def text_task(given: Any, column: str, keywords: TextKeywords) -> Task:
+    """Checks the arguments of `tokenize` and returns its task. `given` is the user's tokenizer."""
     arguments.check_keywords(keywords, TextKeywords)
     tokenizer, prefix = Tokenizer(given), keywords.get("prefix", "")
     pair, completion = keywords.get("pair"), keywords.get("completion")
@@ -89,7 +90,8 @@ def text_task(given: Any, column: str, keywords: TextKeywords) -> Task:
         end_of_text = getattr(given, "eos_token", None)
         if not end_of_text:
             raise ValueError("completion needs a transformers tokenizer that has an eos_token")
-        truncation = truncation and truncation | {"direction": "right"}  # as in TRL
+        # TRL cuts completions on the right, whichever side the tokenizer is set to.
+        truncation = truncation and truncation | {"direction": "right"}
         outputs.append(COMPLETION_MASK)
     elif pair is not None and tokenizer.takes_type_ids():
         outputs.append(TOKEN_TYPE_IDS)
@@ -106,6 +108,7 @@ def text_task(given: Any, column: str, keywords: TextKeywords) -> Task:
 
 
 def chat_task(given: Any, column: str, keywords: ChatKeywords) -> Task:
+    """Checks the arguments of `tokenize_chat` and returns its task."""
     arguments.check_keywords(keywords, ChatKeywords)
     tokenizer = Tokenizer(given)
     max_length = arguments.optional_integer("max_length", keywords.get("max_length"), 1)
@@ -122,6 +125,7 @@ def chat_task(given: Any, column: str, keywords: ChatKeywords) -> Task:
 
 
 def _inputs(**names: str | None) -> tuple[str, ...]:
+    """Returns the column names that were given. Only the argument `column` is required."""
     for argument, name in names.items():
         if not isinstance(name, str) and (name is not None or argument == "column"):
             raise TypeError(f"{argument} must be the name of a column, not {type(name).__name__}")
@@ -129,6 +133,7 @@ def _inputs(**names: str | None) -> tuple[str, ...]:
 
 
 def thread_count(num_threads: int | None) -> int:
+    """Returns `num_threads`, or by default the number of CPUs that this process may use."""
     if num_threads is not None:
         return arguments.integer("num_threads", num_threads, 1)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -146,7 +151,10 @@ class TaskRun:
         warn_if_slow(self._engine)
 
     def identity(self) -> str:
-        """A digest of all that decides the result. Loader states store it."""
+        """Returns a digest of everything in the task that affects the result.
+
+        Loader states store this digest, and it is part of the key of a cached result.
+        """
         task, options, renderer = self._task, self._task.options, self._renderer
         cut = options.truncation
         spelled = [
@@ -159,18 +167,18 @@ class TaskRun:
         return hashlib.sha256(json.dumps(spelled).encode()).hexdigest()[:32]
 
     def inputs(self, schema: pa.Schema) -> list[str]:
-        """The names of the columns to read, once it is clear that the task fits `schema`."""
+        """Checks that the task fits `schema`, and returns the names of the columns to read."""
         names = [in_any_case(schema.names, name) for name in self._task.inputs]
         for name in () if self._renderer else names:
             require_text(name, schema.field(name).type)
         for name in self._task.outputs:
             if name in schema.names and (self._task.keep_text or name not in names):
-                way_out = "" if self._renderer else ", or give the new ones a prefix"
-                raise DataError(f"there is a column {name!r} already; leave it out{way_out}")
+                remedy = "" if self._renderer else ", or give the new ones a prefix"
+                raise DataError(f"there is a column {name!r} already; leave it out{remedy}")
         return names
 
     def encode(self, names: Sequence[str], columns: Sequence[pa.Array]) -> list[pa.Array]:
-        """The new columns. An error about a row is a `RowError`."""
+        """Returns the new columns. A problem with a particular row raises a `RowError`."""
         if self._renderer:
             return list(self._encoder.encode(self._renderer.rows(names, columns)))
         flat = Flattened(names, columns)
@@ -183,13 +191,17 @@ class TaskRun:
     def put_in(
         self, batch: pa.RecordBatch, names: Sequence[str], made: Sequence[pa.Array]
     ) -> pa.RecordBatch:
-        """`batch`, with the new columns where the text was."""
+        """Returns `batch` with the new columns, `made`, where the first input column was.
+
+        `names` are the input columns. They are dropped unless the task has `keep_text`, in which
+        case the new columns follow the first of them.
+        """
         fields, columns = [], []
         for field, column in zip(batch.schema, batch.columns, strict=True):
             if self._task.keep_text or field.name not in names:
                 fields.append(field)
                 columns.append(column)
             if field.name == names[0]:
-                fields += map(pa.field, self._task.outputs, (it.type for it in made))
+                fields += map(pa.field, self._task.outputs, (array.type for array in made))
                 columns += made
         return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields, batch.schema.metadata))

@@ -1,4 +1,7 @@
-"""What the engine and the user's tokenizer take and give, and how nested texts get that form."""
+"""The inputs and outputs that the engine and the user's tokenizer have in common.
+
+Both take flat arrays of strings, so this module also flattens nested lists of texts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +22,7 @@ Spans = list[tuple[int, int]]
 
 @dataclass(frozen=True)
 class EncodeOptions(Picklable):
-    """`Options` in rust/text/src/engine.rs."""
+    """The settings for encoding. The fields match `Options` in rust/text/src/engine.rs."""
 
     _pickled = Pickled(
         "encode options", "add_special_tokens", "split_special_tokens", "truncation", "end_of_text"
@@ -27,18 +30,21 @@ class EncodeOptions(Picklable):
 
     add_special_tokens: bool
     split_special_tokens: bool
-    #: As `tokenizers.Tokenizer.truncation` has it.
+    #: The truncation settings, in the format of `tokenizers.Tokenizer.truncation`.
     truncation: dict[str, Any] | None = None
-    #: With it, the second texts are completions.
+    #: The token that ends a completion. If it is set, `Texts.second` holds completions rather than
+    #: the second halves of pairs.
     end_of_text: str | None = None
 
 
 @dataclass(frozen=True)
 class Texts:
-    """Texts, pairs of them, or rendered chats. None is null."""
+    """Rows to encode: single texts, pairs of texts, or rendered chats. No text is null."""
 
     first: pa.Array
+    #: The second text of each pair, or the completion of each prompt.
     second: pa.Array | None = None
+    #: For rendered chats, the spans of the assistant's turns in each row.
     spans: Sequence[Spans] | None = None
 
     @classmethod
@@ -50,6 +56,7 @@ class Texts:
 
     @property
     def has_marks(self) -> bool:
+        """Whether encoding these rows gives `Encoded.marks` as well as ids."""
         return self.second is not None or self.spans is not None
 
     @property
@@ -57,7 +64,7 @@ class Texts:
         return int(self.first.nbytes + (0 if self.second is None else self.second.nbytes))
 
     def take(self, rows: Sequence[int], characters: int | None = None) -> "Texts":
-        """With `characters`, only the start of each text."""
+        """Returns the given rows. With `characters`, each text is cut to that many characters."""
 
         def take(texts: pa.Array) -> pa.Array:
             taken = texts.take(pa.array(rows, pa.int64()))
@@ -69,13 +76,15 @@ class Texts:
 
 class Encoded(NamedTuple):
     ids: pa.ListArray
-    #: Type ids for pairs, and the mask of the targets for completions and chats.
+    #: One value per token: type ids for pairs, and the target mask for completions and chats.
+    #: Single texts have None.
     marks: pa.ListArray | None
 
     def row(self, row: int) -> list[list[int]]:
         return [lists[row].as_py() for lists in self if lists is not None]
 
     def replace(self, rows: Sequence[int], others: "Encoded") -> "Encoded":
+        """Returns a copy in which row `rows[i]` is replaced by row `i` of `others`."""
         order = np.arange(len(self.ids))
         order[rows] = len(order) + np.arange(len(rows))
         ids = pa.concat_arrays([self.ids, others.ids]).take(order)
@@ -85,6 +94,7 @@ class Encoded(NamedTuple):
 
 
 def require_text(name: str, type: pa.DataType) -> None:
+    """Raises a `DataError` unless the column's type is text, null, or lists of either."""
     leaf = Leaf.of((name,), type)
     if leaf.kind != "text" and not pa.types.is_null(leaf.values):
         is_chat = leaf.depth and pa.types.is_struct(leaf.values)
@@ -93,25 +103,32 @@ def require_text(name: str, type: pa.DataType) -> None:
 
 
 class Flattened:
-    """A plain text beside a list of texts is repeated for each of them."""
+    """One or two columns of texts, flattened out of any lists that hold them.
+
+    A plain text beside a list of texts is repeated for each item of the list. For example, "q"
+    beside ["a", "b"] gives the pairs ("q", "a") and ("q", "b").
+    """
 
     def __init__(self, names: Sequence[str], columns: Sequence[pa.Array]) -> None:
         self._names, self.columns = names, list(map(storage_array, columns))
-        #: For each level of lists, from the outermost, their offsets.
+        #: The offsets of each level of lists that was flattened, outermost first.
         self._levels: list[Integers] = []
         self._require_no_nulls()
-        while lists := [it for it in self.columns if is_list(it.type)]:
+        while lists := [column for column in self.columns if is_list(column.type)]:
             lengths = list_lengths(lists[0])
             for row in np.flatnonzero(lengths != list_lengths(lists[-1]))[:1]:
                 raise self.error(1, row, f"its list is not as long as that in {names[0]!r}")
             self._levels.append(np.concatenate([[0], np.cumsum(lengths)]))
             parents = np.repeat(np.arange(len(lengths)), lengths)
             self.columns = [
-                it.flatten() if is_list(it.type) else it.take(parents) for it in self.columns
+                column.flatten() if is_list(column.type) else column.take(parents)
+                for column in self.columns
             ]
             self._require_no_nulls()
         # Only a column without rows can still be of the null type.
-        self.columns = [it if len(it) else pa.array([], pa.string()) for it in self.columns]
+        self.columns = [
+            column if len(column) else pa.array([], pa.string()) for column in self.columns
+        ]
 
     def _require_no_nulls(self) -> None:
         for number, column in enumerate(self.columns):
@@ -122,12 +139,13 @@ class Flattened:
                 )
 
     def error(self, column: int | None, index: int, problem: str) -> RowError:
-        """About the row that holds the flat text `index`."""
+        """Returns a `RowError` for the original row that holds the flattened text at `index`."""
         for offsets in reversed(self._levels):
             index = int(np.searchsorted(offsets, index, "right")) - 1
         return RowError(None if column is None else self._names[column], int(index), problem)
 
     def nested(self, values: pa.Array) -> pa.Array:
+        """Puts `values`, one for each flattened text, back into the lists that held the texts."""
         for offsets in reversed(self._levels):
             values = list_array(pa.list_(values.type), offsets, values)
         return values

@@ -1,4 +1,7 @@
-"""The user's tokenizer, of either library, behind one face. Using it leaves it as it was."""
+"""One interface to the user's tokenizer, whether it is from `transformers` or `tokenizers`.
+
+A call through this interface leaves the tokenizer's settings as they were.
+"""
 
 import copy
 import json
@@ -12,13 +15,16 @@ from typing import Any, NamedTuple
 from padwise._util.optional import is_a
 from padwise._util.pickling import Picklable, Pickled
 
-#: Held while a tokenizer is in use, since a call changes its settings. A fork waits for it.
+#: This lock is held while a tokenizer is in use, since a call changes the tokenizer's settings. A
+#: fork waits until the lock is free.
 LOCK = threading.RLock()
 _ever_called = threading.Event()
 
 _LARGE_TABLE = 1000
 _STEPS_OF_A_CALL = ("__call__", "_call_one", "_encode_plus", "_batch_encode_plus")
-#: transformers' base classes, and those of version 4 that only refuse words split in advance.
+#: The modules whose tokenizer methods do not change the ids: those of transformers' base classes,
+#: and those of the version 4 models whose overrides only refuse text that is already split into
+#: words.
 _PLAIN_MODULES = re.compile(
     r"transformers\.(tokenization_utils.*|models\.(bart|blenderbot|bloom|codegen|cohere|deberta"
     r"|gpt2|led|longformer|mvp|roberta|whisper)\.tokenization_\w+_fast)"
@@ -28,7 +34,8 @@ _PLAIN_MODULES = re.compile(
 def _in_forked_child() -> None:
     LOCK.release()
     if _ever_called.is_set():
-        # That call started the library's threads. A child has none, and would wait for them.
+        # An earlier call started the thread pool of the `tokenizers` library. A forked child does
+        # not inherit those threads, and would wait for them forever.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
@@ -45,6 +52,8 @@ class Result(NamedTuple):
 
 
 class Tokenizer(Picklable):
+    """Wraps the user's tokenizer, which is kept as `given`."""
+
     _pickled = Pickled("tokenizer", "given", "splits_special_tokens")
 
     def __init__(self, given: Any) -> None:
@@ -57,11 +66,13 @@ class Tokenizer(Picklable):
                 "tokenizer must be a transformers tokenizer or a tokenizers.Tokenizer, not "
                 f"{type(given).__name__}; load one with AutoTokenizer.from_pretrained"
             )
-        #: None for a tokenizer that is written in Python, or on another library.
+        #: The underlying `tokenizers.Tokenizer`. It is None for a tokenizer that is written in
+        #: Python or built on another library.
         self.backend: Any = given if self.is_bare else getattr(given, "backend_tokenizer", None)
 
     def _to_data(self) -> dict[str, Any]:
-        # The pickle of a backend forgets how it splits special tokens, and rounds Unigram's scores.
+        # Pickling a backend loses its setting for splitting special tokens, and rounds the scores
+        # of a Unigram model. Both are therefore stored separately.
         unigram = None
         if self.backend is not None and type(self.backend.model).__name__ == "Unigram":
             unigram = self.backend.model.__getstate__()
@@ -77,16 +88,19 @@ class Tokenizer(Picklable):
             self.backend.model = model_class(vocabulary, exact["unk_id"], exact["byte_fallback"])
 
     def private_copy(self) -> "Tokenizer":
-        """For use on other threads while the user goes on calling the original."""
+        """Returns a copy for other threads to use while the user keeps calling the original."""
         if self.backend is None:
             return Tokenizer(copy.deepcopy(self.given))
         with LOCK:
             twin = _twin(self.backend)
             if self.is_bare:
                 return Tokenizer(twin)
-            # It still holds the vocabulary and merges that it was made from. A deep copy is slow.
-            tables = (it for it in vars(self.given).values() if isinstance(it, list | dict))
-            copies = {id(it): it.copy() for it in tables if len(it) > _LARGE_TABLE}
+            # The transformers object still holds the vocabulary and merges that it was made from. A
+            # deep copy of those is slow, so large tables get a shallow copy.
+            tables = (
+                value for value in vars(self.given).values() if isinstance(value, list | dict)
+            )
+            copies = {id(table): table.copy() for table in tables if len(table) > _LARGE_TABLE}
             return Tokenizer(copy.deepcopy(self.given, {**copies, id(self.backend): twin}))
 
     @property
@@ -101,26 +115,38 @@ class Tokenizer(Picklable):
         return [token.content for token in by_id.values()]
 
     def has_own(self, *methods: str) -> bool:
-        """Whether any of the methods does other work than that of transformers' base classes."""
+        """Returns whether the tokenizer overrides any of `methods` with code of its own.
+
+        The overrides in `_PLAIN_MODULES` do not count, since they do not change the ids.
+        """
         found = (getattr(self.given, name) for name in methods if hasattr(self.given, name))
         homes = (getattr(method, "__module__", None) or "" for method in found)
         return not all(map(_PLAIN_MODULES.fullmatch, homes))
 
     def serialized(self) -> str:
-        """The JSON that says all that a call does. A `ValueError` says why there is none."""
+        """Returns the backend's JSON, which fully describes how the tokenizer encodes text.
+
+        Raises a `ValueError` that gives the reason if no JSON can describe this tokenizer.
+        """
         if self.backend is None:
             raise ValueError("it is not backed by the tokenizers library")
         if not self.is_bare and self.has_own(*_STEPS_OF_A_CALL):
             raise ValueError(f"{type(self.given).__name__} has code of its own around a call")
         with LOCK:
-            self.call([""])  # which puts a language code in place
+            # A multilingual tokenizer may set its language code only when it is called.
+            self.call([""])
             try:
                 return str(self.backend.to_str())
-            except Exception as error:  # the library raises nothing narrower
+            except Exception as error:
+                # The `tokenizers` library raises a plain `Exception` here.
                 raise ValueError("it has a step that is written in Python") from error
 
     def truncation(self, max_length: int | None) -> dict[str, Any] | None:
-        """A bare tokenizer applies its own. In the others, that is left over from an old call."""
+        """Returns the truncation settings for `max_length`, or None for no truncation.
+
+        Without `max_length`, a bare tokenizer applies its own settings. The settings on the backend
+        of a transformers tokenizer are ignored, because they are left over from an earlier call.
+        """
         own = self.given.truncation if self.is_bare else None
         if max_length is None:
             return own
@@ -131,6 +157,11 @@ class Tokenizer(Picklable):
         return int(self.given.num_special_tokens_to_add(is_pair))
 
     def takes_type_ids(self) -> bool:
+        """Returns whether pairs need `token_type_ids`.
+
+        A bare tokenizer does not list the model's inputs, so a trial pair shows whether it gives
+        any type id other than 0.
+        """
         if self.is_bare:
             return any(any(row) for row in self.call(["a"], ["b"]).type_ids or ())
         return "token_type_ids" in self.given.model_input_names
@@ -144,7 +175,11 @@ class Tokenizer(Picklable):
         truncation: dict[str, Any] | None = None,
         offsets: bool = False,
     ) -> Result:
-        """Never pads. Type ids come only for pairs, and offsets only from a backend."""
+        """Encodes the texts with the user's tokenizer, without padding.
+
+        The result has type ids only for pairs. It has offsets only if they are requested and the
+        tokenizer has a backend.
+        """
         is_pair, offsets = second is not None, offsets and self.backend is not None
         with LOCK, self._settings_kept():
             _ever_called.set()
@@ -174,6 +209,7 @@ class Tokenizer(Picklable):
 
     @contextmanager
     def _settings_kept(self) -> Iterator[None]:
+        """Restores the backend's truncation and padding settings when the block ends."""
         if self.backend is None:
             yield
             return
@@ -196,7 +232,11 @@ def _set(backend: Any, truncation: dict[str, Any] | None, padding: dict[str, Any
 
 
 def _twin(backend: Any) -> Any:
-    """Shares the model, where a deep copy would parse it again and round its scores."""
+    """Returns a copy of `backend` that shares its model and has its own settings.
+
+    A deep copy would parse the model again and round its scores. If the added tokens cannot be
+    given the same ids, `backend` itself is returned.
+    """
     twin = type(backend)(backend.model)
     for step in ("normalizer", "pre_tokenizer", "post_processor"):
         if getattr(backend, step) is not None:
@@ -205,12 +245,13 @@ def _twin(backend: Any) -> Any:
     twin.add_tokens([added[token_id] for token_id in sorted(added)])
     twin.encode_special_tokens = backend.encode_special_tokens
     _set(twin, backend.truncation, backend.padding)
-    # Ids are given out in turn, so gaps between them cannot be made again.
+    # `add_tokens` assigns consecutive ids, so it cannot reproduce gaps between the ids.
     return twin if twin.get_added_tokens_decoder() == added else backend
 
 
 def _copy_of_step(step: Any) -> Any:
     try:
         return copy.deepcopy(step)
-    except Exception:  # the library raises nothing narrower for a step written in Python
+    except Exception:
+        # A step written in Python cannot be copied, and the library raises a plain `Exception`.
         return step
