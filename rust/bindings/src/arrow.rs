@@ -32,7 +32,8 @@ impl Column {
     }
 }
 
-/// The values of an int64 array. They are only ever used with bounds checks.
+/// Returns the values of an int64 array. They are not checked here, because every use of them as an
+/// index is bounds-checked.
 pub fn integers(array: &Bound<PyAny>) -> PyResult<ScalarBuffer<i64>> {
     let data = import(array, "indices")?;
     if data.data_type() != &DataType::Int64 {
@@ -78,7 +79,9 @@ impl Exported {
         })
     }
 
-    /// Of a record batch. `None` if arrow-rs cannot hold it: it panics on a name that is no UTF-8.
+    /// Treats the data as a record batch, and parses its schema. Returns `None` if arrow-rs cannot
+    /// represent the schema. That includes a field name that is not UTF-8, on which arrow-rs
+    /// panics.
     pub fn batch(self) -> Option<ExportedBatch> {
         let parse = AssertUnwindSafe(|| Schema::try_from(&self.schema));
         let schema = catch_unwind(parse).ok()?.ok()?;
@@ -88,7 +91,7 @@ impl Exported {
         })
     }
 
-    /// `data_type` must have been read from `self.schema`.
+    /// Imports the array. `data_type` must have been read from `self.schema`.
     fn import(self, data_type: DataType) -> Result<ArrayData, ArrowError> {
         // SAFETY: both callers take the type from the array's own schema, and `validate` has checked
         // that each buffer is as long as the array's type, length and offset imply.
@@ -107,7 +110,7 @@ impl ExportedBatch {
         &self.schema
     }
 
-    /// As a struct of its columns.
+    /// Imports the batch as a struct array with one child for each column.
     pub fn import(self) -> Result<ArrayData, ArrowError> {
         self.exported.import(DataType::Struct(self.schema.fields))
     }

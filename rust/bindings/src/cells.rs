@@ -10,7 +10,10 @@ use crate::output::Integers;
 
 type Any<'py> = Bound<'py, PyAny>;
 
-/// For each depth, its offsets (or at the last, its values) and the positions of its nulls.
+/// Returns a pair for each depth of `cells`: the list offsets (or, at the last depth, the values)
+/// and the positions of the nulls.
+///
+/// Returns `None` if it meets a value such as a string before it has met any number.
 #[pyfunction]
 pub fn read_cells<'py>(
     name: &str,
@@ -41,6 +44,7 @@ pub fn read_cells<'py>(
     Ok(Some(levels.collect()))
 }
 
+/// The reason why a cell could not be read.
 enum Stop {
     Mixed,
     TooDeep,
@@ -56,12 +60,13 @@ impl<E: Into<PyErr>> From<E> for Stop {
 
 struct Reader<'py> {
     levels: Vec<Level>,
-    /// Turns tensors and the like into what `push` knows, or returns `NotImplemented`.
+    /// A Python function that turns tensors and the like into values that `push` can read, or
+    /// returns `NotImplemented`.
     simplify: Any<'py>,
     max_depth: usize,
 }
 
-/// Everything at one depth. What it holds is open until the first item that is not `None`.
+/// All items at one depth. Their kind is unknown until the first item that is not `None`.
 #[derive(Default)]
 struct Level {
     items: Items,
@@ -228,6 +233,7 @@ impl Level {
         Ok(())
     }
 
+    /// Returns the items so far as integers, so that the caller can change the level's type.
     fn take_integers(&mut self) -> Result<Vec<i64>, Stop> {
         match &mut self.items {
             Items::Unknown => Ok(vec![0; self.nulls.len()]),

@@ -5,7 +5,8 @@ use pyo3::prelude::*;
 pyo3::import_exception!(padwise._errors, DataError);
 pyo3::import_exception!(padwise._errors, RowError);
 
-/// The Python exception for `error`. One about a row keeps its number, for the caller to name it.
+/// Returns the Python exception for `error`. An error about a row becomes a `RowError` with the
+/// row's number, so that the Python caller can describe the row.
 pub fn raise(error: Error) -> PyErr {
     match (error.fault(), error.row()) {
         (Fault::Index { .. }, _) => PyIndexError::new_err(error.to_string()),
@@ -19,7 +20,7 @@ pub fn raise(error: Error) -> PyErr {
     }
 }
 
-/// Names the faults for which the caller chooses the way out.
+/// Returns a name for each fault whose remedy the Python caller chooses.
 fn kind(fault: &Fault) -> Option<&'static str> {
     match fault {
         Fault::Null => Some("null"),

@@ -10,11 +10,12 @@ use crate::error::raise;
 
 type Any<'py> = Bound<'py, PyAny>;
 
-/// Indices that need no second pass over Python objects.
+/// Positions that are already in Rust, so that using them needs no second pass over Python objects.
 #[pyclass(frozen, module = "padwise._native")]
 pub struct Positions(pub Vec<usize>);
 
-/// The positions in `view` of `indices`.
+/// Converts `indices` to positions in `view`. A negative index counts from the end, and a bool is
+/// refused.
 pub fn positions(view: &View, indices: &Any) -> PyResult<Vec<usize>> {
     if let Ok(positions) = indices.cast_exact::<Positions>() {
         return Ok(positions.get().0.clone());
@@ -32,7 +33,8 @@ pub fn positions(view: &View, indices: &Any) -> PyResult<Vec<usize>> {
             positions.push(view.position(index).map_err(raise)?);
         }
     } else {
-        // `tolist` turns a boolean mask into bools, which are refused, where iterating would not.
+        // `tolist` turns a boolean mask into Python bools, which are refused below. Iterating over
+        // the mask would not give Python bools.
         let items = match indices.hasattr("tolist")? {
             true => indices.call_method0("tolist")?,
             false => indices.clone(),
@@ -60,7 +62,8 @@ fn index(item: &Any) -> PyResult<i64> {
     Ok(index)
 }
 
-/// The items of a torch mask pass for integers, as Python's own bools do.
+/// Returns whether `item` is a bool. The items of a torch mask convert to integers, as Python's own
+/// bools do, so they are unwrapped with `item()` first.
 #[cold]
 fn is_bool(item: &Any) -> PyResult<bool> {
     let plain = match item.hasattr("item")? {

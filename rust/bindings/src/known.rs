@@ -1,4 +1,5 @@
-//! Collates record batches of a schema met before in one call, with no view that outlives it.
+//! Collates record batches whose schema has been seen before, in a single native call. No view
+//! outlives the call.
 
 use arrow_data::ArrayData;
 use arrow_schema::Schema;
@@ -19,7 +20,7 @@ pub struct KnownSchema {
     schema: Schema,
     recipe: Py<Recipe>,
     columns: Vec<(String, usize)>,
-    /// The caller's, which it gets back with each batch.
+    /// An object of the caller's choice, which is returned with each batch.
     owner: Py<PyAny>,
 }
 
@@ -77,7 +78,8 @@ pub fn collate_known<'py>(
     Ok(Some((batch, findings, known.owner.bind(py).clone())))
 }
 
-/// The batches, if all are sound and have the same of the `known` schemas.
+/// Imports `batches`, and returns them with the entry of `known` that has their schema. Returns
+/// `None` unless all batches are valid and match the same entry.
 fn import<'py>(
     known: &Bound<'py, PyList>,
     batches: &Bound<PyList>,

@@ -1,7 +1,7 @@
 //! The `padwise._native` module: takes arguments, releases the GIL, calls the core, wraps results.
 //!
-//! Calls run one way: it knows no Python class of padwise but its errors.
-//! `python/padwise/_native.pyi` documents it.
+//! Calls run from Python to Rust, so this crate knows no Python class of padwise except its errors.
+//! `python/padwise/_native.pyi` documents the module.
 
 mod arrow;
 mod cells;
@@ -14,7 +14,7 @@ mod rows;
 mod text;
 mod view;
 
-// `HandlePool` reads reference counts, which means something only under the GIL.
+// `HandlePool` reads reference counts, which are reliable only under the GIL.
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]

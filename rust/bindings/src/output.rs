@@ -8,7 +8,8 @@ use pyo3::prelude::*;
 
 pub type Integers<'py> = Bound<'py, PyArray1<i64>>;
 
-/// The base object of an array. When the last view of it goes, its memory is recycled.
+/// The base object of a NumPy array. When the last view of the array is freed, the tensor's memory
+/// returns to the pool.
 #[pyclass(frozen, module = "padwise._native")]
 struct Memory(Tensor);
 
@@ -30,7 +31,8 @@ pub fn to_numpy(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
 }
 
 fn wrap<T: Element>(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
-    // Even an empty array must have axes whose product is in range, or NumPy returns null.
+    // NumPy returns null if the product of the nonzero axes is out of range, even for an empty
+    // array.
     let mut axes = tensor.shape().iter().map(|&len| len.max(1));
     let bytes = axes.try_fold(size_of::<T>(), usize::checked_mul);
     if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {

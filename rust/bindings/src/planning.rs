@@ -1,4 +1,6 @@
-//! Orders, batches and packs, which need only lengths. Callers pass arrays that only they hold.
+//! Bindings for ordering, batching and packing rows, which need only the rows' lengths.
+//!
+//! The arrays are read without the GIL, so callers must pass arrays that nobody else holds.
 
 use std::iter::zip;
 use std::num::NonZeroUsize;
@@ -43,7 +45,7 @@ pub fn line_widths<'py>(
     Ok(widths.into_pyarray(py))
 }
 
-/// The rows of an epoch, of either type that `Batches` holds them in.
+/// The order of an epoch's rows, in either of the two integer types that Python stores it in.
 #[derive(FromPyObject)]
 pub enum Order<'py> {
     Wide(PyReadonlyArray1<'py, i64>),

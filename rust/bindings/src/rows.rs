@@ -1,4 +1,5 @@
-//! What makes light rows cheap to hand out and to take back. Python makes them act as dicts.
+//! The native part of light rows, which makes them cheap to hand out and to turn back into
+//! positions. Python code makes them act as dicts.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
@@ -19,15 +20,15 @@ const MAX_KEPT_HANDLES: usize = 4096;
 pub struct Handle {
     #[pyo3(get, name = "_view")]
     view: Py<PyAny>,
-    /// Changes only while nobody else holds the handle.
+    /// The position in the view. It changes only while nobody but the pool holds the handle.
     position: AtomicUsize,
     cells: OnceLock<Cells>,
 }
 
 struct Cells {
-    /// The user's, to change at will.
+    /// The values that the user sees, and is free to change.
     values: Py<PyDict>,
-    /// The same as they were read, in lists and dicts of their own.
+    /// The values as they were read, in lists and dicts of their own, to detect changes by.
     originals: Py<PyDict>,
 }
 
@@ -76,7 +77,8 @@ impl Handle {
         Ok(())
     }
 
-    // Every cycle passes through a dict, whose own `clear` breaks it.
+    // No `__clear__` is needed, because every reference cycle passes through a dict, whose own
+    // `clear` breaks it.
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
         if let Some(cells) = self.cells.get() {
             visit.call(&cells.values)?;
@@ -86,7 +88,7 @@ impl Handle {
     }
 }
 
-/// Copies the containers in `value`, and shares what they hold.
+/// Copies the lists and dicts in `value` at every depth. The other objects in them are shared.
 fn snapshot<'py>(value: &Any<'py>) -> PyResult<Any<'py>> {
     let py = value.py();
     if let Ok(list) = value.cast_exact::<PyList>() {
@@ -108,10 +110,11 @@ fn snapshot<'py>(value: &Any<'py>) -> PyResult<Any<'py>> {
     }
 }
 
-/// Whether `value` holds the very objects that its `snapshot` does. `==` would take 1.0 for 1.
+/// Returns whether `value` still holds the same objects as its `snapshot`. It compares by identity,
+/// because `==` would miss a change from 1 to 1.0.
 fn is_intact(value: &Any, snapshot: &Any) -> bool {
     if value.is(snapshot) {
-        // What has no hash may have been changed in place.
+        // An unhashable object is likely mutable, so it may have been changed in place.
         is_number(value) || value.hash().is_ok()
     } else if let (Ok(list), Ok(old)) = (value.cast_exact::<PyList>(), snapshot.cast::<PyList>()) {
         let mut items = list.iter().zip(old);
@@ -130,8 +133,9 @@ fn is_number(value: &Any) -> bool {
     value.is_exact_instance_of::<PyInt>() || value.is_exact_instance_of::<PyFloat>()
 }
 
-/// Hands out the handles of one view. Allocating and freeing them would cost a third of a batch, so
-/// like CPython's `zip` it keeps the objects, and reuses those that nobody else holds any more.
+/// Hands out the handles of one view. Allocating and freeing them would take a third of the time of
+/// a batch. So, like CPython's `zip`, the pool keeps the objects and reuses those that nobody else
+/// holds any more.
 #[pyclass(frozen, module = "padwise._native")]
 pub struct HandlePool {
     view: Py<View>,
@@ -172,7 +176,8 @@ impl HandlePool {
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
-        // While `handles` holds the lock, the pool is in use and so no garbage.
+        // If `handles` holds the lock, the pool is in use and cannot be garbage, so skipping the
+        // kept handles is safe.
         if let Ok(kept) = self.kept.try_lock() {
             kept.iter().try_for_each(|handle| visit.call(handle))?;
         }
@@ -180,13 +185,15 @@ impl HandlePool {
     }
 }
 
+/// Returns whether `handle` can be reused: only the pool holds it, and its values were never read.
 fn is_unused(_py: Python, handle: &Py<Handle>) -> bool {
     // SAFETY: `handle` owns a reference to the object, and `_py` shows that the GIL is held.
     let references = unsafe { pyo3::ffi::Py_REFCNT(handle.as_ptr()) };
     references == 1 && handle.get().cells.get().is_none()
 }
 
-/// The view and positions of `rows`, if it is a list of unchanged handles of one view.
+/// Returns the view and the positions of `rows`, if that is a list of unchanged handles of one
+/// view.
 #[pyfunction]
 pub fn unpack<'py>(rows: Any<'py>) -> Option<(Any<'py>, Positions)> {
     let (py, rows) = (rows.py(), rows.cast_into::<PyList>().ok()?);

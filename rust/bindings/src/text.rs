@@ -1,4 +1,4 @@
-//! Arrow strings in, the buffers of Arrow lists out.
+//! Tokenizes Arrow strings, and returns the ids as the buffers of Arrow lists.
 
 use arrow_buffer::ArrowNativeType;
 use arrow_data::ArrayData;
@@ -116,7 +116,8 @@ fn strings(array: &ArrayData) -> PyResult<Vec<&str>> {
     }
 }
 
-/// Arrow's own validation would go through all of a slice's parent.
+/// Returns the strings of `array`, and checks the offsets and the UTF-8 of each. Arrow's own
+/// validation would go through the whole parent of a sliced array.
 fn checked_strings<Offset: ArrowNativeType>(array: &ArrayData) -> PyResult<Vec<&str>> {
     let (offsets, bytes) = (array.buffer::<Offset>(0), &array.buffers()[1]);
     let text = |row: usize| {

@@ -52,6 +52,8 @@ impl Recipe {
 }
 
 impl Recipe {
+    /// Returns the outputs of `batch` in a new dict, with the findings of its checks. Each tensor
+    /// becomes a NumPy array, which is passed through `wrap` if that is set.
     pub fn wrapped<'py>(&self, py: Python<'py>, batch: core::Batch) -> PyResult<Collated<'py>> {
         let result = self.new_batch.bind(py).call0()?.cast_into::<PyDict>()?;
         for (key, value) in self.keys.iter().zip(batch.values) {
@@ -141,7 +143,8 @@ impl View {
         ))
     }
 
-    /// Keeps the GIL, since making the Python numbers is nearly all of the work.
+    /// Returns one row of `column` as a list of Python numbers. This keeps the GIL, since making
+    /// the numbers is nearly all of the work.
     fn numbers<'py>(
         &self,
         py: Python<'py>,

@@ -4,6 +4,7 @@ use crate::prefetch::{ROWS_AHEAD, prefetch};
 use crate::recipe::Padding;
 use crate::{Fault, Result};
 
+/// The most rows and the most tokens, padding included, that a batch may hold.
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
     pub rows: Option<usize>,
@@ -13,10 +14,11 @@ pub struct Budget {
 /// What the rows of one column count against a budget. Each slice has a number for every row.
 #[derive(Debug)]
 pub struct Cost<'a> {
-    /// The length of the row's longest line.
+    /// The length of each row's longest line.
     pub widths: &'a [i64],
     pub padding: Padding,
-    /// Its other axes, each padded to the longest in the batch.
+    /// The size of each row along the column's other axes, each of which is padded to the longest
+    /// in the batch.
     pub axes: Vec<&'a [i64]>,
 }
 
@@ -34,7 +36,7 @@ impl Shape<'_> {
         self.axes.iter_mut().for_each(|axis| *axis = 0);
     }
 
-    /// Adds `row` as the last of `rows`, and returns the size of the column then.
+    /// Adds `row` to the batch, which then has `rows` rows, and returns the column's padded size.
     #[inline]
     fn add(&mut self, row: usize, rows: usize) -> usize {
         let Cost {
@@ -53,9 +55,10 @@ impl Shape<'_> {
     }
 }
 
-/// Makes each batch as long as `budget` allows, and returns their bounds within `order`.
+/// Makes each batch as long as `budget` allows, and returns the batches' bounds within `order`.
 ///
-/// A row that is over the budget only through its other axes gets a batch to itself.
+/// A row whose longest lines alone exceed the budget is an error. A row that exceeds it only
+/// because of its other axes gets a batch to itself.
 pub fn cut_batches<I>(costs: &[Cost], order: &[I], budget: Budget) -> Result<Vec<i64>>
 where
     I: Copy + Into<i64>,
@@ -100,7 +103,8 @@ where
     Ok(bounds)
 }
 
-/// Refuses a row whose longest lines are over `limit` by themselves.
+/// Returns an error if the longest lines of `row`, one from each column, add up to more than
+/// `limit`.
 #[cold]
 fn check_lines(costs: &[Cost], row: usize, limit: usize) -> Result<()> {
     let width = |cost: &Cost| cost.padding.width([cost.widths[row] as usize].into_iter());

@@ -1,4 +1,5 @@
-//! Looks at a finished batch for what may be wrong with it.
+//! Runs a recipe's checks on a finished batch. Python gives a warning for each check that finds
+//! something.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -6,21 +7,22 @@ use crate::plan::{Lines, Placed, Plan, Ranges, product};
 use crate::recipe::{Change, Check, Effect, Excuse};
 use crate::{DType, Tensor};
 
-/// One group of a batch. `plans` and `tensors` start at its first output.
+/// One group of a finished batch. `plans` and `tensors` start at the group's first output.
 pub(crate) struct Made<'a> {
     pub placed: &'a Placed<'a>,
     pub plans: &'a [Plan<'a>],
     pub tensors: &'a [Tensor],
-    /// The whole batch.
+    /// All groups of the batch, including this one.
     pub groups: &'a [Placed<'a>],
 }
 
 impl Made<'_> {
+    /// Returns whether `check` finds its problem in this group.
     pub fn shows(&self, check: &Check) -> bool {
         match *check {
             Check::CutTargets(output) => self.has_cut_targets(&self.plans[output]),
             Check::NoTarget { output, shifted } => {
-                // Truncation has a check of its own, which names the way out.
+                // Truncation has a check of its own, whose warning names the remedy.
                 let is_explained = shifted && self.has_cut_targets(&self.plans[output]);
                 !(self.placed.grid.places.is_empty()
                     || self.has_target(output, shifted)
@@ -31,7 +33,7 @@ impl Made<'_> {
         }
     }
 
-    /// Whether a line that was truncated has only padding in `labels`.
+    /// Returns whether any truncated line has only padding in `labels`.
     fn has_cut_targets(&self, labels: &Plan) -> bool {
         let grid = &self.placed.grid;
         let (true, Some(pad)) = (grid.is_cut(), labels.pad.integer()) else {
@@ -43,6 +45,8 @@ impl Made<'_> {
         truncated.any(|place| !targets.overlaps(place.at * stride..(place.at + place.len) * stride))
     }
 
+    /// Returns whether `output` holds a target: a label that is neither negative nor padding. If
+    /// `shifted`, the first label of each row does not count.
     fn has_target(&self, output: usize, shifted: bool) -> bool {
         let (labels, pad) = (&self.tensors[output], self.plans[output].pad.integer());
         let is_target = |(at, label): (usize, i64)| {
@@ -57,6 +61,8 @@ impl Made<'_> {
         }
     }
 
+    /// Returns whether one of the effects in `change` happened to its input, and its excuse does
+    /// not apply.
     fn has_changed(&self, change: &Change) -> bool {
         let (lines, grid) = (&self.placed.inputs[change.input], &self.placed.grid);
         let texts = || change.texts.iter().map(|&group| &self.groups[group]);
@@ -84,10 +90,12 @@ impl Made<'_> {
     }
 }
 
+/// Returns the number of values in `lines`, not counting padding and nulls.
 fn values(lines: &Lines) -> usize {
     lines.spans.iter().map(|span| span.len).sum()
 }
 
+/// Returns whether `lines` look like multi-hot labels: all of one length, with only zeros and ones.
 fn is_multi_hot(lines: &Lines) -> bool {
     let is_bit = |value: crate::Number| matches!(value.integer(), Some(0 | 1));
     let mut spans = lines.spans.iter();

@@ -10,9 +10,9 @@ use crate::second_thread::wake_if_expected;
 use crate::{Column, Fault, Recipe, Result, Tensor, View};
 
 pub struct Batch {
-    /// One for each output of each group, in order.
+    /// One value for each output of each group, in order.
     pub values: Vec<Value>,
-    /// The checks that found something, numbered through all groups.
+    /// The indices of the checks that found something, counted through all groups.
     pub findings: Vec<usize>,
 }
 
@@ -25,7 +25,8 @@ pub enum Value {
 ///
 /// # Panics
 ///
-/// If `recipe` was not made for `columns`, or they are not chunked as `view` was told.
+/// Panics if `recipe` was not made for `columns`, or if their chunks do not have the lengths that
+/// `view` was built with.
 pub fn collate(
     recipe: &Recipe,
     columns: &[&Column],
@@ -91,6 +92,7 @@ pub fn collate(
     Ok(Batch { values, findings })
 }
 
+/// Applies `masking` to the filled outputs of one group. `tensors` starts at its first output.
 fn apply(
     masking: &Masking,
     placed: &Placed,

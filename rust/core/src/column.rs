@@ -11,16 +11,19 @@ use crate::prefetch::prefetch;
 use crate::values::{Values, buffer};
 use crate::{Fault, Number, Result, View};
 
-/// Chunks must nest equally deep, but may differ in list layout and in value type.
+/// One column of a source, in chunks. The chunks must nest equally deep, but may differ in list
+/// layout and in value type.
 ///
-/// Offsets are not trusted. They are checked as each row is read, so opening costs nothing a row.
+/// Offsets are not trusted. They are checked as each row is read, so the cost of opening a column
+/// does not grow with its number of rows.
 #[derive(Debug, Clone)]
 pub struct Column {
     name: String,
-    /// By depth, then by chunk.
+    /// The levels of lists, indexed first by depth and then by chunk.
     levels: Vec<Vec<Level>>,
     leaves: Vec<Leaf>,
-    /// Where a batch's columns come from several sources, each brings the view of its own.
+    /// A view to read this column through, in place of the batch's view. It is needed when a
+    /// batch's columns come from several sources, each with its own view.
     view: Option<Arc<View>>,
 }
 
@@ -32,6 +35,7 @@ pub(crate) struct Level {
     child_len: usize,
 }
 
+/// Where the lists of a level lie in the level below, in each of Arrow's list layouts.
 #[derive(Debug, Clone)]
 enum Extents {
     Offsets(ScalarBuffer<i32>),
@@ -41,6 +45,7 @@ enum Extents {
     Fixed { first: usize, size: usize },
 }
 
+/// The innermost values of one chunk, and their validity bitmap.
 #[derive(Debug, Clone)]
 pub(crate) struct Leaf {
     pub values: Values,
@@ -61,7 +66,8 @@ impl Column {
         Ok(column)
     }
 
-    /// The column as `view` has it, whatever view a batch is made of. Its errors name positions.
+    /// Returns a copy of the column that is always read through `view`, whichever view a batch is
+    /// made from. Errors in the copy name positions in the view, not rows of the source.
     pub fn through(&self, view: Arc<View>) -> Self {
         Self {
             view: Some(view),
@@ -96,18 +102,18 @@ impl Column {
         &self.name
     }
 
-    /// How many levels of lists lie above the values.
+    /// Returns the number of levels of lists above the values, such as 1 for `list<int32>`.
     pub fn depth(&self) -> usize {
         self.levels.len()
     }
 
-    /// Whether any level of any chunk may hold a null.
+    /// Returns whether any level of any chunk may hold a null.
     pub fn has_nulls(&self) -> bool {
         let in_lists = self.levels.iter().flatten().any(|it| it.nulls.is_some());
         in_lists || self.leaves.iter().any(Leaf::has_nulls)
     }
 
-    /// The lists at `depth`, by chunk.
+    /// Returns the level of lists at `depth`, with one entry for each chunk.
     pub(crate) fn level(&self, depth: usize) -> &[Level] {
         &self.levels[depth]
     }
@@ -116,14 +122,15 @@ impl Column {
         &self.leaves[chunk]
     }
 
-    /// The length that the type gives every list at `depth`, if it gives one.
+    /// Returns the length of the lists at `depth` if they are fixed-size lists.
     pub(crate) fn fixed_size(&self, depth: usize) -> Option<usize> {
         self.levels.get(depth)?.first()?.fixed_size()
     }
 }
 
 impl Level {
-    /// The level and its child, or `None` if `data` is no list.
+    /// Returns the outermost level of `data` and its child array, or `None` if `data` is not a list
+    /// array.
     fn new(data: &ArrayData) -> Result<Option<(Self, &ArrayData)>> {
         let (len, bounds) = (data.len(), data.len().saturating_add(1));
         let extents = match data.data_type() {
@@ -148,7 +155,7 @@ impl Level {
         Ok(Some((level, child)))
     }
 
-    /// Where list `index` lies in the level below, or `None` if it is null.
+    /// Returns the range that list `index` covers in the level below, or `None` if it is null.
     ///
     /// This is the one place that reads offsets, and every range it returns is in bounds.
     #[inline(always)]
@@ -201,13 +208,13 @@ impl Leaf {
         self.nulls.is_some() || matches!(self.values, Values::Null)
     }
 
-    /// `None` for a null.
+    /// Returns the value at `index`, or `None` if it is null.
     pub fn get(&self, index: usize) -> Option<Number> {
         let is_null = self.has_nulls() && self.valid(index..index + 1).is_empty();
         (!is_null).then(|| self.values.get(index))
     }
 
-    /// The parts of `range` that hold no null.
+    /// Returns the parts of `range` that hold no null.
     pub fn valid(&self, range: Range<usize>) -> Vec<Range<usize>> {
         match (&self.values, &self.nulls) {
             (Values::Null, _) => Vec::new(),
@@ -221,6 +228,7 @@ impl Leaf {
     }
 }
 
+/// Returns the validity bitmap of `data`, or `None` if the bitmap marks no null.
 fn nulls(data: &ArrayData) -> Result<Option<NullBuffer>> {
     match data.nulls() {
         Some(nulls) if nulls.len() != data.len() => {

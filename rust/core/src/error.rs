@@ -4,7 +4,7 @@ use crate::{DType, Number};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong. A message ends with the way out, unless that depends on the other columns.
+/// What went wrong. A message ends with the remedy, unless the remedy depends on the other columns.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Fault {
     #[error("index {index} is out of range for {len} rows")]
@@ -62,7 +62,7 @@ pub enum Fault {
     ThreadCount(String),
 }
 
-/// A [`Fault`] and where it is. Boxed, to keep `Result`s small in the loops over rows.
+/// A [`Fault`] with its column and row. It is boxed to keep `Result`s small in loops over rows.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Error(Box<Located>);
 
@@ -78,7 +78,7 @@ impl Error {
         &self.0.fault
     }
 
-    /// The row, counted through all chunks of the source.
+    /// Returns the number of the row, counted through all chunks of the source.
     pub fn row(&self) -> Option<usize> {
         self.0.row
     }

@@ -1,4 +1,4 @@
-//! The rows of a view as lengths, or as the buffers of Arrow lists.
+//! Reads the rows of a view into the buffers of Arrow lists, or measures their lengths.
 
 use std::ops::Range;
 
@@ -17,24 +17,25 @@ pub struct Export {
     pub dtype: DType,
     pub features: Vec<Axis>,
     pub separator: Separator,
-    /// What a null becomes. Without it, a null is an error.
+    /// The value that replaces a null. If this is `None`, a null is an error.
     pub null: Option<i64>,
 }
 
 /// Rows end to end, with no padding.
 pub struct Lists {
-    /// An axis of tokens, then those of the features.
+    /// The values, with one axis for all tokens followed by the axes of the features.
     pub values: Tensor,
     /// Where each row starts, in tokens, then where the last one ends.
     pub offsets: Vec<i64>,
-    /// For a packed view, the length of each piece, and where each row starts among them.
+    /// For a packed view, the length of each piece.
     pub piece_lens: Vec<i64>,
+    /// Where each row starts in `piece_lens`, then where the last one ends.
     pub piece_offsets: Vec<i64>,
 }
 
 /// Copies the rows at `positions` of the first of `columns`, which holds numbers or plain lists.
 ///
-/// The others are for the separator to refer to.
+/// The other columns are there for `Separator::Target` to look up ids in.
 pub fn export(
     columns: &[&Column],
     how: &Export,
@@ -78,9 +79,9 @@ pub fn export(
     })
 }
 
-/// For each row of a view without packs, the length of its longest list at `depth`.
+/// Returns the length of each row's longest list at `depth`. The view must have no packs.
 ///
-/// A null counts as empty if `allow_nulls`.
+/// A null row counts as empty if `allow_nulls` is set, and is an error otherwise.
 pub fn lengths(column: &Column, view: &View, depth: usize, allow_nulls: bool) -> Result<Vec<i64>> {
     let mut lengths = with_capacity(view.len())?;
     view.for_each_row(|place| {
@@ -96,7 +97,7 @@ pub fn lengths(column: &Column, view: &View, depth: usize, allow_nulls: bool) ->
     Ok(lengths)
 }
 
-/// The longest list at `depth`, within those that `extent` spans at `level`.
+/// Returns the length of the longest list at `depth` within the lists `extent` of `level`.
 fn longest(
     column: &Column,
     chunk: usize,

@@ -1,4 +1,4 @@
-//! The one kernel: carries out plans, in one pass over each output.
+//! The kernel that carries out plans, in one pass over each output.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,19 +13,20 @@ use crate::second_thread::share;
 use crate::values::{Values, with_numbers};
 use crate::{Fault, Number, Result, Tensor};
 
-/// How many spans ahead to ask for stored values.
+/// How many spans ahead to prefetch stored values.
 const PREFETCH_SPANS: usize = 4;
-/// How much of a span to ask for. The hardware follows a longer one by itself.
+/// How many bytes of a span to prefetch. The hardware follows a longer span by itself.
 const PREFETCH_BYTES: usize = 512;
 /// How many spans to touch at the start, so that their page-table walks overlap.
 const TOUCHED_SPANS: usize = 64;
-/// What one turn of a vectorized loop writes.
+/// How many bytes one iteration of a vectorized loop writes.
 const BLOCK_BYTES: usize = 128;
-/// Zeros from this size on go to `memset`, which can write whole cache lines without reading them.
+/// A run of zeros of at least this size goes to `memset`, which can write whole cache lines without
+/// reading them.
 const MEMSET_BYTES: usize = 1024;
-/// Batches from this size on are shared with the second thread.
+/// A batch of at least this size is shared with the second thread.
 const SHARED_BYTES: usize = 1 << 20;
-/// How much of such a batch a thread takes at a time.
+/// How many bytes of a shared batch a thread takes at a time.
 const TASK_BYTES: usize = 128 << 10;
 
 /// A stretch of one output, which starts at element `start`, and the spans in it.
@@ -36,10 +37,11 @@ struct Task<'a> {
     out: &'a mut [u8],
 }
 
+/// Allocates and writes one tensor for each plan.
 pub(crate) fn fill(plans: &[Plan]) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::with_capacity(plans.len());
-    // The pool hands out last what came back first. Going backwards gives each output the buffer it
-    // had before, which is still in the cache of the core that will write it.
+    // The pool is last in, first out. Allocating in reverse gives each output the buffer that it
+    // had in the last batch, which is still in the cache of the core that will write it.
     for plan in plans.iter().rev() {
         tensors.push(Tensor::new(plan)?);
     }
@@ -59,7 +61,7 @@ pub(crate) fn fill(plans: &[Plan]) -> Result<Vec<Tensor>> {
 }
 
 impl<'a> Task<'a> {
-    /// Cuts between spans, about every `TASK_BYTES`.
+    /// Splits the task into tasks of about `TASK_BYTES`, cutting only between spans.
     fn split(mut self) -> Vec<Self> {
         let (size, mut tasks) = (self.plan.dtype.size(), Vec::new());
         loop {
@@ -87,6 +89,8 @@ impl<'a> Task<'a> {
     }
 }
 
+/// Writes `spans` to `out`, with padding between them. `out` begins at element `start` of the
+/// output.
 #[multiversion(targets("x86_64+avx2"))]
 fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -> Result<()> {
     let (pad, true) = T::exactly(plan.pad) else {
@@ -143,8 +147,8 @@ fn fill_gap<T: Element>(gap: &mut [T], pad: T) {
     }
 }
 
-/// `range`, extended to whole blocks, since the tail of a loop costs more than a block. What is
-/// written beyond `range` is overwritten by the gap or the span that follows.
+/// Returns `range` of `out`, extended to whole blocks, because the tail of a loop costs more than a
+/// block. What is written beyond `range` is overwritten by the gap or the span that follows.
 #[inline(always)]
 fn in_blocks<T>(out: &mut [T], range: Range<usize>) -> &mut [T] {
     let len = range.len().next_multiple_of(BLOCK_BYTES / size_of::<T>());
@@ -152,7 +156,8 @@ fn in_blocks<T>(out: &mut [T], range: Range<usize>) -> &mut [T] {
     &mut out[range.start..end]
 }
 
-/// Returns whether no number needs a closer look. It does not stop early, so that it vectorizes.
+/// Converts `numbers` into `target`, and returns whether all were plain, so that `examine` is not
+/// needed. The loop does not stop early, so that it vectorizes.
 #[inline(always)]
 fn convert<T: Element>(numbers: impl Iterator<Item = Number>, target: &mut [T]) -> bool {
     let mut all_plain = true;
@@ -163,7 +168,8 @@ fn convert<T: Element>(numbers: impl Iterator<Item = Number>, target: &mut [T]) 
     all_plain
 }
 
-/// Refuses a value that does not fit, and notes a whole number that is rounded.
+/// Returns an error if a value of `span` does not fit `T`, and sets `plan.rounded` if a whole
+/// number is rounded.
 #[cold]
 fn examine<T: Element>(plan: &Plan, span: &Span) -> Result<()> {
     for value in (0..span.len).map(|index| span.origin.get(index)) {

@@ -3,9 +3,9 @@
 /// What a call of a model costs, in tokens.
 #[derive(Debug, Clone, Copy)]
 pub struct CallCost {
-    /// For the call itself, however small.
+    /// The cost of the call itself, however small the batch is.
     pub fixed: f64,
-    /// For each pair of places in a row, which attention relates.
+    /// The cost of attention for each pair of positions in a row.
     pub per_pair: f64,
 }
 
@@ -16,12 +16,16 @@ impl CallCost {
     }
 }
 
-/// The cheapest way to cut ascending `lengths` into batches, each padded to its last: their bounds.
+/// Finds the cheapest way to cut ascending `lengths` into batches, each padded to its longest row.
+///
+/// Returns the bounds of the batches. For example, `[0, 3, 5]` stands for rows `0..3` and `3..5`.
 pub fn group_by_length(lengths: &[i64], cost: CallCost) -> Vec<i64> {
-    // A cut between equal lengths never pays, so the search is quadratic in the distinct ones.
+    // A cut between equal lengths never saves anything, so the search is quadratic only in the
+    // number of distinct lengths.
     let is_cut = |&at: &usize| at == 0 || at == lengths.len() || lengths[at - 1] != lengths[at];
     let cuts: Vec<_> = (0..=lengths.len()).filter(is_cut).collect();
-    // For each cut, the least cost of the rows before it, and where their last batch starts.
+    // For each cut, `best` holds the least cost of the rows before it, and the index of the cut at
+    // which their last batch starts.
     let mut best = vec![(0.0, 0)];
     for &end in &cuts[1..] {
         let starts = best.iter().zip(&cuts).enumerate();

@@ -4,9 +4,10 @@
 //! Column  ->  View  ->  Plan  ->  fill  ->  Tensor
 //! ```
 //!
-//! A [`Column`] borrows the caller's buffers. A [`View`] says which rows, in which order, joined
-//! how. For one batch, a [`Recipe`] turns them into a plan for each output: every check on offsets
-//! and sizes happens there, before any output exists. One kernel then carries out the plans.
+//! A [`Column`] borrows the caller's buffers. A [`View`] says which rows to read, in which order,
+//! and how they are joined into packs. For one batch, a [`Recipe`] turns the columns and the view
+//! into a plan for each output. Every check on offsets and sizes happens during planning, before
+//! any output exists. One kernel then carries out the plans.
 //!
 //! Nothing here knows Python, or what a column's name means.
 

@@ -1,4 +1,4 @@
-//! BERT's masking, on ids that have been filled in.
+//! BERT's random masking, applied to a tensor of ids that is already filled.
 
 use crate::number::Element;
 use crate::plan::Span;
@@ -6,7 +6,7 @@ use crate::random::Random;
 use crate::recipe::{Masking, Words};
 use crate::{DType, Fault, Number, Result, Tensor};
 
-/// Chooses among the tokens in `maskable`, moves them to `labels`, and hides them in `ids`.
+/// Chooses random tokens in `maskable`, copies them to `labels`, and hides them in `ids`.
 pub(crate) fn mask(
     masking: &Masking,
     maskable: &[Span],
@@ -46,7 +46,8 @@ impl Masker<'_> {
         let mut specials = masking.special_ids.clone();
         specials.sort_unstable();
         let is_special = |id: T| specials.binary_search(&id.into()).is_ok();
-        // Drawing the distance to the next choice needs one draw for each choice, not each token.
+        // Drawing the distance to the next chosen token takes one random number for each choice,
+        // instead of one for each token.
         let mut gaps = random.gaps(masking.probability);
         let mut until_next = gaps.next_gap();
         for span in self.maskable {
@@ -89,6 +90,7 @@ impl Masker<'_> {
         marked || self.offsets.is_some_and(detached)
     }
 
+    /// Returns what a chosen token becomes: the mask id, a random id, or its own id.
     fn disguise<T: Element>(&self, id: T, random: &mut Random) -> Result<T> {
         let masking = self.masking;
         let value = match random.unit() {

@@ -1,16 +1,20 @@
-//! Interleaves sources so that every prefix holds each in its share.
+//! Interleaves sources so that every prefix of the result holds each source in proportion to its
+//! weight.
 //!
-//! The row whose middle is due first comes next. Among all sources at once, that would let the
-//! errors of many light ones add up in a heavy one, so it is decided in two steps.
+//! A row is due at the amount that its source has given up to the row's middle, divided by the
+//! source's weight. The row that is due first comes next. Applied to all sources at once, this rule
+//! would let the errors of many light sources add up in a heavy one, so it is applied in two steps:
+//! within bands of sources, and then among the bands.
 //!
-//! Sources whose weights lie within a factor of two form a band. One that has the part `p` of a
-//! band of `k` stays within `(1 + p * (k - 2)) / 2` rows of that part.
+//! Sources whose weights lie within a factor of two form a band. In a band of `k` sources, one that
+//! has the fraction `p` of the weight stays within `(1 + p * (k - 2)) / 2` rows of its share of the
+//! band.
 //!
 //! The bands are the leaves of a Huffman tree over their weights, and each inner node keeps its two
-//! sides within half a row of their shares. A band bears a node's error in proportion to its part
-//! of that side. Up a Huffman tree these parts shrink at least as the reciprocals of Fibonacci's
-//! numbers, whose sum is 3.36. So no band is further from its share than 1.68 of the longest rows,
-//! and since `p <= 2 / (k + 1)`, no source is either.
+//! sides within half a row of their shares. A band bears a node's error in proportion to its
+//! fraction of that side's weight. Going up a Huffman tree, these fractions shrink at least as fast
+//! as the reciprocals of the Fibonacci numbers, whose sum is 3.36. So no band is further from its
+//! share than 1.68 times the longest row, and since `p <= 2 / (k + 1)`, no source is either.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -20,18 +24,20 @@ use crate::pool::with_capacity;
 use crate::prefetch::{ROWS_AHEAD, prefetch};
 use crate::{Fault, Result};
 
+/// One source of a mix.
 #[derive(Debug, Clone, Copy)]
 pub struct Ingredient<'a> {
-    /// Those of its next rows, in order.
+    /// The sizes of the source's next rows, in order.
     pub sizes: &'a [u32],
-    /// Finite, and not negative. A source of weight 0 takes no turn.
+    /// The weight, which must be finite and not negative. A source of weight 0 gives no rows.
     pub weight: f64,
-    /// The sum of the sizes before those. It is all that a mix needs to go on.
+    /// The total size of the rows that the source has already given. It is the only state that a
+    /// mix needs to continue.
     pub taken: u64,
 }
 
-/// Which source gives each row, until `limit` is reached in all or one source has given its last.
-/// Also how many rows each gives.
+/// Returns the source of each row of the mix, and the number of rows that each source gives. The
+/// mix ends when the total size taken reaches `limit`, or when a source has given its last row.
 ///
 /// # Panics
 ///
@@ -84,7 +90,7 @@ struct Row {
     source: u32,
 }
 
-/// A source or several, with the row that they would give next.
+/// One source or a set of sources, with the row that it would give next.
 #[derive(Debug, Clone, Copy, Default)]
 struct Side {
     weight: u64,
@@ -98,13 +104,14 @@ impl Side {
         (self.taken, self.next) = (self.taken + u64::from(self.next.size), next);
     }
 
-    /// Twice the sizes up to the middle of the next row.
+    /// Returns the total size given up to the middle of the next row, doubled to keep it whole.
     #[inline(always)]
     fn middle(&self) -> u64 {
         2 * self.taken + u64::from(self.next.size)
     }
 
-    /// Of the next rows of two sides, the one that is due first. Ties go to the left one.
+    /// Returns the next row of whichever side is due first. A tie goes to the left side, and
+    /// `is_left` says whether that is `self`.
     #[inline(always)]
     fn due_first(&self, other: &Self, is_left: bool) -> Row {
         let own = u128::from(self.middle()) * u128::from(other.weight);
@@ -113,7 +120,8 @@ impl Side {
     }
 }
 
-/// A tournament among sources. Entry `n` is the winner of `2 * n` and `2 * n + 1`.
+/// A tournament tree over sources of similar weight. Entry `n` is the winner of the entries `2 * n`
+/// and `2 * n + 1`.
 struct Band {
     members: Vec<Side>,
     entries: Vec<Entry>,
@@ -121,7 +129,7 @@ struct Band {
 
 #[derive(Debug, Clone, Copy, Default)]
 struct Entry {
-    /// The bits of a positive float, which are in the order of its values.
+    /// When the row is due, as the bits of a positive float. The bits sort as the floats do.
     due: u64,
     row: Row,
 }
@@ -175,17 +183,19 @@ impl Band {
     }
 }
 
-/// The Huffman tree. The sides of merge `n` are `2 * n` and `2 * n + 1`.
+/// The Huffman tree over the bands. Merge `n`, an inner node, joins the sides `2 * n` and
+/// `2 * n + 1`.
 struct Tree {
     root: Side,
     sides: Vec<Side>,
-    /// Where each leaf is among the sides, and each merge. The root's place is past their end.
+    /// The index in `sides` of each leaf. `merges` holds the same for each merge. The root's index
+    /// is past the end of `sides`.
     leaves: Vec<usize>,
     merges: Vec<usize>,
 }
 
 impl Tree {
-    /// There must be a leaf.
+    /// Builds the tree over the leaves in `made`, which must not be empty.
     fn new(mut made: Vec<Side>) -> Self {
         let (leaves, mut sides) = (made.len(), Vec::new());
         let mut places = vec![0; 2 * leaves - 1];
@@ -213,7 +223,7 @@ impl Tree {
         }
     }
 
-    /// Moves the leaf that gave the root's row on to `next`.
+    /// Advances `leaf`, which gave the root's row, to its row `next`, and updates the nodes above.
     #[inline(always)]
     fn advance(&mut self, leaf: usize, mut next: Row) {
         let mut at = self.leaves[leaf];
@@ -226,7 +236,11 @@ impl Tree {
     }
 }
 
-/// For each of `turns` the next of that source's `rows`, counted from its `firsts`.
+/// Returns the rows of a mix. Each turn names a source, and takes that source's next entry in
+/// `rows` plus its offset in `firsts`.
+///
+/// For example, the turns `[1, 0, 1]` with the rows `[[4], [2, 0]]` and the offsets `[0, 10]` give
+/// `[12, 4, 10]`.
 pub fn take_in_turn(turns: &[u16], rows: &[&[u32]], firsts: &[i64]) -> Result<Vec<i64>> {
     let (mut order, mut counts) = (with_capacity(turns.len())?, vec![0; rows.len()]);
     for source in turns.iter().map(|&turn| usize::from(turn)) {

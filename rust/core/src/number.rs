@@ -48,6 +48,8 @@ impl DType {
         with_element!(self, T => size_of::<T>())
     }
 
+    /// Returns the end of the error message for a `value` that does not fit this type. It names the
+    /// option that selects a wider type, or is empty if there is none to suggest.
     pub(crate) fn advice(self, value: Number) -> &'static str {
         match self {
             Self::Int32 if i64::exactly(value).1 => "; dtype=\"int64\" holds it",
@@ -64,7 +66,7 @@ impl fmt::Display for DType {
     }
 }
 
-/// Any value of any type, without loss.
+/// A value of any supported type, held without loss.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(untagged)]
 pub enum Number {
@@ -77,7 +79,7 @@ impl Number {
     pub(crate) const ZERO: Self = Self::Signed(0);
     pub(crate) const ONE: Self = Self::Signed(1);
 
-    /// The value as an integer, if it is one.
+    /// Returns the value as an `i64`, if it is a whole number in that range.
     #[inline(always)]
     pub(crate) fn integer(self) -> Option<i64> {
         let (value, exact) = i64::exactly(self);
@@ -95,17 +97,19 @@ impl fmt::Display for Number {
     }
 }
 
-/// A value in memory.
+/// A type in which inputs or outputs store their values.
 ///
-/// Conversions go through [`Number`]. Once inlined its variant is known, so what remains is a
-/// plain cast, with a comparison only where the cast can lose something.
+/// Conversions go through [`Number`]. After inlining, the compiler knows the variant, so what
+/// remains is a plain cast, with a comparison only where the cast can lose something.
 pub(crate) trait Element: Pod + Send + Sync {
     fn number(self) -> Number;
 
-    /// The converted value, and whether it fits. Not an `Option`, so that loops need no branch.
+    /// Returns the converted value, and whether it fits. The result is not an `Option`, so that
+    /// loops need no branch.
     fn exactly(number: Number) -> (Self, bool);
 
-    /// Whether `number` fits, and is surely no whole number that gets rounded.
+    /// Returns true if `number` fits and is certainly not a whole number that gets rounded. A
+    /// number that is not plain needs a closer look. For example, `f32` rounds 16,777,217.
     #[inline(always)]
     fn is_plain(number: Number) -> bool {
         Self::exactly(number).1
@@ -137,7 +141,7 @@ macro_rules! integers {
 integers!(Signed: i8, i16, i32, i64);
 integers!(Unsigned: u8, u16, u32, u64);
 
-/// Up to this, an `f64` holds every integer.
+/// An `f64` holds every integer up to this one exactly.
 pub const EXACT_IN_F64: u64 = 1 << f64::MANTISSA_DIGITS;
 
 macro_rules! floats {
@@ -148,7 +152,8 @@ macro_rules! floats {
                 Number::Float(self.into())
             }
 
-            /// Narrow floats may round, short of infinity. `f64` stores data, so it may not.
+            /// `f16` and `f32` may round a value, but not to infinity. `f64` may not round at all,
+            /// because it is used to store data.
             #[inline(always)]
             fn exactly(number: Number) -> (Self, bool) {
                 let (wide, exact) = match number {
@@ -172,7 +177,8 @@ macro_rules! floats {
 }
 floats!(f16: f16::from_f64, f32: |wide| wide as f32, f64: std::convert::identity);
 
-/// A bool as NumPy stores it. Unlike `bool`, any byte of a recycled buffer is a valid one.
+/// A bool as NumPy stores it, in one byte. Unlike with `bool`, any byte of a recycled buffer is a
+/// valid `Flag`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct Flag(u8);

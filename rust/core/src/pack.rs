@@ -31,7 +31,8 @@ pub struct Packing {
     pub sizes: Vec<i64>,
 }
 
-/// Joins the documents in order, leaves out the first `skip` tokens, and cuts every `length`.
+/// Joins the documents in order, leaves out the first `skip` tokens, and cuts a pack every `length`
+/// tokens. If `drop_last` is set, a last pack that is not full is left out.
 pub fn concat(
     lengths: &[i64],
     length: NonZeroUsize,
@@ -65,7 +66,8 @@ pub fn concat(
         offsets.push(rows.len() as i64);
         sizes.push(filled as i64);
     }
-    // The pieces of a dropped pack must go too, or a join would put them in the next pack.
+    // The pieces of a dropped pack must go too. Otherwise, joining this packing to another would
+    // put them in the next pack.
     let kept = offsets[sizes.len()] as usize;
     rows.truncate(kept);
     starts.truncate(kept);
@@ -77,7 +79,7 @@ pub fn concat(
     })
 }
 
-/// Best-fit-decreasing, in a random order of packs.
+/// Packs the documents by best-fit-decreasing, and returns the packs in a random order.
 ///
 /// Documents of one length are interchangeable, so the search runs on their histogram, and
 /// documents are dealt to the resulting [`Shape`]s afterwards.
@@ -112,7 +114,7 @@ pub fn best_fit(
             *size += (shape.len * shape.copies) as i64;
             shape = &shapes[shape.parent];
         }
-        // A shape lists its pieces from the last that was added.
+        // Following the parents gave the pieces in reverse, from the last that was added.
         rows[first..].reverse();
         starts.get_mut(first..).unwrap_or_default().reverse();
         offsets.push(rows.len() as i64);
@@ -128,9 +130,10 @@ pub fn best_fit(
 /// The pieces to pack, sorted by length and shuffled within each length.
 struct Pieces {
     rows: Vec<u32>,
-    /// Empty unless a document is split.
+    /// Where each piece starts in its document. It is empty unless a document is split.
     starts: Vec<i64>,
-    /// By length, where the pieces not yet taken begin. One more entry holds their number.
+    /// For each length, the index of the first piece of that length that is not yet taken. One more
+    /// entry at the end holds the total number of pieces.
     next: Vec<usize>,
 }
 
@@ -146,7 +149,8 @@ impl Pieces {
             let len = lengths[row] as usize;
             return Err(Fault::Overflow { len, limit }.at(row));
         }
-        // How many pieces of `limit` tokens a document gives, and the length of one more.
+        // `cut` returns how many full pieces of `limit` tokens a document gives, and the length of
+        // its remaining piece, which is 0 if there is none.
         let cut = |len: i64| match (len as usize, overflow) {
             (len, _) if len <= limit => (0, len),
             (len, Overflow::Split) => (len / limit, len % limit),
@@ -185,7 +189,7 @@ impl Pieces {
             }
         }
         for bucket in next.windows(2).filter(|it| it[1] - it[0] > 1) {
-            // The same seed moves rows and starts alike.
+            // Using one seed for both shuffles keeps each start with its row.
             let seed = random.below(usize::MAX) as u64;
             Random::new(seed).shuffle(&mut rows[bucket[0]..bucket[1]]);
             if splits {
@@ -195,19 +199,21 @@ impl Pieces {
         Ok(Self { rows, starts, next })
     }
 
-    /// Each length that occurs and how often, longest first.
+    /// Returns each length that occurs with its number of pieces, longest first.
     fn counts(&self) -> Vec<(usize, usize)> {
         let counts = self.next.windows(2).map(|it| it[1] - it[0]).enumerate();
         counts.filter(|&(_, count)| count > 0).rev().collect()
     }
 
+    /// Takes the next `count` pieces of length `len`, and returns their indices.
     fn take(&mut self, len: usize, count: usize) -> std::ops::Range<usize> {
         self.next[len] += count;
         self.next[len] - count..self.next[len]
     }
 }
 
-/// The contents of some packs: those of `parent`, and `copies` pieces of length `len`.
+/// The layout that `packs` packs share: the pieces of the shape `parent`, followed by `copies`
+/// pieces of length `len`.
 #[derive(Default)]
 struct Shape {
     parent: usize,
@@ -216,7 +222,8 @@ struct Shape {
     packs: usize,
 }
 
-/// Shape 0 is the empty pack, of which there are as many as needed.
+/// Runs best-fit-decreasing on the histogram `counts`, and returns the shapes of the packs. Shape 0
+/// is the empty pack, of which there are as many as needed.
 fn shapes(counts: &[(usize, usize)], length: usize) -> Vec<Shape> {
     let mut shapes = vec![Shape::default()];
     let mut by_room: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
@@ -225,7 +232,8 @@ fn shapes(counts: &[(usize, usize)], length: usize) -> Vec<Shape> {
             let tightest = by_room.range_mut(len..).next();
             let tightest = tightest.and_then(|(&room, open)| Some((room, open.pop()?)));
             let (room, parent) = tightest.unwrap_or((length, 0));
-            // A pack that takes a piece stays the tightest, until the next one no longer fits.
+            // A pack that takes a piece stays the tightest fit until it has no room for another, so
+            // it takes all its copies at once.
             let copies = (room / len).min(left);
             let mut packs = left / copies;
             if parent != 0 {

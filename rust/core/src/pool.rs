@@ -15,7 +15,8 @@ const MAPPED_BYTES: usize = 1 << 20;
 /// Idle blocks, the most recently used last.
 static IDLE: Mutex<Vec<Block>> = Mutex::new(Vec::new());
 
-/// Initialized memory of arbitrary content, aligned to a cache line. Recycled when dropped.
+/// Initialized memory of arbitrary content, aligned to a cache line. It returns to the pool when it
+/// is dropped.
 pub(crate) struct Buffer {
     block: Block,
     len: usize,
@@ -60,7 +61,8 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let block = std::mem::replace(&mut self.block, Block::Heap(Vec::new()));
-        // Declared first, so that unmapping happens after the lock is released.
+        // `evicted` is declared before the guard, so that its blocks are unmapped after the lock is
+        // released.
         let mut evicted = Vec::new();
         if block.bytes().len() <= MAX_IDLE_BYTES
             && let Some(mut idle) = idle()
@@ -83,7 +85,7 @@ impl Block {
             return Ok(Self::Heap(lines));
         }
         let map = MmapMut::map_anon(capacity).map_err(|_| Fault::OutOfMemory(capacity))?;
-        // Only a hint: the memory works the same where it is refused.
+        // This is only a hint. The memory works the same if the kernel refuses it.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         Ok(Self::Mapped(map))
@@ -97,13 +99,14 @@ impl Block {
     }
 }
 
-/// The idle blocks, unless they stay locked. Waiting could be for ever: in a forked child, the
-/// thread that held the lock no longer exists.
+/// Locks the idle blocks, or returns `None` if a short spin does not get the lock. Blocking could
+/// last for ever, because in a forked child the thread that held the lock no longer exists.
 fn idle() -> Option<MutexGuard<'static, Vec<Block>>> {
     (0..100).find_map(|_| IDLE.try_lock().inspect_err(|_| std::hint::spin_loop()).ok())
 }
 
-/// `Vec::with_capacity` for sizes that the input decides: an error, where that would abort.
+/// Works as `Vec::with_capacity` does, but returns an error instead of aborting when memory runs
+/// out. It is meant for sizes that depend on the input.
 pub(crate) fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();
     (items.try_reserve_exact(len))
@@ -113,7 +116,8 @@ pub(crate) fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
     Ok(items)
 }
 
-/// An order of many rows is read at random, which with small pages misses the TLB at every row.
+/// Asks the kernel to back `memory` with huge pages. An order of many rows is read at random, which
+/// with small pages misses the TLB at every row.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 fn advise_huge_pages<T>(memory: &mut [T]) {
@@ -131,7 +135,7 @@ fn advise_huge_pages<T>(memory: &mut [T]) {
 mod tests {
     use super::*;
 
-    /// One test, because the pool is shared by the whole process.
+    /// These checks share one test, because the pool is shared by the whole process.
     #[test]
     fn recycles_only_dropped_buffers_within_its_bounds() {
         let mut first = Buffer::new(3 << 20).unwrap();

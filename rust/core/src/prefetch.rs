@@ -1,7 +1,9 @@
-//! Shuffled rows are never in the cache. Asking for them early lets the waits overlap.
+//! Software prefetching. Shuffled rows are rarely in the cache, and asking for them early lets the
+//! waits for memory overlap.
 
 pub(crate) const CACHE_LINE: usize = 64;
-/// How many rows ahead to ask for a value. The processor follows only a few arrays by itself.
+/// How many rows ahead to prefetch a value. The hardware prefetcher follows only a few arrays by
+/// itself.
 pub(crate) const ROWS_AHEAD: usize = 32;
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! Seeded randomness that never changes.
+//! Seeded random numbers that are the same in every version of padwise.
 //!
 //! Stored loader states rely on a seed giving the same order in every release. `rand` promises
 //! that for its generators but not for its shuffles and ranges, so those few lines live here.
@@ -10,13 +10,13 @@ use crate::prefetch::prefetch;
 
 const SWAPS_AHEAD: usize = 64;
 
-/// One seed that depends on all of `parts` and their order.
+/// Returns a seed that depends on all of `parts` and on their order.
 pub fn mix(parts: &[u64]) -> u64 {
     let step = |state: u64| SplitMix64::seed_from_u64(state).next_u64();
     (parts.iter()).fold(0, |state, part| step(step(state) ^ part))
 }
 
-/// The numbers below `len` in a random order.
+/// Returns the numbers below `len` in a random order.
 pub fn permutation(len: usize, seed: u64) -> crate::Result<Vec<i64>> {
     let mut order = crate::pool::with_capacity(len)?;
     order.extend(0..len as i64);
@@ -31,18 +31,19 @@ impl Random {
         Self(Xoshiro256PlusPlus::seed_from_u64(seed))
     }
 
-    /// Below `bound`, with a bias of at most `bound / 2^64`.
+    /// Returns a random number below `bound`, with a bias of at most `bound / 2^64`.
     pub fn below(&mut self, bound: usize) -> usize {
         ((u128::from(self.0.next_u64()) * bound as u128) >> 64) as usize
     }
 
-    /// In `[0, 1)`.
+    /// Returns a random number in `[0, 1)`.
     pub fn unit(&mut self) -> f64 {
         (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
-        // Drawing ahead lets the waits for far items overlap. The draws stay the same.
+        // This is a Fisher-Yates shuffle that draws several partners ahead, so that their cache
+        // misses overlap. Drawing ahead does not change the result.
         let mut partners = [0; SWAPS_AHEAD];
         let mut end = items.len();
         while end > 1 {
@@ -66,7 +67,7 @@ impl Random {
     }
 }
 
-/// The numbers of failures between the successes of independent trials.
+/// A geometric distribution: the number of failures before each success in independent trials.
 pub(crate) struct Gaps {
     random: Random,
     log_failure: f64,

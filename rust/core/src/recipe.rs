@@ -1,6 +1,8 @@
-//! What to make of a batch's columns. Resolved once for a schema, then used for every batch.
+//! Recipes, which say what outputs to make from a batch's columns. A recipe is built once for a
+//! schema, and then used for every batch.
 //!
-//! The caller builds recipes, not the user: an index in one that points nowhere is a bug.
+//! Recipes come from padwise's Python code and not from the user, so an index that is out of range
+//! in a recipe is a bug.
 
 use serde::Deserialize;
 
@@ -11,26 +13,27 @@ pub struct Recipe {
     pub groups: Vec<Group>,
     /// Whether nulls become padding. If not, they are errors.
     pub pad_nulls: bool,
-    /// The most that all outputs of a batch may take together.
+    /// The most bytes that all outputs of a batch may take together.
     pub max_bytes: usize,
 }
 
 /// Inputs that share one grid, and the outputs made from them.
 ///
-/// An input that is only copied may have features. One that decides about tokens may not.
+/// An input that is only copied may have features. An input that decides something about each
+/// token, such as a gate, may not.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Group {
-    /// The first decides the grid. The others must have its lengths.
+    /// The first input decides the grid. The others must have the same lengths.
     pub inputs: Vec<Input>,
-    /// `None` stacks rows of equal length as they are.
+    /// How lines are padded. With `None`, rows must be equally long and are stacked as they are.
     pub padding: Option<Padding>,
     /// The input whose zeros mark tokens that are padding already.
     pub stored_mask: Option<usize>,
-    /// Set for a packed batch.
+    /// How to find the documents of a packed batch. It is `None` for other batches.
     pub documents: Option<Documents>,
     pub masking: Option<Masking>,
-    /// Set if truncation is to spare the tokens around a text.
+    /// The special tokens around a text that truncation must keep, if any.
     pub special_tokens: Option<SpecialTokens>,
     pub outputs: Vec<Output>,
     #[serde(default)]
@@ -43,12 +46,14 @@ pub struct Input {
     /// Each block adds one line for every row of the batch, made of its segments end to end.
     /// Most inputs are one block of one segment.
     pub blocks: Vec<Vec<Segment>>,
-    /// The innermost levels, which belong to one token.
+    /// The innermost levels of lists, which belong to one token. For example, a start and an end
+    /// offset for each token form one level of size 2.
     pub features: Vec<Axis>,
     pub separator: Separator,
-    /// Whether its nulls become padding, whatever the recipe says.
+    /// Whether this input's nulls become padding, whatever `Recipe::pad_nulls` says.
     pub pad_nulls: bool,
-    /// Whether it is cut in one piece where special tokens are spared, so that a count has no jump.
+    /// Whether truncation keeps one unbroken range of this input even where it keeps special tokens
+    /// of the others. Stored positions need this, so that they have no jump.
     pub cut_whole: bool,
 }
 
@@ -56,9 +61,9 @@ pub struct Input {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Axis {
-    /// That of the batch's longest list. Shorter ones are padded.
+    /// The length of the batch's longest list. Shorter lists are padded.
     Longest,
-    /// That of the batch's first list, which all must have.
+    /// The length of the batch's first list, which all other lists must have too.
     Equal,
     #[serde(untagged)]
     Fixed(usize),
@@ -68,7 +73,7 @@ pub enum Axis {
 #[serde(deny_unknown_fields)]
 pub struct Segment {
     pub column: usize,
-    /// Stands in for each of the column's values.
+    /// If set, this number replaces each of the column's values.
     pub constant: Option<i64>,
 }
 
@@ -76,18 +81,20 @@ pub struct Segment {
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Separator {
-    /// The value before it.
+    /// The document's last value.
     #[default]
     Repeat,
-    /// The value before it, plus one.
+    /// The document's last value plus one.
     Increment,
     Value(i64),
-    /// The separator itself.
+    /// The id of the separator token.
     Token,
-    /// The separator after a label that is a token to predict, and `ignored` after any other.
+    /// The id of the separator token if the document's last label is a target, and `ignored`
+    /// otherwise.
     Target {
         ignored: i64,
-        /// The column that such a label equals. Without it, all labels but `ignored` count.
+        /// The column of ids that a label must equal to be a target. Without this column, every
+        /// label but `ignored` is a target.
         ids: Option<usize>,
     },
 }
@@ -96,17 +103,18 @@ pub enum Separator {
 #[serde(default, deny_unknown_fields)]
 pub struct Padding {
     pub max_length: Option<usize>,
-    /// Pad to `max_length`, not to the longest line.
+    /// Whether to pad to `max_length` instead of the longest line.
     pub to_max_length: bool,
     /// The end that a line over `max_length` loses. `None` makes such a line an error.
     pub truncation: Option<Side>,
     pub side: Side,
     pub multiple: Option<usize>,
-    /// Put all lines end to end in one.
+    /// Whether to put all lines end to end in one row.
     pub joined: bool,
-    /// Leave out the axis of that one line.
+    /// Whether to leave out the batch axis of that one row, so that `[1, n]` becomes `[n]`.
     pub flat: bool,
-    /// Pack the lines, which must be plain lists, into few rows of the width that they would have.
+    /// Whether to pack the lines into few rows, each as wide as the padded batch would be. The
+    /// lines must be plain lists.
     pub packed: bool,
 }
 
@@ -118,14 +126,14 @@ pub enum Side {
     Right,
 }
 
-/// What a tokenizer puts around a text.
+/// The special tokens that a tokenizer puts around a text.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SpecialTokens {
     pub ids: Vec<i64>,
-    /// How many it puts at the end that truncation cuts.
+    /// How many special tokens the tokenizer puts at the end that truncation cuts.
     pub count: usize,
-    /// The id of stored padding, which may lie beyond them.
+    /// The id of stored padding, which may lie between the special tokens and that end.
     pub pad_id: Option<i64>,
 }
 
@@ -133,7 +141,8 @@ pub struct SpecialTokens {
 #[serde(deny_unknown_fields)]
 pub struct Documents {
     pub boundaries: Boundaries,
-    /// An input of positions. It must not reveal boundaries that `boundaries` lacks.
+    /// The input that holds stored positions. They must rise within each document, because a
+    /// restart would reveal a boundary that `boundaries` lacks.
     pub stored_positions: Option<usize>,
 }
 
@@ -142,7 +151,7 @@ pub struct Documents {
 pub enum Boundaries {
     /// Each row is one document.
     Rows,
-    /// Each piece of a packed view is one.
+    /// Each piece of a packed view is one document.
     Pieces,
     /// This column lists the lengths of each row's documents.
     Column(usize),
@@ -165,9 +174,10 @@ pub enum Content {
     StoredMask(usize),
     /// 1 where an input has a token.
     Mask(usize),
-    /// 1 where an input has a value, so with the axes of its features.
+    /// 1 where an input has a value. Unlike `Mask`, this output has the axes of the features.
     ValueMask(usize),
-    /// An input's values where the token before can predict them and no gate is 0.
+    /// Labels for next-token prediction. They are an input's values at each real token that follows
+    /// another in the same row and document, and at which none of the inputs in `gates` is 0.
     NextTokens { input: usize, gates: Vec<usize> },
     /// Only padding, for [`Masking`] to write into.
     Blank,
@@ -179,27 +189,28 @@ pub enum Content {
     DocumentOffsets,
     /// The length of the longest document: a number, not a tensor.
     LongestDocument,
-    /// For each line: its length, then the bounds of the two ranges that truncation keeps of it.
+    /// Five numbers for each line: its length, then the start and end of each of the two ranges
+    /// that truncation keeps.
     Kept,
 }
 
-/// Something that a batch may show, and that the user should then hear of.
+/// A possible problem in a batch, about which the user gets a warning.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Check {
     /// Truncation left a line without a target in this output.
     CutTargets(usize),
-    /// This output holds no target. If `shifted`, the first of a row is none.
+    /// This output holds no target. If `shifted`, the first label of a row does not count.
     NoTarget {
         output: usize,
         shifted: bool,
     },
-    /// A whole number changed on its way into this output.
+    /// A whole number was rounded when it was converted to this output's type.
     Rounding(usize),
     Change(Change),
 }
 
-/// One of `effects` befell an input.
+/// A check that finds whether one of `effects` happened to an input.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Change {
@@ -210,26 +221,31 @@ pub struct Change {
     pub unless: Option<Excuse>,
 }
 
+/// Something that collating may do to an input.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
-    /// It holds padding.
+    /// The input holds padding.
     Padded,
+    /// A line of the input was truncated.
     Cut,
-    /// It is wider than its longest line.
+    /// The grid is wider than the input's longest line.
     Widened,
-    /// A line does not start a row.
+    /// A line starts in the middle of a row, as it does with left padding.
     Moved,
-    /// Its first axis has the lengths of a text that was cut or moved without it.
+    /// The input's rows are as long as those of a text, but the text was truncated or moved and the
+    /// input no longer lines up with it.
     Slipped,
 }
 
+/// A condition under which a [`Change`] is not reported.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Excuse {
-    /// It lies token for token as one of the texts does.
+    /// The input lines up token for token with one of the texts.
     Aligned,
-    /// It is not rows of zeros and ones, all of one length other than a text's.
+    /// The input does not look like multi-hot labels, which are equally long rows of zeros and ones
+    /// whose lengths are not those of a text.
     NotMultiHot,
 }
 
@@ -256,11 +272,12 @@ pub struct Masking {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Words {
-    /// By id, whether a token always starts a word.
+    /// For each id, whether that token always starts a word.
     pub starts: Vec<bool>,
     /// An input of character ranges. A token that does not touch the one before starts a word.
     pub offsets_input: Option<usize>,
-    /// Whether one that overlaps the one before does too, as the bytes of one character do.
+    /// Whether a token also starts a word if its range overlaps that of the token before. The byte
+    /// tokens of one character overlap in this way.
     #[serde(default)]
     pub split_overlaps: bool,
 }

@@ -1,7 +1,7 @@
 //! One more thread for large batches, since one core cannot saturate memory.
 //!
-//! The caller never waits for it to start, so a busy machine costs nothing. That, and working
-//! after a fork, is what a thread pool such as rayon's would not give.
+//! The caller never waits for the thread to start, so a busy machine causes no delay. A thread pool
+//! such as rayon's would make the caller wait, and would not work after a fork.
 
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,30 +12,32 @@ use std::time::{Duration, Instant};
 
 use crate::{Fault, Result};
 
-/// Is told whether it runs on the second thread.
+/// A job that both threads run. Its argument is true on the second thread.
 type Work<'a> = &'a (dyn Fn(bool) + Sync);
 
-/// Locked by the one caller that has the thread's help. If a fork happens meanwhile, it stays
-/// locked in the child, which then works alone.
+/// The second thread, locked by the one caller that is using it. If the process forks during that
+/// time, the lock stays held in the child, which then works on one thread.
 static HELPER: Mutex<Option<Helper>> = Mutex::new(None);
 
 /// How long the thread stays awake for more work. Waking it costs the caller a system call.
 const LINGER: Duration = Duration::from_micros(200);
 /// Lets the thread watch for an offer without taking its lock.
 static OFFERED: AtomicBool = AtomicBool::new(false);
-/// Whether work was offered since the last `wake_if_expected`.
+/// Whether work was offered since the last call of `wake_if_expected`.
 static EXPECTED: AtomicBool = AtomicBool::new(false);
 
 struct Helper {
-    /// A forked child inherits this struct but not the thread.
+    /// The id of the process that started the thread. A forked child inherits this struct but not
+    /// the thread.
     process: u32,
-    /// `None` where one thread is allowed, or no other could be started.
+    /// The second thread, or `None` if only one thread is allowed or no other could be started.
     thread: Option<Thread>,
-    /// The thread keeps this locked for as long as it runs the work.
+    /// The work on offer. The thread keeps this locked for as long as it runs the work.
     offer: Arc<Mutex<Option<Work<'static>>>>,
 }
 
-/// Calls `work` on every item, on one or two threads, and returns the error of the first that fails.
+/// Calls `work` on every item, on one or two threads. If several items fail, returns the error of
+/// the one that comes first in `items`.
 pub(crate) fn share<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
     let left = Mutex::new(items.len());
     let items = Mutex::new(items.into_iter().enumerate());
@@ -58,7 +60,8 @@ pub(crate) fn share<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Syn
     first.map_or(Ok(()), |(_, error)| Err(error))
 }
 
-/// A batch is likely as large as the last. If that was shared, the thread wakes during planning.
+/// Wakes the second thread if the last batch was shared with it. The next batch is likely to be as
+/// large, and the thread can wake up while that batch is planned.
 pub(crate) fn wake_if_expected() {
     if !EXPECTED.load(Relaxed) {
         return;
@@ -73,11 +76,13 @@ pub(crate) fn wake_if_expected() {
     }
 }
 
-/// Runs `work` here, and on the second thread too if that gets to it in time.
+/// Runs `work` on the calling thread. The second thread runs it too, if it takes up the offer
+/// before the caller is done.
 fn with_help(work: Work) -> Result<()> {
     let mut helper = match HELPER.try_lock() {
         Ok(helper) => helper,
-        // An earlier caller panicked in its own share, which left the thread as it was.
+        // An earlier caller panicked in its own part of the work, which does not harm the second
+        // thread.
         Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
         Err(TryLockError::WouldBlock) => {
             work(false);
@@ -85,7 +90,8 @@ fn with_help(work: Work) -> Result<()> {
         }
     };
     let process = std::process::id();
-    // The parent's thread may have held its lock, so what was inherited is not even dropped.
+    // After a fork, the parent's second thread may have held the lock on `offer`. So the inherited
+    // helper is forgotten without being dropped.
     std::mem::forget(helper.take_if(|helper| helper.process != process));
     let Helper { thread, offer, .. } = match &mut *helper {
         Some(helper) => helper,
@@ -109,11 +115,14 @@ fn with_help(work: Work) -> Result<()> {
     Ok(())
 }
 
+/// A guard that takes the offer back when it is dropped. It first waits for the second thread to
+/// finish, if that thread is running the work.
 struct Withdraw<'a>(&'a Mutex<Option<Work<'static>>>);
 
 impl Drop for Withdraw<'_> {
     fn drop(&mut self) {
-        // The thread is on its last item, which takes less time than falling asleep would.
+        // The second thread is at most on its last item. Spinning until it is done takes less time
+        // than sleeping on the lock would.
         let soon = (0..500).find_map(|_| {
             self.0
                 .try_lock()
@@ -133,7 +142,7 @@ impl Helper {
                 wait_for_offer();
                 let mut offer = lock(&offers);
                 if let Some(work) = offer.take() {
-                    // `share` notices the unfinished item.
+                    // `share` reports a panic here, because it finds an item unfinished.
                     let _ = catch_unwind(AssertUnwindSafe(|| work(true)));
                 }
             }
@@ -149,7 +158,8 @@ impl Helper {
     }
 }
 
-/// `PADWISE_NUM_THREADS`, else the cores, capped by `OMP_NUM_THREADS` as `torchrun` sets it.
+/// Returns `PADWISE_NUM_THREADS` if it is set. Otherwise returns the number of cores, capped by
+/// `OMP_NUM_THREADS`, which `torchrun` sets.
 fn allowed_threads() -> Result<usize> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let count = |text: &str| text.trim().parse().ok().map(NonZeroUsize::get);
@@ -162,9 +172,11 @@ fn allowed_threads() -> Result<usize> {
     Ok(cores.min(cap.unwrap_or(cores)))
 }
 
+/// Returns once work is offered. The thread polls for `LINGER`, and then sleeps until it is woken.
 fn wait_for_offer() {
     let mut awake_since = Instant::now();
-    // A yield is a system call, during which an offer would wait.
+    // The thread spins between yields, because a yield is a system call, during which an offer
+    // would go unnoticed.
     let is_offered_soon = || {
         (0..64).any(|_| {
             std::hint::spin_loop();

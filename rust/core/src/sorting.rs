@@ -5,10 +5,11 @@ use crate::prefetch::{ROWS_AHEAD, prefetch};
 use crate::random::Random;
 use crate::{Fault, Result};
 
-/// Sizes from this one on are rare, so they share a bucket and are sorted by comparing.
+/// Sizes of at least this number are rare, so they share one bucket, which gets a comparison sort.
 const BUCKETS: usize = 1 << 20;
 
-/// The first `count` of `permutation(sizes.len(), seed)`, sorted by size. Ties keep that order.
+/// Returns the first `count` rows of `permutation(sizes.len(), seed)`, sorted by size. Rows of
+/// equal size keep their shuffled order.
 pub fn shuffled_by_size(sizes: &[i64], count: usize, seed: u64) -> Result<Vec<u32>> {
     let rows = u32::try_from(sizes.len()).map_err(|_| Fault::TooManyRows)?;
     let mut shuffled = with_capacity(sizes.len())?;
@@ -44,7 +45,7 @@ pub fn shuffled_by_size(sizes: &[i64], count: usize, seed: u64) -> Result<Vec<u3
     Ok(sorted)
 }
 
-/// The runs `chosen` of `order`, end to end. Run `i` is `order[bounds[i]..bounds[i + 1]]`.
+/// Returns the `chosen` runs of `order`, end to end. Run `i` is `order[bounds[i]..bounds[i + 1]]`.
 pub fn gather_runs<I: Copy>(order: &[I], bounds: &[i64], chosen: &[i64]) -> Result<Vec<I>> {
     let run = |index: i64| {
         let bounds = bounds.get(index as usize..)?.first_chunk::<2>()?;
@@ -52,7 +53,8 @@ pub fn gather_runs<I: Copy>(order: &[I], bounds: &[i64], chosen: &[i64]) -> Resu
     };
     let mut gathered = with_capacity(order.len())?;
     for (position, &index) in chosen.iter().enumerate() {
-        // A run is found in two steps, and each is a miss.
+        // Reading a run misses the cache twice, for its bounds and then for its rows, so both are
+        // prefetched.
         let ahead = |runs: usize| chosen.get(position + runs).copied();
         prefetch(ahead(ROWS_AHEAD).and_then(|index| bounds.get(index as usize)));
         prefetch(ahead(ROWS_AHEAD / 2).and_then(|index| run(index)?.first()));

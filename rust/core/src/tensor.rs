@@ -12,7 +12,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Room for `plan`, with arbitrary content.
+    /// Allocates the output of `plan`. Its content is arbitrary until it is filled.
     pub(crate) fn new(plan: &Plan) -> Result<Self> {
         Ok(Self {
             buffer: Buffer::new(plan.bytes())?,
@@ -29,7 +29,7 @@ impl Tensor {
         self.dtype
     }
 
-    /// The memory as elements of `T`, whose size must divide it.
+    /// Returns the memory as elements of `T`. The size of `T` must divide the size of the memory.
     pub fn elements<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(self.buffer.bytes())
     }

@@ -74,7 +74,8 @@ impl Values {
         })
     }
 
-    /// `usize::MAX` for the null type, which has no memory.
+    /// Returns the number of values. The null type has no buffer to run past, so its length is
+    /// `usize::MAX`.
     #[inline(always)]
     pub fn len(&self) -> usize {
         match self {
@@ -99,14 +100,16 @@ impl Values {
             .unwrap_or(Number::ZERO)
     }
 
-    /// How many values from the start of `range` equal `value`, or differ from it if not `equal`.
+    /// Counts the consecutive values at the start of `range` that equal `value`. If `equal` is
+    /// false, counts those that differ from `value`.
     pub fn streak(&self, range: Range<usize>, value: i64, equal: bool) -> usize {
         with_numbers!(self, range, numbers => {
             numbers.take_while(|number| (number.integer() == Some(value)) == equal).count()
         })
     }
 
-    /// The memory behind `range`, for prefetching. Empty for the types too small to gain from it.
+    /// Returns the memory behind `range`, for prefetching. It is empty for nulls and booleans,
+    /// which are too small to gain from a prefetch.
     #[inline(always)]
     pub fn bytes(&self, range: Range<usize>) -> &[u8] {
         match self {
@@ -128,7 +131,8 @@ impl Values {
 
 const SHORT_BUFFER: Fault = Fault::Corrupt("a buffer is missing, short or misaligned");
 
-/// The `len` items of buffer `index` that belong to `data`. arrow-rs would panic on a bad one.
+/// Returns the `len` items of buffer `index` that belong to `data`. A missing, short or misaligned
+/// buffer is an error here, where arrow-rs would panic.
 pub(crate) fn buffer<T: ArrowNativeType>(
     data: &ArrayData,
     index: usize,

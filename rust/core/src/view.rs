@@ -1,4 +1,5 @@
-//! Which rows of a source, in which order, joined how.
+//! Views, which say which rows of a source to read, in which order, and how to join them into
+//! packs.
 
 use std::iter::zip;
 use std::ops::Range;
@@ -8,11 +9,13 @@ use arrow_buffer::ScalarBuffer;
 use crate::prefetch::prefetch;
 use crate::{Fault, Result};
 
+/// An order over the rows of a source, or over packs of them. A position is an index into a view.
 #[derive(Debug)]
 pub struct View {
     chunks: Chunks,
     packs: Option<Packs>,
-    /// Indices of packs if there are any, else of the source's rows.
+    /// The pack at each position, or the source row if there are no packs. `None` keeps the stored
+    /// order.
     order: Option<ScalarBuffer<i64>>,
 }
 
@@ -25,13 +28,14 @@ pub struct Packs {
     pub rows: ScalarBuffer<i64>,
     /// Where in its row each piece starts. `None` if all start at 0.
     pub starts: Option<ScalarBuffer<i64>>,
-    /// The tokens in each pack.
+    /// The number of tokens in each pack.
     pub sizes: ScalarBuffer<i64>,
-    /// For each chunk, the token that follows each of its rows, if any does.
+    /// For each chunk, the token that is appended to each of its rows that is not empty, if there
+    /// is such a token.
     pub separators: Vec<Option<i64>>,
 }
 
-/// Where a row of the source is.
+/// Where a row is: its number in the whole source, its chunk, and its index within that chunk.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Location {
     pub row: usize,
@@ -45,14 +49,15 @@ pub(crate) enum Selection<'a> {
     Packs {
         /// Each piece's row, and where in it the piece starts.
         pieces: Vec<(Location, usize)>,
-        /// Each pack's pieces, and its size.
+        /// For each pack, its range in `pieces` and its number of tokens.
         members: Vec<(Range<usize>, usize)>,
         separators: &'a [Option<i64>],
     },
 }
 
 impl Selection<'_> {
-    /// Makes errors name the `positions` that were selected, and not rows of the source.
+    /// Replaces the row numbers with the selected `positions`, so that errors name positions in the
+    /// view and not rows of the source.
     pub fn named(mut self, positions: &[usize]) -> Self {
         match &mut self {
             Self::Rows(rows) => zip(rows, positions).for_each(|(place, &at)| place.row = at),
@@ -93,7 +98,7 @@ impl View {
         self.len() == 0
     }
 
-    /// The position that `index` names. A negative one counts from the end.
+    /// Returns the position that `index` names. A negative index counts from the end.
     #[inline]
     pub fn position(&self, index: i64) -> Result<usize> {
         let len = self.len();
@@ -101,7 +106,7 @@ impl View {
             .map_err(|_| Fault::Index { index, len }.into())
     }
 
-    /// The source row at `position` of a view without packs.
+    /// Returns the source row at `position`. The view must have no packs.
     #[inline(always)]
     pub(crate) fn locate(&self, position: usize) -> Result<Location> {
         self.chunks.locate(self.ordered(position)?)
@@ -129,6 +134,7 @@ impl View {
         }
     }
 
+    /// Finds the source rows at `positions`, or the pieces of the packs there.
     pub(crate) fn select(&self, positions: &[usize]) -> Result<Selection<'_>> {
         if let Some(order) = &self.order {
             (positions.iter()).for_each(|&position| prefetch(order.get(position)));
@@ -173,12 +179,13 @@ fn get(values: &[i64], index: i64) -> Result<i64> {
     Ok(values[checked(index, values.len())?])
 }
 
-/// Finds a row's chunk: in constant time when chunks are of like size, else by binary search.
+/// Finds a row's chunk, in constant time if the chunks are of similar size and otherwise by binary
+/// search.
 #[derive(Debug)]
 struct Chunks {
     /// The first row of each chunk, then the number of rows.
     starts: Vec<usize>,
-    /// The chunk of row `i << shift`.
+    /// Entry `i` is the chunk that holds row `i << shift`. A lookup starts from there.
     landmarks: Vec<usize>,
     shift: u32,
 }

@@ -3,7 +3,7 @@
 use crate::recipe::Padding;
 
 impl Padding {
-    /// How many tokens of a line are left after truncation.
+    /// Returns how many tokens truncation leaves of a line of `len` tokens.
     #[inline]
     pub(crate) fn kept(&self, len: usize) -> usize {
         match (self.max_length, self.truncation) {
@@ -12,7 +12,7 @@ impl Padding {
         }
     }
 
-    /// The width that a line of `len` tokens needs, before rounding.
+    /// Returns the width that a line of `len` tokens needs, before rounding.
     #[inline]
     pub fn line_width(&self, len: usize) -> usize {
         match self.max_length {
@@ -21,7 +21,8 @@ impl Padding {
         }
     }
 
-    /// The width that a batch needs once a line of `len` tokens is added to it, before rounding.
+    /// Returns the width that a batch of `width` needs once a line of `len` tokens is added, before
+    /// rounding.
     #[inline]
     pub(crate) fn widened(&self, width: usize, len: usize) -> usize {
         if self.joined {
@@ -31,17 +32,19 @@ impl Padding {
         }
     }
 
-    /// The width of a batch that needs `width`, saturating.
+    /// Rounds `width` up to a multiple of `self.multiple`. The result saturates at `usize::MAX`.
     #[inline]
     pub(crate) fn rounded(&self, width: usize) -> usize {
         match self.multiple {
-            // A division would be most of the time that a token budget takes for a row.
+            // This arm avoids a division, which would be most of the time that a token budget
+            // spends on a row.
             None | Some(1) => width,
             Some(multiple) => (width.checked_next_multiple_of(multiple)).unwrap_or(usize::MAX),
         }
     }
 
-    /// The width of a batch whose lines have these lengths, saturating.
+    /// Returns the width of a batch whose lines have the lengths `lens`. The result saturates at
+    /// `usize::MAX`.
     pub(crate) fn width(&self, lens: impl Iterator<Item = usize>) -> usize {
         let empty = self.line_width(0);
         self.rounded(lens.fold(empty, |width, len| self.widened(width, len)))

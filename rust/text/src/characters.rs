@@ -1,4 +1,4 @@
-//! Which characters the engine is known to treat as the tokenizer does.
+//! Records which characters the engine is known to treat as the tokenizer does.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
@@ -7,12 +7,13 @@ const UNCHECKED: u8 = 0;
 const TRUSTED: u8 = 1;
 const DOUBTED: u8 = 2;
 
-/// So many bytes are tested at once for being plain.
+/// How many bytes are tested at once for being plain, which means printable ASCII or a newline.
 const BLOCK: usize = 64;
 
 pub(crate) struct Characters {
-    /// By code point.
+    /// The verdict on each character, indexed by code point.
     verdicts: Box<[AtomicU8]>,
+    /// Whether all plain characters are trusted, so that a block of them needs no lookups.
     trusts_plain: AtomicBool,
 }
 
@@ -36,7 +37,8 @@ impl Characters {
         self.trusts_plain.store(trusts_plain, Relaxed);
     }
 
-    /// Whether `text` is free of doubted characters. Adds those without a verdict to `unchecked`.
+    /// Returns whether `text` is free of doubted characters, and adds the characters without a
+    /// verdict to `unchecked`.
     pub fn admit(&self, mut text: &str, unchecked: &mut BTreeSet<char>) -> bool {
         let trusts_plain = self.trusts_plain.load(Relaxed);
         while !text.is_empty() {

@@ -1,4 +1,4 @@
-//! Rows of each kind to ids.
+//! Encodes texts, pairs, completions and chats into token ids.
 
 use std::collections::BTreeSet;
 use std::panic::catch_unwind;
@@ -12,18 +12,19 @@ use crate::characters::Characters;
 use crate::pipeline::{Pipeline, Scratch};
 use crate::spans::Spellings;
 
-/// The buffers that grew for a longer text are not kept.
+/// After a text of more bytes than this, the scratch buffers are freed instead of being reused.
 const LONGEST_TO_RECYCLE: usize = 4 << 20;
 
-/// What to encode, and what marks each token gets.
+/// A row to encode. Its kind decides the *marks*, which are one extra number for each token.
 pub enum Row<'a> {
-    /// No marks.
+    /// A single text, which gets no marks.
     Text(&'a str),
-    /// The type ids.
+    /// A pair of texts, whose marks are the type ids.
     Pair(&'a str, &'a str),
-    /// A prompt and its completion. 1 from where the ids of both differ from those of the prompt.
+    /// A prompt and its completion. The marks are 1 from the first token at which the ids of the
+    /// joined text differ from those of the prompt alone.
     Completion(&'a str, &'a str),
-    /// 1 within the spans, which count characters.
+    /// A rendered chat and spans of its characters. The marks are 1 for tokens that overlap a span.
     Chat(&'a str, &'a [(usize, usize)]),
 }
 
@@ -32,7 +33,7 @@ pub struct Options {
     add_special_tokens: bool,
     split_special_tokens: bool,
     truncation: Option<Truncation>,
-    /// Is appended to a completion that does not end with it.
+    /// The text to append to a completion that does not already end with it.
     pub end_of_text: Option<String>,
 }
 
@@ -68,7 +69,8 @@ pub struct Encoded<T> {
     pub offsets: Vec<i32>,
     /// The rows that were left empty, for the tokenizer itself to encode.
     pub doubtful: Vec<usize>,
-    /// The rows are right only if these turn out to be trusted.
+    /// The characters that have no verdict yet. The ids can be relied on only if all of these turn
+    /// out to be trusted.
     pub unchecked: BTreeSet<char>,
 }
 
@@ -80,7 +82,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// From what `tokenizers.Tokenizer.to_str` gives. Its truncation and padding are ignored.
+    /// Loads an engine from the JSON that `tokenizers.Tokenizer.to_str` gives. The truncation and
+    /// padding settings in the JSON are ignored.
     pub fn load(json: &str) -> Result<Self> {
         let pipeline = catch_unwind(|| Pipeline::load(json));
         Ok(Self {
@@ -91,7 +94,7 @@ impl Engine {
         })
     }
 
-    /// One more than the highest id.
+    /// Returns one more than the highest id.
     pub fn id_count(&self) -> u32 {
         self.pipeline.id_count
     }
@@ -100,12 +103,13 @@ impl Engine {
         self.pipeline.byte_level
     }
 
-    /// Records how characters that were unchecked have turned out.
+    /// Records the verdicts on characters that the caller has checked. A row that holds one of
+    /// `doubted` is in doubt from then on.
     pub fn record(&self, trusted: &str, doubted: &str) {
         self.characters.record(trusted, doubted);
     }
 
-    /// The bytes in each of the words that `text` is split into.
+    /// Returns the length in bytes of each word that `text` is split into.
     pub fn word_lengths(&self, text: &str) -> Option<Vec<usize>> {
         let mut scratch = self.scratch();
         let lengths = self.pipeline.word_lengths(text, &mut scratch);
@@ -113,6 +117,8 @@ impl Engine {
         lengths
     }
 
+    /// Encodes `rows`. A row that is in doubt, or has an id that does not fit `T`, is left empty
+    /// and listed in `doubtful`.
     pub fn encode<T>(&self, rows: &[Row], options: &Options) -> Result<Encoded<T>>
     where
         T: TryFrom<u32> + Default,
@@ -160,7 +166,8 @@ impl Engine {
     }
 
     fn spellings(&self) -> &Spellings {
-        // Made outside the cell, which a fork in the meantime would leave locked.
+        // The spellings are built before `get_or_init`, because a fork during its closure would
+        // leave the cell locked in the child.
         self.spellings.get().unwrap_or_else(|| {
             let spellings = Spellings::of(&self.pipeline);
             self.spellings.get_or_init(|| spellings)
@@ -171,7 +178,7 @@ impl Engine {
 type Ids = Vec<PipelineToken>;
 type Marked = (Ids, Vec<u8>);
 
-/// One call of `encode`. Its methods return None for what is in doubt.
+/// The state of one call of `encode`. Its methods return `None` for a row that is in doubt.
 struct Run<'a> {
     engine: &'a Engine,
     options: &'a Options,
@@ -203,7 +210,7 @@ impl Run<'_> {
         }
     }
 
-    /// What calling the tokenizer gives: the ids and, for a pair, the type ids.
+    /// Returns what calling the tokenizer would: the ids and, for a pair, the type ids.
     fn whole(
         &mut self,
         first: &str,
@@ -240,6 +247,7 @@ impl Run<'_> {
         Some((encoding.ids().to_vec(), type_ids))
     }
 
+    /// Returns the ids of `text`, without truncation and without the special tokens around it.
     fn bare(&mut self, text: &str) -> Option<Ids> {
         let Engine {
             pipeline,

@@ -1,8 +1,11 @@
-//! Rows of text to token ids, by the stages of Hugging Face's `tk-encode`.
+//! Turns rows of text into token ids, with the stages of Hugging Face's `tk-encode`.
 //!
-//! No engine gives exactly the ids of the tokenizer that it was loaded from. So this one names the
-//! rows that are in doubt and the characters that are new to it, and leaves both to its caller.
-//! It starts no thread and waits on no lock, so any thread may call it, also after a fork.
+//! The engine does not always give the same ids as the tokenizer that it was loaded from. So it
+//! reports the rows that are *in doubt*, meaning that their ids might differ, and the characters
+//! that have not been checked yet. The caller encodes those rows and checks those characters with
+//! the tokenizer itself.
+//!
+//! The engine starts no thread and waits on no lock, so any thread may call it, even after a fork.
 
 mod characters;
 mod engine;

@@ -1,6 +1,7 @@
 //! Builds the engine's model from the `model` of a `tokenizer.json`.
 //!
-//! `tk-serialize` would parse the vocabulary twice, and round the scores of a Unigram model.
+//! The model is not loaded with `tk-serialize`, which would parse the vocabulary twice and round
+//! the scores of a Unigram model.
 
 use serde::Deserialize;
 use tk_encode::Result;
@@ -39,7 +40,7 @@ pub(crate) fn kind(json: &str) -> Result<String> {
     Ok(serde_json::from_str::<Tagged>(json)?.r#type)
 }
 
-/// The model, and one more than the highest id, which is at least `id_count`.
+/// Returns the model, and one more than its highest id or `id_count`, whichever is larger.
 pub(crate) fn build(
     kind: &str,
     json: &str,
@@ -77,8 +78,8 @@ pub(crate) fn build(
 }
 
 fn bpe(mut fields: Fields<Vocab>, byte_level: bool, id_count: u32) -> Result<PipelineBPE> {
-    // The engine needs a token for every byte. Those that are made up here get ids beyond the real
-    // ones, which put a row in doubt.
+    // The engine needs a token for every byte, so missing ones are made up here. Their ids lie
+    // beyond the real ones, and a row that gets such an id is in doubt.
     for (byte, made_up) in (0..=u8::MAX).zip(id_count..u32::MAX) {
         let token = match (byte_level, fields.byte_fallback) {
             (true, _) => BYTES_CHAR_LOOKUP[usize::from(byte)].to_string(),

@@ -1,7 +1,7 @@
-//! One text through the engine's stages, in the order of `tokenizers` 0.x.
+//! Runs one text through the stages of `tk-encode`, in the order that `tokenizers` 0.x uses.
 //!
-//! The engine's own loop writes `▁` before it looks for normalized added tokens, which gives other
-//! ids, and takes a lock that a fork could leave held.
+//! The loop that comes with `tk-encode` is not used. It writes `▁` before it looks for normalized
+//! added tokens, which gives different ids, and it takes a lock that a fork could leave held.
 
 use std::borrow::Cow;
 
@@ -42,12 +42,14 @@ pub(crate) struct Added {
 }
 
 pub(crate) struct Pipeline {
-    /// Has the normalizers, the pre-tokenizer and the templates, around an empty model.
+    /// The normalizers, the pre-tokenizer and the templates, held in a tokenizer with an empty
+    /// model.
     stages: PipelineTokenizer,
-    /// What the pre-tokenizer does to a text before it splits it.
+    /// The step in which the pre-tokenizer marks the starts of words, with `▁` or a leading space,
+    /// before it splits a text.
     word_starts: Option<MetaspaceNormalizer>,
     matcher: AddedVocabulary,
-    /// The ids of added tokens that the engine does not match by the same rule. Sorted.
+    /// The sorted ids of the added tokens that the engine may match differently from the tokenizer.
     doubtful: Vec<u32>,
     pub added: Vec<Added>,
     pub model: PipelineModel,
@@ -115,7 +117,8 @@ impl Pipeline {
         }
     }
 
-    /// The ids of `text` without the tokens around it. None if they are in doubt.
+    /// Returns the ids of `text` without the special tokens around it, or `None` if they are in
+    /// doubt.
     pub fn encode(
         &self,
         text: &str,
@@ -152,7 +155,8 @@ impl Pipeline {
         Some(ids)
     }
 
-    /// The bytes in each of the words that the model would get, if there were no added tokens.
+    /// Returns the length in bytes of each word that the model would get if there were no added
+    /// tokens.
     pub fn word_lengths(&self, text: &str, scratch: &mut Scratch) -> Option<Vec<usize>> {
         let text = normalize_all(normalizers(&self.stages), text, 0).ok()?;
         self.split(&text, 0, scratch)?;
@@ -160,7 +164,8 @@ impl Pipeline {
         Some(words.map(|word| word.range().len()).collect())
     }
 
-    /// Leaves the words in `scratch`, and returns the text that they are ranges of.
+    /// Splits `text` into words, which it leaves in `scratch` as ranges. Returns the text that the
+    /// ranges refer to, in which `word_starts` has been applied.
     fn split<'a>(
         &self,
         text: &'a str,
@@ -171,7 +176,7 @@ impl Pipeline {
             Some(word_starts) => word_starts.normalize(text, start).ok()?,
             None => Cow::Borrowed(text),
         };
-        // The model trusts the ranges, which have 32 bits.
+        // The ranges have 32 bits and the model does not check them, so a longer text is refused.
         u32::try_from(text.len()).ok()?;
         scratch.words.clear();
         let splitter = self.stages.get_pre_tokenizer();
@@ -180,7 +185,8 @@ impl Pipeline {
     }
 }
 
-/// The tokenizer's own, without the one that stands for half of its pre-tokenizer.
+/// Returns the tokenizer's own normalizers. A trailing `Metaspace` is left out, because it stands
+/// for the first half of the pre-tokenizer and is run by `split`.
 fn normalizers(stages: &PipelineTokenizer) -> &[PipelineNormalizer] {
     match stages.get_normalizers() {
         [own @ .., PipelineNormalizer::Metaspace(_)] => own,
@@ -192,7 +198,7 @@ fn matcher(added: &[Added], normalizers: &[PipelineNormalizer]) -> Result<AddedV
     let ids: AHashMap<_, _> = added.iter().map(|it| (&*it.content, it.id)).collect();
     let tokens = added.iter().map(|token| AddedToken {
         content: token.content.clone(),
-        // Such a token is matched anywhere, and then doubted.
+        // A single-word token is matched anywhere, and a match then puts the row in doubt.
         single_word: false,
         lstrip: token.lstrip,
         rstrip: token.rstrip,
@@ -205,8 +211,10 @@ fn matcher(added: &[Added], normalizers: &[PipelineNormalizer]) -> Result<AddedV
     Ok(matcher)
 }
 
+/// Returns the sorted ids of the added tokens that put a row in doubt.
 fn doubtful(added: &[Added]) -> Vec<u32> {
-    // The tokenizer finds such a token even in the spaces that the one before it has stripped.
+    // The tokenizer finds a token that starts with whitespace even in the spaces that an `rstrip`
+    // token before it has stripped.
     let is_spaced = |token: &Added| token.content.starts_with(char::is_whitespace);
     let any_is_spaced = added.iter().any(is_spaced);
     let doubtful = (added.iter()).filter(|it| it.single_word || (it.rstrip && any_is_spaced));

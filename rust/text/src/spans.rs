@@ -1,6 +1,7 @@
-//! Which tokens lie in given spans of a text.
+//! Finds the tokens that lie in given spans of a text.
 //!
-//! The engine gives no offsets. But where the tokens spell out the text, their lengths do.
+//! The engine gives no offsets. But if the tokens spell out the text exactly, the offsets follow
+//! from the tokens' lengths.
 
 use std::ops::Range;
 
@@ -14,7 +15,7 @@ struct Spelling {
     is_added: bool,
 }
 
-/// By id.
+/// The bytes of text that each token stands for, indexed by id.
 pub(crate) struct Spellings(Vec<Spelling>);
 
 impl Spellings {
@@ -39,8 +40,9 @@ impl Spellings {
         Self(spellings)
     }
 
-    /// 1 for each token that overlaps one of `spans`, which are in order and count characters.
-    /// None if that is in doubt.
+    /// Returns 1 for each token that overlaps one of `spans`, and 0 for the others. The spans are
+    /// in order and count characters. Returns `None` if the tokenizer's own offsets might give a
+    /// different mask.
     pub fn mask(
         &self,
         text: &str,
@@ -62,14 +64,15 @@ impl Spellings {
                 [b' ', bytes @ ..] if may_add_space && rest.starts_with(bytes) => bytes,
                 _ => return None,
             };
-            // A space that was added belongs to the character after it.
+            // A space that the tokenizer added belongs to the character after it.
             let end = start + bytes.len().max(1);
             // Some tokenizers leave a token's spaces out of its offsets.
             let leading = bytes.iter().take_while(|&&byte| byte == b' ').count();
             let trailing = bytes.iter().rev().take_while(|&&it| it == b' ').count();
             let (first, last) = (start + leading, end - trailing);
             let is_inside = overlaps(start, end);
-            // A token of spaces alone then gets no character, or the first of the next word.
+            // With such a tokenizer, a token of only spaces covers either no character or the first
+            // one of the next word. The mask must be the same in each case.
             let differs = |least: usize| is_inside != overlaps(first, last.max(first + least));
             if leading + trailing > 0 && (differs(0) || differs(1)) {
                 return None;
@@ -81,11 +84,13 @@ impl Spellings {
     }
 }
 
+/// Returns the byte that a byte-fallback token such as `<0x0A>` stands for.
 fn fallback_byte(token: &str) -> Option<u8> {
     u8::from_str_radix(token.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }
 
-/// None if the spans overlap or are out of order.
+/// Converts `spans` from characters to bytes of `text`. Returns `None` if they overlap or are out
+/// of order.
 fn in_bytes(text: &str, spans: &[(usize, usize)]) -> Option<Vec<Range<usize>>> {
     let (mut characters, mut bytes) = (0, 0);
     let mut advance_to = |target: usize| {

@@ -3,11 +3,12 @@
 use super::{Grid, Lines, Origin, Ranges, Span};
 use crate::{Fault, Result};
 
-/// Spans that tile the whole grid. The padding of a line is a document of its own.
+/// One span for each document, which together cover the whole grid. The padding of a row counts as
+/// a document of its own.
 pub(crate) struct Documents<'a>(Vec<Span<'a>>);
 
 impl<'a> Documents<'a> {
-    /// One document for each line, before placing.
+    /// Returns one document for each line, not yet placed on the grid.
     pub fn whole(lines: &Lines) -> Vec<Span<'a>> {
         let spans = lines.lines.iter().enumerate().map(|(index, line)| Span {
             origin: Origin::Count(0),
@@ -19,7 +20,8 @@ impl<'a> Documents<'a> {
         spans.collect()
     }
 
-    /// The documents whose lengths `lengths` lists for each line, before placing.
+    /// Splits each line into the documents that `lengths` lists for it, not yet placed on the grid.
+    /// The lengths must add up to the length of the line.
     pub fn listed(lines: &Lines, lengths: &Lines<'a>) -> Result<Vec<Span<'a>>> {
         let wrong = |line: usize| {
             let line = lines.lines[line];
@@ -50,7 +52,8 @@ impl<'a> Documents<'a> {
         }
     }
 
-    /// Places `documents` on `grid`, which pads on the right. `real` must cover them.
+    /// Places `documents` on `grid`, which must pad on the right. A document with a token outside
+    /// `real` holds padding, which is an error.
     pub fn place(mut documents: Vec<Span<'a>>, grid: &Grid, real: &Ranges) -> Result<Self> {
         grid.place_documents(&mut documents)?;
         let mut tiles = Vec::with_capacity(documents.len() + grid.places.len());
@@ -86,7 +89,7 @@ impl<'a> Documents<'a> {
         Ok(())
     }
 
-    /// Every position but each document's first.
+    /// Returns every position except the first of each document.
     pub fn continuations(&self) -> Ranges {
         (self.0.iter().map(|span| span.at + 1..span.range().end)).collect()
     }
@@ -100,7 +103,8 @@ impl<'a> Documents<'a> {
         (numbered.map(|(index, span)| span.with(Origin::integer(index)))).collect()
     }
 
-    /// Where each document ends, leaving room for a leading 0.
+    /// Returns spans that hold the end of each document. They start at index 1, which leaves room
+    /// for a leading 0.
     pub fn ends(&self) -> Vec<Span<'a>> {
         let ends = self.0.iter().enumerate().map(|(index, span)| Span {
             at: index + 1,
@@ -115,7 +119,7 @@ impl<'a> Documents<'a> {
     }
 }
 
-/// Covers `at..end` with documents that stay within their lines.
+/// Covers the padding in `at..end` with documents, one for each row of the grid that it touches.
 fn pad(tiles: &mut Vec<Span>, mut at: usize, end: usize, width: usize) {
     while at < end {
         let len = (end - at).min(width - at % width);

@@ -1,10 +1,11 @@
-//! Measures the levels of features whose sizes no type fixes.
+//! Measures the axes of features whose size depends on the rows of the batch.
 
 use crate::recipe::Axis;
 use crate::view::{Location, Selection};
 use crate::{Column, Fault, Result};
 
-/// The size of each of `axes`, the innermost levels of `column`, among the selected rows.
+/// Returns the size of each of `axes` among the selected rows. The axes describe the innermost
+/// levels of `column`.
 pub(super) fn sizes(
     column: &Column,
     axes: &[Axis],
@@ -41,7 +42,8 @@ struct Survey<'a> {
     axes: &'a [Axis],
     sizes: Vec<Option<usize>>,
     max_bytes: usize,
-    /// List views can overlap, so a small column can describe more lists than could be visited.
+    /// The number of lists visited so far, which is limited to `max_bytes`. Arrow's list views can
+    /// overlap, so a small column can describe more lists than could ever be visited.
     lists: usize,
 }
 

@@ -7,19 +7,21 @@ use super::{Lines, Span, product};
 use crate::recipe::{Padding, Side, SpecialTokens};
 use crate::{Fault, Overflow, Result, best_fit};
 
-/// All in tokens.
+/// The layout of a batch's lines. All sizes and positions count tokens, not values.
 pub(crate) struct Grid {
     pub shape: Vec<usize>,
     pub width: usize,
-    /// One for each line.
+    /// The placement of each line.
     pub places: Vec<Placement>,
-    /// For each line, the special tokens that truncation keeps. Empty if it keeps none.
+    /// For each line, the special tokens that truncation keeps. The vector is empty unless `spare`
+    /// has found a truncated line.
     spared: Vec<Range<usize>>,
-    /// Whether the lines lie in another order than they came in.
+    /// Whether the lines may lie in a different order from the one they were read in.
     reordered: bool,
     max_bytes: usize,
 }
 
+/// Where one line lies in the flattened grid, and how much of it is kept.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Placement {
     pub at: usize,
@@ -73,7 +75,7 @@ impl Grid {
         })
     }
 
-    /// The number of tokens, padding included.
+    /// Returns the number of tokens in the grid, padding included.
     pub fn size(&self) -> usize {
         product(&self.shape)
     }
@@ -91,18 +93,20 @@ impl Grid {
         self.places.iter().any(|place| place.truncated)
     }
 
-    /// Whether any line starts in the middle of a row.
+    /// Returns whether any line starts in the middle of a row.
     pub fn is_moved(&self) -> bool {
         (self.places.iter()).any(|place| place.len > 0 && place.at % self.width != 0)
     }
 
-    /// Whether the same tokens of lines of the same lengths come to the same places in `other`.
+    /// Returns whether this grid and `other` keep the same tokens of each line and put them in the
+    /// same places. Both grids must be for lines of the same lengths.
     pub fn is_like(&self, other: &Self) -> bool {
         let keeps_alike = |line| self.kept(line) == other.kept(line);
         self.places == other.places && (0..self.places.len()).all(keeps_alike)
     }
 
-    /// The tokens that truncation leaves of a line, in two ranges of which the second may be empty.
+    /// Returns the tokens that truncation leaves of a line, as two ranges. The second is empty
+    /// unless special tokens are spared.
     pub fn kept(&self, line: usize) -> [Range<usize>; 2] {
         let Placement { skip, len, .. } = self.places[line];
         match self.spared.get(line).filter(|it| !it.is_empty()).cloned() {
@@ -112,7 +116,8 @@ impl Grid {
         }
     }
 
-    /// Moves `spans`, of `stride` values a token, to their places, and drops what is truncated.
+    /// Moves `spans` to their places in the grid, and drops what is truncated. `stride` is the
+    /// number of values in a token.
     pub fn place(&self, spans: &mut Vec<Span>, stride: usize) -> Result<()> {
         if self.spared.is_empty() {
             return self.place_whole(spans, stride);
@@ -124,7 +129,8 @@ impl Grid {
         Ok(())
     }
 
-    /// As `place`, for spans of tokens that stay in one piece where their middle is cut out.
+    /// Works as `place` does, for spans that stand for documents. A document stays one span even if
+    /// truncation cuts out its middle to keep special tokens.
     pub fn place_documents(&self, spans: &mut Vec<Span>) -> Result<()> {
         if self.spared.is_empty() {
             return self.place_whole(spans, 1);
@@ -140,7 +146,7 @@ impl Grid {
         Ok(())
     }
 
-    /// What is kept of `span`, placed.
+    /// Returns the parts of `span` that truncation keeps, moved to their places in the grid.
     fn parts<'a>(
         &self,
         span: &Span<'a>,
@@ -159,7 +165,8 @@ impl Grid {
         parts.into_iter().flatten()
     }
 
-    /// As `place`, but with no regard to special tokens.
+    /// Works as `place` does, but keeps one unbroken range of each line and spares no special
+    /// tokens.
     pub fn place_whole(&self, spans: &mut Vec<Span>, stride: usize) -> Result<()> {
         check_size(self.size().saturating_mul(stride), self.max_bytes)?;
         spans.retain_mut(|span| {
@@ -182,11 +189,12 @@ impl Grid {
     }
 }
 
-/// Places the lines in rows of `width`, and returns how many that takes: at least one.
+/// Packs the lines into rows of `width` tokens, and returns the number of rows, which is at least
+/// one.
 fn pack(places: &mut [Placement], width: usize, max_bytes: usize) -> Result<usize> {
     let lengths: Vec<_> = places.iter().map(|place| place.len as i64).collect();
     let length = NonZeroUsize::new(width).unwrap_or(NonZeroUsize::MIN);
-    // With one seed, the same rows always give the same batch.
+    // The seed is fixed, so that the same rows always give the same batch.
     let packing = best_fit(&lengths, length, Overflow::Error, 0)?;
     let rows = packing.sizes.len().max(1);
     check_size(rows.saturating_mul(width), max_bytes)?;
@@ -201,6 +209,8 @@ fn pack(places: &mut [Placement], width: usize, max_bytes: usize) -> Result<usiz
     Ok(rows)
 }
 
+/// Returns how much of each line is kept, with `at` not yet set. A line over `max_length` is an
+/// error if truncation is off.
 fn truncate(lines: &Lines, rules: &Padding) -> Result<Vec<Placement>> {
     let limit = rules.max_length.unwrap_or(usize::MAX);
     if rules.truncation.is_none()
@@ -239,7 +249,8 @@ pub(super) fn ragged(len: usize, expected: usize) -> Fault {
     }
 }
 
-/// Each value takes at least a byte. Passing this check is what keeps index arithmetic in range.
+/// Returns an error if so many values cannot fit in `max_bytes`, even at one byte each. Passing
+/// this check is what keeps the index arithmetic from overflowing.
 fn check_size(values: usize, max_bytes: usize) -> Result<()> {
     if values > max_bytes.min(isize::MAX as usize) {
         return Err(Fault::TooLarge(max_bytes).into());

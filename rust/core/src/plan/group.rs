@@ -12,7 +12,8 @@ pub(crate) struct Placed<'a> {
     pub inputs: Vec<Lines<'a>>,
     pub grid: Grid,
     documents: Option<Documents<'a>>,
-    /// Plain padding never needs this, and finding it can mean reading a stored mask.
+    /// The positions of the tokens that are attended to. They are found on first use, because plain
+    /// padding never needs them, and finding them can mean reading a stored mask.
     real: OnceCell<Ranges>,
 }
 
@@ -83,7 +84,8 @@ impl<'a> Placed<'a> {
         Ok(Some(documents))
     }
 
-    /// Refuses a stored mask that numbers documents.
+    /// Returns an error if a stored mask holds values other than 0 and 1, as a mask that numbers
+    /// documents does. Otherwise records the real tokens, to save reading the mask again.
     fn check_mask(&self, mask: &Lines) -> Result<()> {
         let ones = Ranges::matching(&mask.spans, 1, true);
         for span in &mask.spans {
@@ -98,7 +100,7 @@ impl<'a> Placed<'a> {
         Ok(())
     }
 
-    /// The plan for `output`, or `None` if it is no tensor.
+    /// Returns the plan for `output`, or `None` if the output is not a tensor.
     pub fn plan(&self, output: &Output) -> Option<Plan<'a>> {
         let (mut input, mut features, mut shape) = (0, &[][..], self.grid.shape.clone());
         let spans = match (&output.content, &self.documents) {
@@ -153,6 +155,7 @@ impl<'a> Placed<'a> {
         })
     }
 
+    /// Returns the spans of `Content::Kept`, which are five numbers for each line.
     fn kept(&self) -> Vec<Span<'a>> {
         let mut spans = Vec::new();
         for (index, line) in self.inputs[0].lines.iter().enumerate() {
@@ -174,10 +177,11 @@ impl<'a> Placed<'a> {
         self.documents.as_ref().map_or(0, Documents::longest)
     }
 
-    /// The tokens that `masking` may choose. Words do not reach across these spans.
+    /// Returns the spans of the tokens that `masking` may choose. A word never continues from one
+    /// span into the next.
     pub fn maskable(&self, masking: &Masking) -> Vec<Span<'a>> {
         let mut spans = self.real().keep(&self.inputs[0].spans);
-        // What is not stored is a separator.
+        // A span that is not stored is a separator, which is never masked.
         spans.retain(|span| matches!(span.origin, Origin::Stored(..)));
         match masking.special_input {
             Some(input) => Ranges::matching(&self.inputs[input].spans, 0, true).keep(&spans),
@@ -185,7 +189,8 @@ impl<'a> Placed<'a> {
         }
     }
 
-    /// The plan for an input that is needed as int64, but is no output.
+    /// Returns a plan that copies `input` as int64, for values that masking needs but that are not
+    /// an output.
     pub fn scratch(&self, input: usize) -> Option<Plan<'a>> {
         self.plan(&Output {
             dtype: DType::Int64,
@@ -194,7 +199,8 @@ impl<'a> Placed<'a> {
         })
     }
 
-    /// Spans of ones where `input` has tokens. A token that lacks any of its features is none.
+    /// Returns spans of ones where `input` has tokens. A token that lacks any of its features is
+    /// left out.
     fn tokens(&self, input: usize) -> Vec<Span<'a>> {
         let lines = &self.inputs[input];
         let (ones, stride) = (ones(lines), lines.stride());
@@ -219,7 +225,7 @@ impl<'a> Placed<'a> {
         tokens
     }
 
-    /// The spans of `lines` at the tokens that the first input has.
+    /// Returns the spans of `lines`, without the tokens at which the first input has a null.
     fn without_gaps(&self, lines: &Lines<'a>) -> Vec<Span<'a>> {
         if !self.inputs[0].has_gaps {
             return lines.spans.clone();
@@ -229,7 +235,7 @@ impl<'a> Placed<'a> {
         tokens.keep(&lines.spans)
     }
 
-    /// The tokens that are attended to.
+    /// Returns the positions of the real tokens, which are the ones that are attended to.
     fn real(&self) -> &Ranges {
         self.real.get_or_init(|| {
             let tokens = self.tokens(0);
@@ -257,6 +263,8 @@ impl<'a> Placed<'a> {
         spans
     }
 
+    /// Returns the spans of `Content::NextTokens`. The first token of a row, of a document or after
+    /// padding has nothing to be predicted from, so it gets no label.
     fn next_tokens(&self, input: usize, gates: &[usize]) -> Vec<Span<'a>> {
         let predictable: Ranges = (self.real().iter())
             .map(|range| range.start + usize::from(range.start % self.grid.width != 0)..range.end)

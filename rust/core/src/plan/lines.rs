@@ -5,9 +5,10 @@ use crate::{Fault, Number, Result};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Line {
-    /// Its index among all combinations of the outer axes.
+    /// The line's flat index among the outer axes. With outer axes `[2, 3]`, the first line of the
+    /// second row has slot 3.
     pub slot: usize,
-    /// In tokens.
+    /// The number of tokens in the line.
     pub len: usize,
     pub row: usize,
 }
@@ -16,14 +17,16 @@ pub(crate) struct Line {
 pub(crate) struct Lines<'a> {
     pub column: &'a str,
     pub lines: Vec<Line>,
-    /// In values, of which a token has one for each feature. Nulls are gaps between spans.
+    /// The spans, measured in values, of which a token has `stride()`. A null is a gap between
+    /// spans.
     pub spans: Vec<Span<'a>>,
-    /// For a packed view, one span in tokens for each piece.
+    /// For a packed view, one span for each piece, measured in tokens.
     pub pieces: Vec<Span<'a>>,
-    /// The batch axis, and one more for each level of lists around the lines.
+    /// The size of the batch axis, and of one more axis for each level of lists around the lines.
     pub outer: Vec<usize>,
-    /// Where lists lie around the lines, how many members each row has.
+    /// The length of each row's outermost list. It is empty unless the lines are nested in lists.
     pub members: Vec<usize>,
+    /// The size of each axis within one token.
     pub features: Vec<usize>,
     /// The length of every line if the type fixes it.
     pub fixed_len: Option<usize>,
@@ -34,7 +37,7 @@ pub(crate) struct Lines<'a> {
 }
 
 impl Lines<'_> {
-    /// Values to a token.
+    /// Returns the number of values in one token.
     pub fn stride(&self) -> usize {
         product(&self.features)
     }
@@ -43,7 +46,8 @@ impl Lines<'_> {
         self.lines.iter().map(|line| line.len)
     }
 
-    /// Whether each row is as long as that row of `text`, a column of plain lists.
+    /// Returns whether each row is as long as the same row of `text`. The result is false unless
+    /// `text` is a column of plain lists.
     pub fn has_first_axis_of(&self, text: &Self) -> bool {
         match (self.outer.len(), text.outer.len()) {
             (1, 1) => self.lens().eq(text.lens()),
@@ -52,7 +56,8 @@ impl Lines<'_> {
         }
     }
 
-    /// The value at `index` of a line, before placing. `None` if it is null or no integer.
+    /// Returns the value at `index` of a line, or `None` if it is null or not an integer. The spans
+    /// must not be placed yet.
     pub fn integer(&self, line: usize, index: usize) -> Option<i64> {
         let is_before = |span: &Span| (span.line, span.range().end) <= (line, index);
         let span = self.spans.get(self.spans.partition_point(is_before))?;

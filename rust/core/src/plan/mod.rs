@@ -1,8 +1,8 @@
-//! Where each value of an output comes from.
+//! Plans, which say where each value of an output comes from.
 //!
-//! [`read`] finds the [`Lines`] of a column, a [`Grid`] gives each line its place, and what is
-//! left is a [`Plan`]: spans in output order, with padding wherever there is no span. Masks,
-//! positions and labels are further steps on those spans.
+//! [`read`] finds the [`Lines`] of a column, and a [`Grid`] gives each line its place. The result
+//! is a [`Plan`]: spans in output order, with padding wherever there is no span. Masks, positions
+//! and labels are derived from those spans.
 
 mod documents;
 mod features;
@@ -28,29 +28,30 @@ use crate::{DType, Number};
 
 /// Everything needed to write one output.
 pub(crate) struct Plan<'a> {
-    /// In ascending order, without overlap, and within `shape`.
+    /// The spans, which are in ascending order, do not overlap, and lie within `shape`.
     pub spans: Vec<Span<'a>>,
     pub shape: Vec<usize>,
     pub dtype: DType,
     pub pad: Number,
-    /// The column to blame for a value that does not fit.
+    /// The column that an error names if a value does not fit `dtype`.
     pub column: &'a str,
-    /// Set by the fill if it changed a whole number.
+    /// Whether the fill rounded a whole number.
     pub rounded: AtomicBool,
 }
 
 impl Plan<'_> {
-    /// The size of the output, saturating.
+    /// Returns the size of the output in bytes. The result saturates at `usize::MAX`.
     pub fn bytes(&self) -> usize {
         product(&self.shape).saturating_mul(self.dtype.size())
     }
 }
 
-/// `len` consecutive values of an output.
+/// A run of `len` consecutive values of an output.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Span<'a> {
     pub origin: Origin<'a>,
-    /// Counted from the start of its line until a [`Grid`] places it, then of the output.
+    /// Where the span starts. This counts from the start of its line until a [`Grid`] places the
+    /// span, and from the start of the output afterwards.
     pub at: usize,
     pub len: usize,
     pub line: usize,
@@ -58,6 +59,7 @@ pub(crate) struct Span<'a> {
     pub row: usize,
 }
 
+/// Where the values of a span come from.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Origin<'a> {
     /// Stored values, from this index on.
@@ -73,7 +75,7 @@ impl<'a> Span<'a> {
         self.at..self.at + self.len
     }
 
-    /// The part of the span inside `range`, if there is any.
+    /// Returns the part of the span that lies inside `range`, if there is any.
     #[inline]
     pub fn clip(&self, range: &Range<usize>) -> Option<Self> {
         let at = self.at.max(range.start);
@@ -115,7 +117,7 @@ impl Origin<'_> {
     }
 }
 
-/// The number of elements in `shape`, saturating.
+/// Returns the number of elements in `shape`. The result saturates at `usize::MAX`.
 pub(crate) fn product(shape: &[usize]) -> usize {
     shape.iter().fold(1, |size, &len| size.saturating_mul(len))
 }

@@ -9,7 +9,8 @@ use super::{Origin, Span};
 pub(crate) struct Ranges(Vec<Range<usize>>);
 
 impl Ranges {
-    /// The positions where `spans` hold `value`, or anything else if not `equal`.
+    /// Returns the positions at which `spans` hold `value`. If `equal` is false, returns those at
+    /// which they hold any other value.
     pub fn matching(spans: &[Span], value: i64, equal: bool) -> Self {
         let mut ranges = Self::default();
         for span in spans {
@@ -35,7 +36,7 @@ impl Ranges {
         self.0.iter().cloned()
     }
 
-    /// The parts of `spans`, which must be in ascending order, at these positions.
+    /// Returns the parts of `spans` that lie in this set. The spans must be in ascending order.
     pub fn keep<'a>(&self, spans: &[Span<'a>]) -> Vec<Span<'a>> {
         let mut kept = Vec::with_capacity(spans.len());
         let mut ranges = &self.0[..];
@@ -47,7 +48,7 @@ impl Ranges {
         kept
     }
 
-    /// The first of `range` that is not one of these positions.
+    /// Returns the first position in `range` that is not in this set.
     pub fn first_missing(&self, range: Range<usize>) -> Option<usize> {
         let next = self.0.partition_point(|held| held.end <= range.start);
         let missing = match self.0.get(next) {
@@ -71,7 +72,7 @@ impl Ranges {
     }
 }
 
-/// From ranges in ascending order.
+/// Collects ranges, which must be in ascending order, and merges those that touch.
 impl FromIterator<Range<usize>> for Ranges {
     fn from_iter<I: IntoIterator<Item = Range<usize>>>(ranges: I) -> Self {
         let mut merged = Self::default();

@@ -13,25 +13,29 @@ use crate::{Column, Error, Fault, Number, Result};
 const PLAN_BYTES_PER_LIST: usize = 128;
 const LISTS_ALWAYS_ALLOWED: usize = 1 << 20;
 
+/// What to do with a null: treat it as padding, or return an error.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Nulls {
     Pad,
     Raise,
-    /// Raise, in a place where padding is no option.
+    /// An error whose message is for packing, where padding is not an option.
     RaiseInPack,
 }
 
+/// Reads the selected rows of columns into [`Lines`].
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'s> {
     pub positions: &'s [usize],
     pub selection: &'s Selection<'s>,
     pub nulls: Nulls,
-    /// Whether the outer levels must be equally long. Null lists are then left out.
+    /// Whether the rows are stacked without padding. The lists of each outer level must then be
+    /// equally long, and a null list gives no line.
     pub stacked: bool,
     pub max_bytes: usize,
 }
 
 impl Reader<'_> {
+    /// Reads the segments of each block of `input`, joins them end to end, and stacks the blocks.
     pub fn input<'a>(mut self, input: &Input, columns: &[&'a Column]) -> Result<Lines<'a>> {
         if input.pad_nulls {
             self.nulls = Nulls::Pad;
@@ -48,6 +52,7 @@ impl Reader<'_> {
         combine(input.blocks.iter().map(block), Lines::stack)
     }
 
+    /// Reads the lines of `columns[index]`. `axes` describes the levels that belong to one token.
     pub fn column<'a>(
         &self,
         columns: &[&'a Column],
@@ -106,7 +111,7 @@ struct Walk<'s, 'a> {
     reader: Reader<'s>,
     columns: &'s [&'a Column],
     column: &'a Column,
-    /// The features, and the sizes that they have in this batch.
+    /// The axes of the features. `sizes` holds the size that each has in this batch.
     axes: &'s [Axis],
     sizes: &'s [usize],
     out: Lines<'a>,
@@ -146,7 +151,8 @@ impl<'a> Walk<'_, 'a> {
         }
     }
 
-    /// Adds an outer axis for the lists at `depth`, and returns their members with their slots.
+    /// Adds an outer axis for the lists at `depth`, and returns their members. Each member comes
+    /// with its slot, which is its flat index among the outer axes.
     fn children(
         &mut self,
         depth: usize,
@@ -207,6 +213,8 @@ impl<'a> Walk<'_, 'a> {
         Ok(())
     }
 
+    /// Adds one line for each pack, made of its pieces and their separators. `tokens` holds the
+    /// separator token of each chunk.
     fn packs(
         &mut self,
         pieces: &[(Location, usize)],
@@ -245,7 +253,8 @@ impl<'a> Walk<'_, 'a> {
         Ok(())
     }
 
-    /// What the column holds at the separator `token`, which follows token `last`.
+    /// Returns the column's value at the separator `token`. `last` is the index of the document's
+    /// last token, which the separator follows.
     fn at_separator(&self, place: &Location, last: usize, token: i64, rule: Separator) -> Number {
         let before = (self.sizes.is_empty())
             .then(|| self.column.leaf(place.chunk).get(last))
@@ -263,6 +272,7 @@ impl<'a> Walk<'_, 'a> {
         }
     }
 
+    /// Returns the last id that the column `ids` holds in the row at `place`.
     fn last_id(&self, ids: usize, place: &Location) -> Option<i64> {
         let ids = self.columns[ids];
         let extent = ids.level(0)[place.chunk].extent(place.index).ok()??;
@@ -270,7 +280,7 @@ impl<'a> Walk<'_, 'a> {
         ids.leaf(place.chunk).get(last)?.integer()
     }
 
-    /// Adds the tokens `range` at token `at` of the line.
+    /// Adds the tokens in `range` to the current line, starting at its token `at`.
     #[inline(always)]
     fn tokens(&mut self, place: &Location, range: Range<usize>, at: usize) -> Result<()> {
         if self.sizes.is_empty() {
@@ -283,7 +293,8 @@ impl<'a> Walk<'_, 'a> {
         self.features(self.sizes, place, range, at * self.stride)
     }
 
-    /// Adds the lists `range`, each of shape `sizes`, at value `at` of the line.
+    /// Adds the lists in `range`, each of shape `sizes`, to the current line, starting at its value
+    /// `at`.
     fn features(
         &mut self,
         sizes: &[usize],
@@ -324,7 +335,8 @@ impl<'a> Walk<'_, 'a> {
         Ok(())
     }
 
-    /// Adds the values `range` at value `at` of the line.
+    /// Adds the values in `range` to the current line, starting at its value `at`. A null that is
+    /// allowed leaves a gap.
     #[inline(always)]
     fn values(&mut self, place: &Location, range: Range<usize>, at: usize) -> Result<()> {
         let leaf = self.column.leaf(place.chunk);
@@ -346,7 +358,8 @@ impl<'a> Walk<'_, 'a> {
     #[inline(always)]
     fn stored(&mut self, place: &Location, range: Range<usize>, at: usize) {
         let values = &self.column.leaf(place.chunk).values;
-        // Features that are stored as lists arrive token by token, but mostly lie end to end.
+        // Features that are stored as lists arrive token by token, but mostly lie end to end, so
+        // the last span is extended where possible.
         if at > 0
             && let Some(last) = self.out.spans.last_mut()
             && let Origin::Stored(earlier, start) = last.origin
@@ -377,7 +390,8 @@ impl<'a> Walk<'_, 'a> {
         self.out.lines.push(Line { slot, len, row });
     }
 
-    /// The extent of a list, or `None` for a null that is allowed.
+    /// Returns the range that a list covers in the level below, or `None` for a null that is
+    /// allowed.
     #[inline(always)]
     fn extent(&self, depth: usize, place: &Location) -> Result<Option<Range<usize>>> {
         match self.column.level(depth)[place.chunk].extent(place.index) {

@@ -7,10 +7,14 @@ use super::grid::Placement;
 use crate::recipe::SpecialTokens;
 
 impl SpecialTokens {
-    /// The tokens of line `line` to keep in place of the last, or first, that `place` has room for.
+    /// Returns the range of special tokens at the truncated end of line `line`. They replace as
+    /// many tokens at that end of the part that `place` keeps.
+    ///
+    /// For example, `[CLS] a b c [SEP]` truncated to 4 tokens becomes `[CLS] a b [SEP]`, and the
+    /// range is `4..5`.
     pub(super) fn spared(&self, lines: &Lines, line: usize, place: &Placement) -> Range<usize> {
         let (len, from_left) = (lines.lines[line].len, place.skip > 0);
-        // Counted from the end that is cut.
+        // `nth` counts from the end that is truncated.
         let id = |nth: usize| lines.integer(line, if from_left { nth } else { len - 1 - nth });
         let cut = len - place.len;
         let is_padding = |nth: &usize| self.pad_id.is_some() && id(*nth) == self.pad_id;
