@@ -1,4 +1,4 @@
-"""`cache_dir`: results that are written once, under a digest of what they were made from."""
+"""The cache in `cache_dir`. Each result is written once, and named by a hash of its inputs."""
 
 import hashlib
 import json
@@ -20,7 +20,8 @@ from padwise._errors import DataError
 from padwise._schema.unify import with_same_columns
 from padwise._util.pickling import Pickled
 
-#: Raise it when the same input would give other rows, so that old entries are no longer used.
+#: The cache version. Raise it when the same input would give different rows, so that old entries
+#: are no longer used.
 VERSION = 1
 _ROWS_HASHED_AT_ONCE = 4096
 
@@ -28,6 +29,7 @@ Make = Callable[[], Generator[pa.RecordBatch, None, None]]
 
 
 def folder(cache_dir: str | os.PathLike[str] | None) -> str | None:
+    """Checks that `cache_dir` is a local path, and returns it as an absolute one."""
     if cache_dir is None:
         return None
     name = os.fsdecode(cache_dir)
@@ -38,7 +40,11 @@ def folder(cache_dir: str | os.PathLike[str] | None) -> str | None:
 
 
 def cached(cache_dir: str, kind: str, key: object, make: Make, name: str | None = None) -> Fragment:
-    """What `make` yields, mapped. Of the processes that ask at once, one makes it."""
+    """Returns the batches that `make` yields, memory-mapped from the cache entry for `key`.
+
+    `make` is called only if the entry does not exist. If several processes ask at once, one of them
+    writes the entry and the others wait for it.
+    """
     digest = hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:32]
     # The underscore keeps a cache that lies within its source's folder from being read as data.
     entry = Path(cache_dir, f"_{kind}-{digest}")
@@ -56,6 +62,8 @@ def cached(cache_dir: str, kind: str, key: object, make: Make, name: str | None 
 
 @dataclass(frozen=True)
 class CacheOrigin(Origin):
+    """The files of a cache entry, from which an unpickled fragment reads its batches."""
+
     _pickled = Pickled("cache origin", "shards")
 
     shards: Sequence[_files.File]
@@ -66,12 +74,14 @@ class CacheOrigin(Origin):
 
 
 def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) -> Fragment:
+    """Decodes `file` into the cache unless it is there already, and returns the mapped rows."""
+
     def batches() -> Generator[pa.RecordBatch, None, None]:
         is_empty = True
         for batch in _files.read_part(_files.Part.whole(file), columns):
             is_empty = False
             yield batch
-        if is_empty:  # it may still have a schema
+        if is_empty:  # A file without rows may still have a schema.
             yield from _files.read(file, columns)
 
     key = [_files.stamp(file), columns]
@@ -79,7 +89,11 @@ def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) ->
 
 
 def stamp(view: View) -> str:
-    """A digest of the rows. Those from files are known by the files, and the others are read."""
+    """Returns a hash that identifies the rows of `view`, for use in a cache key.
+
+    A fragment that has a stamp, such as one from a local file, is identified by that stamp. The
+    rows of any other fragment are read and hashed.
+    """
     digest = hashlib.sha256(json.dumps(view.schema.names).encode())
     if isinstance(view, Zipped):
         digest.update("".join(map(stamp, view.parts)).encode())

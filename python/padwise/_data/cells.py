@@ -1,4 +1,4 @@
-"""Columns of Python lists, arrays and tensors, read into Arrow by the core."""
+"""Converts columns of Python lists, arrays and tensors to Arrow, with the help of the core."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,13 +12,18 @@ from padwise._errors import DataError
 from padwise._schema.names import require_columns
 from padwise._schema.types import MAX_DEPTH, Path
 
+#: The Python values of the columns that hold no numbers, by the path of the column.
 ObjectCells = dict[Path, Sequence[object]]
 
 
 def transpose(
     rows: Sequence[Any], wanted: Sequence[str] | None, parent: Path = ()
 ) -> dict[str, list[Any]]:
-    """The columns of row dicts. Only in a struct may a row be None."""
+    """Turns a list of row dicts into a dict of columns: those in `wanted`, or else all.
+
+    If the rows are the values of a struct column, `parent` is the path of that column. Only then
+    may a row be None.
+    """
     names: dict[str, None] = {}
     for number, row in enumerate(rows):
         if type(row) is dict or isinstance(row, Mapping):
@@ -43,7 +48,11 @@ def transpose(
 def to_table(
     columns: Mapping[str, Any], objects: ObjectCells | None, parent: Path = ()
 ) -> pa.Table:
-    """Columns that hold no numbers go to `objects` as they are, if that is given."""
+    """Converts a mapping of columns to an Arrow table.
+
+    If `objects` is given, Python values that are not numbers are stored there unconverted, and the
+    table gets a column of nulls as their placeholder.
+    """
     arrays = {}
     for name, cells in columns.items():
         if not isinstance(name, str):
@@ -99,7 +108,11 @@ def _to_array(path: Path, cells: Any, objects: ObjectCells | None) -> pa.Array |
 
 
 def _from_series(series: Any) -> Any:
-    """In a float column NaN is a number, as it is to torch. Among objects it is pandas' null."""
+    """Returns the values of a pandas series as an Arrow or NumPy array.
+
+    In a float column, NaN stays a number, as it is for torch. In an object column, NaN is how
+    pandas marks a missing value, so it becomes None.
+    """
     if not isinstance(series.dtype, np.dtype):
         return pa.array(series)
     cells = series.to_numpy()
@@ -107,7 +120,11 @@ def _from_series(series: Any) -> Any:
 
 
 def _from_grid(grid: NDArray[Any]) -> pa.Array | None:
-    """A whole column in one array, its axes as lists."""
+    """Converts a NumPy array that holds a whole column, or returns None if it is not numeric.
+
+    Each axis after the first becomes a level of lists, so shape (2, 3) gives 2 lists of 3 numbers.
+    An array with too many axes also gives None.
+    """
     if grid.dtype.kind not in "iufb" or grid.ndim > MAX_DEPTH:
         return None
     array = pa.array(np.ascontiguousarray(grid, grid.dtype.newbyteorder("=")).reshape(-1))
@@ -119,6 +136,11 @@ def _from_grid(grid: NDArray[Any]) -> pa.Array | None:
 
 
 def _from_levels(levels: list[tuple[NDArray[Any] | None, NDArray[np.int64]]]) -> pa.Array:
+    """Builds an Arrow array from the result of `_native.read_cells`.
+
+    Each level, outermost first, has its list offsets and the positions of its nulls. The innermost
+    level has the values in place of offsets, or None if it holds only nulls.
+    """
     array = None
     for items, null_positions in reversed(levels):
         if items is None:
@@ -145,7 +167,10 @@ def to_numpy(value: Any) -> NDArray[Any]:
 
 
 def _simplify(cell: Any) -> object:
-    """`cell` as an int64, float64 or bool array or as a list, or NotImplemented."""
+    """Converts a cell to a list or an int64, float64 or bool array, which the core can read.
+
+    Returns `NotImplemented` for a cell that has no such form.
+    """
     if isinstance(cell, range):
         return list(cell)
     if not hasattr(cell, "ndim"):

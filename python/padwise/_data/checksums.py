@@ -1,4 +1,7 @@
-"""Checksums by which a loader's state knows its data. They are part of that format."""
+"""Checksums by which a saved loader state recognizes its data.
+
+They are part of the state's format, so their values must not change.
+"""
 
 import zlib
 from collections.abc import Callable
@@ -19,18 +22,24 @@ def checksum(data: bytes | Integers) -> str:
 
 
 def view_checksum(view: View, read_row: Callable[[View, int], dict[str, Any]]) -> str:
-    """Tells datasets, and views of one, apart by a few of their rows."""
+    """Returns the number of rows and a checksum of a few of them.
+
+    The result tells different datasets apart, and also different views of one dataset.
+    """
     rows = range(len(view))
     sample = [read_row(view, row) for row in (*rows[:: len(rows) // _SAMPLED_ROWS + 1], *rows[-1:])]
     return f"{len(rows)} rows, {checksum(ascii(_portable(sample)).encode())}"
 
 
 def _portable(value: Any) -> Any:
-    """Leaves out times and the like, whose Python types depend on what is installed."""
+    """Returns `value` in a form that is the same in every environment.
+
+    Timestamps and the like become None, because their Python types depend on what is installed.
+    """
     if isinstance(value, int | str | bytes):
         return value
     if isinstance(value, float | np.floating):
         return float(value)
     if isinstance(value, dict):
-        return {key: _portable(each) for key, each in value.items()}
+        return {key: _portable(member) for key, member in value.items()}
     return list(map(_portable, value)) if isinstance(value, list | tuple) else None

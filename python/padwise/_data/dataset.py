@@ -26,15 +26,15 @@ from padwise._util.pickling import Pickled, PublicObject
 
 
 class Dataset(PublicObject):
-    """Arrow data that a `DataLoader` fetches from without building Python rows.
+    """A map-style dataset of Arrow data, which a `DataLoader` reads without building Python rows.
 
     Args:
         source: A `datasets.Dataset` or `DatasetDict`, an Arrow table, a pandas or polars frame,
             a dict of columns, a local path or glob, or a list of these to join end to end.
         columns: The columns to read. By default, all.
         split: The split to read, where the source has several.
-        cache_dir: A folder to decode into, once, the files that cannot be mapped as they are.
-            Without it they are decoded into memory.
+        cache_dir: A folder for files that cannot be memory-mapped as they are. Each is decoded
+            into this folder once. Without a folder, such files are decoded into memory.
 
     Example:
         >>> data = padwise.Dataset({"input_ids": [[5, 6, 7], [8], [9, 10]], "label": [0, 1, 1]})
@@ -73,13 +73,13 @@ class Dataset(PublicObject):
         separator: int | None = None,
         length: int | None = None,
     ) -> Self:
-        """Maps flat files of token ids as `input_ids`: raw ones, llm.c's or NumPy's.
+        """Memory-maps flat files of token ids (raw, llm.c or NumPy) as the column `input_ids`.
 
         Args:
             path: A local file, folder or glob, or a list of these. No row spans two files.
             dtype: The type of the ids, such as "uint16". Only a file without a header needs it.
-            separator: A row ends with each of these.
-            length: A row ends after this many tokens.
+            separator: A token id that ends a row. It stays in the row as its last token.
+            length: The number of tokens after which a row ends.
 
         Example:
             >>> import numpy as np
@@ -98,7 +98,7 @@ class Dataset(PublicObject):
         return dataset
 
     def _derive(self, view: View) -> Self:
-        """Some of the same rows or columns, which keep the report of the whole."""
+        """Wraps a view that was derived from this dataset's, and keeps the report of the whole."""
         dataset = self._of(view, self._cache_dir)
         dataset._report = getattr(self, "report", None)
         return dataset
@@ -115,7 +115,7 @@ class Dataset(PublicObject):
     @overload
     def __getitem__(self, index: str) -> pa.ChunkedArray: ...
     def __getitem__(self, index: SupportsIndex | str) -> Any:
-        """One row as Python values, or by its name one column as Arrow."""
+        """Returns a row as a dict of Python values or, given a name, a column as Arrow data."""
         if isinstance(index, str):
             return self._view.chunked(require_columns(self.column_names, [index])[0])
         refuse_many(index, len(self))
@@ -126,7 +126,10 @@ class Dataset(PublicObject):
             yield from batch.to_pylist()
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Mapping[str, Any]]:
-        """Light rows. They act as dicts, but a `Collator` reads straight through them."""
+        """Returns light rows, which act as dicts but read a value only when it is asked for.
+
+        A `Collator` reads their Arrow data directly, without building Python values.
+        """
         return self._row_pool.handles(indices)
 
     def __repr__(self) -> str:
@@ -149,52 +152,63 @@ class Dataset(PublicObject):
         return report
 
     def lengths(self, column: str | None = None) -> Integers:
-        """The length of each row's list: by default in `input_ids`, else the first token column."""
+        """Returns the length of each row's list in `column`.
+
+        The default column is `input_ids` or, if there is none, the first token column.
+        """
         return self._view.lengths(named_or_main(self._view.columns, column).leaf)
 
     def select(self, indices: Iterable[SupportsIndex]) -> Self:
-        """A view of the rows `indices`, in that order."""
+        """Returns a view of the rows at `indices`, in that order."""
         return self._derive(self._view.select(indices))
 
     def shuffle(self, seed: int) -> Self:
-        """A view of the rows in a random order, which only `seed` and their number decide."""
+        """Returns a view in a random order, which depends only on `seed` and the number of rows."""
         return self._derive(self._view.shuffled(arguments.random_seed(seed)))
 
     def shard(self, num_shards: int, index: int) -> Self:
-        """A view of one of `num_shards` contiguous parts. The first ones get the extra rows."""
+        """Returns a view of part `index` out of `num_shards` contiguous parts.
+
+        If the rows do not divide evenly, the first parts get one more. For example, 10 rows in 3
+        shards give 4, 3 and 3 rows.
+        """
         index, num_shards = arguments.shard(num_shards, index)
         rows, extra = divmod(len(self), num_shards)
         start = index * rows + min(index, extra)
         return self.select(range(start, start + rows + (index < extra)))
 
     def filter(self, mask: ArrayLike) -> Self:
-        """A view of the rows where a boolean array is true: `d.filter(d.lengths() <= 512)`."""
+        """Returns a view of the rows where `mask` is true, as in `d.filter(d.lengths() <= 512)`."""
         return self._derive(self._view.reordered(true_positions(mask, len(self))))
 
     def train_test_split(self, test_size: float, seed: int = 0) -> dict[str, Self]:
-        """Views "train" and "test" of random rows. `test_size` is a share, or a count of rows."""
+        """Splits the rows at random, and returns two views under the keys "train" and "test".
+
+        `test_size` is a fraction of the rows if it is a float, and a number of rows if it is an
+        integer.
+        """
         count, shuffled = count_test_rows(test_size, len(self)), self.shuffle(seed)
         train, test = range(count, len(self)), range(count)
         return {"train": shuffled.select(train), "test": shuffled.select(test)}
 
     def select_columns(self, names: str | Iterable[str]) -> Self:
-        """A view of these columns, in this order."""
+        """Returns a view of the columns `names`, in that order."""
         return self._projected({name: name for name in self._known(names)})
 
     def remove_columns(self, names: str | Iterable[str]) -> Self:
-        """A view of the other columns."""
+        """Returns a view without the columns `names`."""
         removed = self._known(names)
         return self._projected({name: name for name in self.column_names if name not in removed})
 
     def rename_columns(self, mapping: Mapping[str, str]) -> Self:
-        """A view in which the columns that are keys of `mapping` have its values for names."""
+        """Returns a view with renamed columns. `mapping` has the form `{"old": "new"}`."""
         if not isinstance(mapping, Mapping):
             raise TypeError(f"pass a dict such as {{'old': 'new'}}, not {mapping!r}")
         self._known(mapping)
         return self._projected({name: mapping.get(name, name) for name in self.column_names})
 
     def add_column(self, name: str, values: Any) -> Self:
-        """A view with one more column, from Arrow data, an array or a list."""
+        """Returns a view with one more column. `values` is Arrow data, an array or a list."""
         check_names([*self.column_names, name])
         column = open_columns({name: values})
         if len(column) != len(self):
@@ -219,19 +233,19 @@ class Dataset(PublicObject):
         progress: bool = True,
         **options: Unpack[_text.TextKeywords],
     ) -> Self:
-        """The rows with `input_ids` in place of their text, exactly as the tokenizer gives them.
+        """Returns a dataset with the text replaced by exactly the `input_ids` of the tokenizer.
 
         Args:
             tokenizer: A `transformers` tokenizer, or a `tokenizers.Tokenizer`.
-            column: The texts, or lists of them.
-            num_threads: By default, the cores that the process may use.
+            column: The column that holds the texts, or lists of texts.
+            num_threads: The number of threads. By default, one for each core the process may use.
             cache_dir: A folder to keep the result in, and to take it from the next time. By
                 default the dataset's own. Without one, the result is held in memory.
             progress: Whether to show a progress bar.
             options: Any of these keywords.
                 pair: A column of second texts. Adds `token_type_ids` if the model takes them.
                 completion: A column to append, with the end-of-text token. Adds `completion_mask`.
-                prefix: Goes before the names of the new columns.
+                prefix: A string to put before the names of the new columns.
                 max_length: The most tokens in a row. Longer ones are truncated.
                 add_special_tokens: False leaves out the tokens that go around each text.
                 keep_text: True keeps the text beside its ids.
@@ -255,11 +269,13 @@ class Dataset(PublicObject):
         progress: bool = True,
         **options: Unpack[_text.ChatKeywords],
     ) -> Self:
-        """As `tokenize`, with the ids of `apply_chat_template`, and `assistant_masks`.
+        """Tokenizes chats to the ids that `apply_chat_template` gives, and adds `assistant_masks`.
+
+        The arguments that are not listed here are those of `tokenize`.
 
         Args:
-            column: Lists of messages.
-            options: `max_length` and `keep_text` as in `tokenize`, and these.
+            column: The column that holds each chat as a list of messages.
+            options: `max_length` and `keep_text` as in `tokenize`, and the following keywords.
                 tools: A column with the tools of each chat.
                 chat_template: A template, or the name of one, in place of the tokenizer's own.
 
@@ -296,7 +312,9 @@ class Dataset(PublicObject):
         drop_last: bool = False,
         seed: int = 0,
     ) -> Self:
-        """A view whose rows are packs of up to `length` tokens. See its `report`.
+        """Returns a view whose rows are packs of up to `length` tokens.
+
+        The `report` of the result says how full the packs are, and how many tokens were dropped.
 
         Args:
             length: The most tokens in a pack.
@@ -306,7 +324,7 @@ class Dataset(PublicObject):
             separator: A token to append to each document.
             boundaries: Whether to add `seq_lengths`. By default, only for "best_fit".
             drop_last: Whether "concat" drops the last pack if it is short.
-            seed: Decides which documents meet under "best_fit", and the order of the packs.
+            seed: Decides which documents share a pack under "best_fit", and the order of the packs.
 
         Example:
             >>> list(padwise.Dataset({"input_ids": [[5], [6, 7, 8]]}).pack(4))
@@ -316,7 +334,7 @@ class Dataset(PublicObject):
         return self._of(pack_view(self._view, options), self._cache_dir)
 
     def to_arrow(self) -> pa.Table:
-        """The rows of this view, copied."""
+        """Returns a copy of the rows of this view as an Arrow table."""
         return pa.Table.from_batches(self._view.batches(), self.schema)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
@@ -366,7 +384,7 @@ def view_of(dataset: Dataset) -> View:
 
 
 def with_views(data: Any) -> Any:
-    """`data`, or the list that it is, with a view in place of each `Dataset`."""
+    """Replaces a `Dataset` with its view, whether it is `data` itself or an item of a list."""
     if isinstance(data, list | tuple):
         return [item._view if isinstance(item, Dataset) else item for item in data]
     return data._view if isinstance(data, Dataset) else data

@@ -16,15 +16,18 @@ from padwise._schema.types import Leaf, Path, is_list, list_array, list_lengths,
 from padwise._schema.unify import cast_array
 from padwise._util import Integers
 
-#: A chunk, the first row in it, and how many rows.
+#: A run of consecutive rows: the number of its chunk, its first row in that chunk, and its length.
 RowRun = tuple[int, int, int]
 
-#: Measuring one run takes as long as measuring this many more rows in it.
+#: In `row_bytes`, the fixed cost of one run equals the cost of measuring about this many rows.
 _ROWS_LIKE_A_RUN = 1000
 
 
 def runs_of(source: Source, rows: Integers) -> list[RowRun]:
-    """`rows` of the source, with neighbours merged."""
+    """Returns `rows` as runs, merging consecutive rows that lie in the same chunk.
+
+    For example, rows 3, 4, 5 and 9 of the first chunk give `[(0, 3, 3), (0, 9, 1)]`.
+    """
     chunks = np.searchsorted(source.starts, rows, "right") - 1
     starts_run = np.ones(len(rows), bool)
     starts_run[1:] = (rows[1:] != rows[:-1] + 1) | (chunks[1:] != chunks[:-1])
@@ -35,9 +38,9 @@ def runs_of(source: Source, rows: Integers) -> list[RowRun]:
 
 
 def gather(source: Source, path: Path, type: pa.DataType, runs: list[RowRun]) -> pa.Array:
-    """Copies `runs` of a column of any type.
+    """Copies the rows in `runs` from a column of any type into one array.
 
-    pyarrow's `take` would first concatenate the whole column.
+    It avoids pyarrow's `take`, which would first concatenate the whole column.
     """
     if not runs:
         return pa.nulls(0, type)
@@ -45,9 +48,9 @@ def gather(source: Source, path: Path, type: pa.DataType, runs: list[RowRun]) ->
     arrays = {chunk: source.chunks[chunk][path[0]] for chunk in {run[0] for run in runs}}
     slices = [arrays[chunk].slice(start, count) for chunk, start, count in runs]
     try:
-        for each in slices:
-            each.validate()
-        # Compacted before any cast, which would otherwise go through all of a slice's parent.
+        for run_slice in slices:
+            run_slice.validate()
+        # The slices are compacted first, because a cast would process all of a slice's parent.
         parts = [member(pa.concat_arrays(alike), path) for alike in _alike(slices)]
         parts = [cast_array(part, type, name) for part in parts]
         gathered = pa.concat_arrays(parts) if len(parts) > 1 else parts[0]
@@ -59,24 +62,28 @@ def gather(source: Source, path: Path, type: pa.DataType, runs: list[RowRun]) ->
 
 
 def _alike(slices: list[pa.Array]) -> Iterator[list[pa.Array]]:
-    """Groups neighbours that are cheap to concatenate. Dictionaries would have to be merged."""
-    for type, group in itertools.groupby(slices, lambda each: each.type):
+    """Yields groups of neighbouring slices that have one type, and so are cheap to concatenate.
+
+    A slice that holds a dictionary stays alone, because the dictionaries would have to be merged.
+    """
+    for type, group in itertools.groupby(slices, lambda run_slice: run_slice.type):
         alike = list(group)
-        yield from ([each] for each in alike) if "dictionary<" in str(type) else [alike]
+        yield from ([run_slice] for run_slice in alike) if "dictionary<" in str(type) else [alike]
 
 
 def _first_corrupt(source: Source, slices: list[pa.Array], runs: list[RowRun]) -> str:
-    for each, (chunk, start, count) in zip(slices, runs, strict=True):
+    """Returns the part of an error message that names the first corrupt row, or "" if none is."""
+    for run_slice, (chunk, start, count) in zip(slices, runs, strict=True):
         for index in range(count):
             try:
-                each.slice(index, 1).validate(full=True)
+                run_slice.slice(index, 1).validate(full=True)
             except pa.ArrowException:
                 return f", {source.describe(int(source.starts[chunk]) + start + index)}"
     return ""
 
 
 def can_fill(leaf: Leaf) -> bool:
-    """Whether the core can write this column. It is much faster than `gather`."""
+    """Returns whether `fill` can copy this column, which is much faster than `gather`."""
     plain = leaf.type in (leaf.values, pa.list_(leaf.values), pa.large_list(leaf.values))
     return plain and leaf.is_numeric and not types.is_null(leaf.values)
 
@@ -90,7 +97,11 @@ def fill(
     separator: object = "repeat",
     null: int | None = None,
 ) -> tuple[pa.Array, pa.Array]:
-    """The first of `columns` as `target.type`, and for a packed view the lengths of the pieces."""
+    """Has the core copy the rows at `positions` from the first of `columns`.
+
+    Returns the rows as an array of `target.type`, and a second array that, for a packed view, has
+    the lengths of each pack's pieces. Any other column is one that `separator` refers to.
+    """
     dtype = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(
         str(target.values), str(target.values)
     )
@@ -111,13 +122,14 @@ def fill(
 
 
 def row_bytes(source: Source, rows: Integers | None) -> Integers:
-    """About how many bytes each of `rows`, or of all rows, takes once it is copied out."""
+    """Estimates the bytes that each of `rows` takes once it is copied. None means all rows."""
     if rows is None:
         batches = source.chunks
     elif np.count_nonzero(rows[1:] != rows[:-1] + 1) * _ROWS_LIKE_A_RUN > source.starts[-1]:
+        # The rows are so scattered that measuring the whole source is faster.
         return row_bytes(source, None)[rows]
     else:
-        batches = [source.chunks[at].slice(*span) for at, *span in runs_of(source, rows)]
+        batches = [source.chunks[chunk].slice(*span) for chunk, *span in runs_of(source, rows)]
     sizes, start = np.zeros(sum(map(len, batches)), np.int64), 0
     for batch in batches:
         for array in batch.columns:
@@ -127,6 +139,7 @@ def row_bytes(source: Source, rows: Integers | None) -> Integers:
 
 
 def _bytes_of(array: pa.Array) -> Integers:
+    """Estimates the bytes of each row of `array`, including its offsets."""
     array = storage_array(array)
     type, rows = array.type, len(array)
     if types.is_struct(type):
@@ -148,8 +161,8 @@ def _bytes_of(array: pa.Array) -> Integers:
         indices = np.array(array.indices.fill_null(0), np.int64).clip(0, len(array.dictionary) - 1)
         first, last = indices.min(), indices.max()
         return np.asarray(_bytes_of(array.dictionary[first : last + 1])[indices - first])
-    each = _width(type) if types.is_primitive(type) else -(-array.nbytes // max(rows, 1))
-    return np.full(rows, each, np.int64)
+    bytes_per_row = _width(type) if types.is_primitive(type) else -(-array.nbytes // max(rows, 1))
+    return np.full(rows, bytes_per_row, np.int64)
 
 
 def _width(type: pa.DataType) -> int:

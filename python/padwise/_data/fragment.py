@@ -16,7 +16,7 @@ from padwise._util.pickling import Picklable, Pickled
 
 
 class Origin(Picklable, ABC):
-    """Where the batches of a fragment can be read again, so that a pickle need not hold them."""
+    """The location from which a fragment reads its batches again, so that pickles can omit them."""
 
     @abstractmethod
     def read(self) -> Sequence[pa.RecordBatch]: ...
@@ -24,7 +24,7 @@ class Origin(Picklable, ABC):
 
 @dataclass(frozen=True)
 class Projection(Origin):
-    """Some columns of another origin. `names` maps the old name of each to its new one."""
+    """Some columns of another origin. `names` maps each column's old name to its new name."""
 
     _pickled = Pickled("projection", "origin", "names")
 
@@ -37,16 +37,21 @@ class Projection(Origin):
 
 @dataclass(frozen=True)
 class Fragment(Picklable):
-    """Record batches from one origin. With no rows, it needs an empty batch to have a schema."""
+    """The record batches that came from one file or table.
+
+    A fragment without rows needs one empty batch, which carries its schema.
+    """
 
     _pickled = Pickled("fragment", "name", "first_row", "origin", "stamp")
 
     batches: Sequence[pa.RecordBatch]
-    #: Errors name a row by this file, in which the fragment starts at `first_row`.
+    #: The name that error messages give for the rows, usually that of their file.
     name: str | None = None
+    #: The row of that file at which the fragment starts.
     first_row: int = 0
+    #: Where the batches can be read again. Without an origin, a pickle holds the batches.
     origin: Origin | None = field(default=None, repr=False)
-    #: This stands for the rows in the key of a cache. Without it, the rows are hashed.
+    #: A string that identifies the rows in a cache key. Without one, the rows are hashed.
     stamp: str | None = None
     #: The view that the batches are a copy of, if there is one.
     copied_from: Any = field(default=None, repr=False)
@@ -97,6 +102,6 @@ def _project(batches: Sequence[pa.RecordBatch], names: Mapping[str, str]) -> lis
 
 
 def table_batches(table: pa.Table) -> list[pa.RecordBatch]:
-    """The chunks of `table`, cut where any column has a boundary. At least one."""
+    """Returns `table` as at least one record batch, cut wherever a chunk of any column ends."""
     batches: list[pa.RecordBatch] = table.to_batches()
     return batches or [empty_batch(table.schema)]

@@ -1,4 +1,4 @@
-"""Reads Hugging Face datasets. The only module that uses private parts of `datasets`."""
+"""Reads Hugging Face datasets. No other module uses private parts of `datasets`."""
 
 import math
 import re
@@ -15,24 +15,26 @@ from padwise._schema.names import columns_to_read, require_columns, warn_of_lost
 from padwise._util import Integers, optional
 from padwise._util.pickling import Pickled
 
-#: After these steps of an `IterableDataset`, its shards together hold the rows that it does.
-#: Others, such as `take`, `repeat` and interleaving, go by a row's place, which sharding changes.
+#: The steps of an `IterableDataset` that are safe to shard: the shards together yield the same rows
+#: as the whole. Other steps, such as `take`, `repeat` and interleaving, depend on a row's position,
+#: which sharding changes.
 _PLAIN_STEPS = re.compile(
     r"(ShuffledDataSources)?(Arrow)?ExamplesIterable|SelectColumnsIterable"
     r"|(RebatchedArrow|Mapped|Filtered|Formatted|Typed|VerticallyConcatenatedMultiSources)"
     r"ExamplesIterable"
 )
-#: So they do after these, but only shards that are read together get mixed.
+#: These steps also yield the same rows when sharded, but they mix rows only among the shards that
+#: are read together.
 _MIXING_STEPS = re.compile(r"(BufferShuffled|InterleavedShards)ExamplesIterable")
 
 
 def is_a(value: object, class_name: str) -> bool:
-    """Whether `value` is a `datasets.<class_name>`, without importing the package."""
+    """Returns whether `value` is a `datasets.<class_name>`, without importing the package."""
     return optional.is_a(value, "datasets", class_name)
 
 
 def choose_split(splits: Any, split: str | None) -> Any:
-    """One dataset of a `DatasetDict`."""
+    """Returns one split of a `DatasetDict`. `split` may be None if there is only one."""
     if split is None and len(splits) == 1:
         return next(iter(splits.values()))
     if split not in splits:
@@ -42,7 +44,11 @@ def choose_split(splits: Any, split: str | None) -> Any:
 
 
 def open_dataset(dataset: Any, columns: Sequence[str] | None) -> tuple[Fragment, Integers | None]:
-    """The dataset's table, and the rows of it that `shuffle`, `filter` or `select` left."""
+    """Returns the table of a `datasets.Dataset` as a fragment, and the order of its rows.
+
+    The order lists the rows that `shuffle`, `filter` or `select` left. It is None if the dataset is
+    the whole table in its stored order.
+    """
     form = dataset.format
     if form["type"] == "custom":
         raise DataError(
@@ -65,7 +71,7 @@ def open_dataset(dataset: Any, columns: Sequence[str] | None) -> tuple[Fragment,
 
 @dataclass(frozen=True)
 class TableOrigin(Origin):
-    """A mapped table of `datasets`, which pickles as its path and the steps applied to it."""
+    """A memory-mapped `datasets` table, which pickles as its path and the steps applied to it."""
 
     _pickled = Pickled("table origin", "data", "names", "metadata")
 
@@ -79,15 +85,19 @@ class TableOrigin(Origin):
 
 
 def shards_to_read(stream: Any, shares: int) -> int:
-    """Into how many shards to cut an `IterableDataset` that is read in `shares` shares."""
+    """Returns the number of shards to cut an `IterableDataset` into for `shares` shares.
+
+    The number is 1 if sharding could change which rows the dataset yields.
+    """
     steps = list(steps_of(stream))
     names = [type(step).__name__ for step in steps]
     if shares == 1:
         return 1
     unusual = [name for name in names if not _PLAIN_STEPS.fullmatch(name)]
-    if any(map(_maps_by_place, steps)) or not all(map(_MIXING_STEPS.fullmatch, unusual)):
+    if any(map(_maps_by_position, steps)) or not all(map(_MIXING_STEPS.fullmatch, unusual)):
         return 1
-    # No share then lies across two, so each is mixed as a whole.
+    # With a step that mixes rows, the number of shards must divide the number of shares. No share
+    # then spans two shards, so each share is mixed as a whole.
     return math.gcd(stream.num_shards, shares) if unusual else int(stream.num_shards)
 
 
@@ -104,17 +114,22 @@ def _steps(step: Any) -> Iterator[Any]:
         yield from _steps(inner)
 
 
-def _maps_by_place(step: Any) -> bool:
+def _maps_by_position(step: Any) -> bool:
+    """Returns whether a step is a `map` or `filter` whose result depends on a row's position."""
     return any(getattr(step, option, False) for option in ("with_indices", "drop_last_batch"))
 
 
 def is_unseeded(stream: Any) -> bool:
-    """Without a seed, NumPy draws 128 bits, which is more than anyone gives."""
+    """Returns whether an `IterableDataset` has a random step that was given no seed.
+
+    Without a seed, NumPy draws 128 bits of entropy. Seeds that people pass are far smaller, so a
+    seed of 2**64 or more is taken to be a drawn one.
+    """
     generators = (getattr(step, "generator", None) for step in steps_of(stream))
-    seeds = (getattr(it.bit_generator.seed_seq, "entropy", 0) for it in generators if it)
+    seeds = (getattr(rng.bit_generator.seed_seq, "entropy", 0) for rng in generators if rng)
     return any(isinstance(seed, int) and seed >= 2**64 for seed in seeds)
 
 
 def shares_made(stream: Any) -> int | None:
-    """The `world_size` of `split_dataset_by_node`, if that was applied."""
+    """Returns the `world_size` given to `split_dataset_by_node`, or None if it was not applied."""
     return getattr(stream._distributed, "world_size", None)

@@ -42,7 +42,7 @@ class ArrowStreamExportable(Protocol):
 def open_source(
     source: Any, columns: Sequence[str] | None, split: str | None, cache_dir: str | None = None
 ) -> View:
-    """The view of a `Dataset`'s source."""
+    """Opens the `source` argument of `Dataset` as a view. The items of a list are joined."""
     if isinstance(source, View) and columns is None and split is None:
         return source
     items = source if isinstance(source, list | tuple) else [source]
@@ -58,7 +58,7 @@ def open_source(
 
 
 def open_batch(data: Any, columns: Sequence[str] | None) -> View:
-    """The view of what is passed to a collator. It may hold more than `columns`."""
+    """Opens the data passed to a collator as a view, which may have more than `columns`."""
     if isinstance(data, View):
         return data
     if _is_path(data) or huggingface.is_a(data, "DatasetDict"):
@@ -80,10 +80,10 @@ def open_batch(data: Any, columns: Sequence[str] | None) -> View:
 
 
 def is_one_batch(value: object) -> bool:
-    """Whether it is a table or a column, so that iterating over it would not give batches."""
+    """Returns whether `value` is a single table or column, and not an iterable of batches."""
     is_arrow = hasattr(value, "__arrow_c_array__") or hasattr(value, "__arrow_c_stream__")
     return (
-        (is_arrow and isinstance(value, Sized))  # a reader has no length
+        (is_arrow and isinstance(value, Sized))  # A reader of batches has no length.
         or isinstance(value, Mapping)
         or hasattr(value, "iloc")
         or is_polars_frame(value)
@@ -103,11 +103,15 @@ def _is_columns(value: object) -> bool:
 
 
 def _are_rows(items: Sequence[Any]) -> bool:
+    """Returns whether a list starts with a dict, and so could be a list of rows."""
     return bool(items) and _is_columns(items[0])
 
 
 def _join_rows(rows: Sequence[Row]) -> View:
-    """Light rows of several views, as a shuffled stream yields them."""
+    """Copies light rows of several views into one view, and keeps their order.
+
+    A shuffled stream yields such rows, since each of its windows is a separate view.
+    """
     members: dict[View, list[int]] = {}
     for number, row in enumerate(rows):
         members.setdefault(row._view, []).append(number)
@@ -121,6 +125,7 @@ def _join_rows(rows: Sequence[Row]) -> View:
 def _open(
     item: Any, columns: Sequence[str] | None, split: str | None, cache_dir: str | None = None
 ) -> View:
+    """Opens one source as a view. A tuple of paths counts as one source."""
     if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
         paths = item if isinstance(item, tuple) else [item]
         files = _files.find(paths, split=split)
@@ -162,6 +167,8 @@ def _open_file(file: _files.File, columns: Sequence[str] | None, cache_dir: str 
 
 @dataclass(frozen=True)
 class FileOrigin(Origin):
+    """A file and the columns to read from it."""
+
     _pickled = Pickled("file origin", "file", "columns")
 
     file: _files.File
@@ -174,14 +181,14 @@ class FileOrigin(Origin):
 def arrow_batches(
     data: Any, columns: Sequence[str] | None = None, objects: ObjectCells | None = None
 ) -> list[pa.RecordBatch]:
-    """The batches of Arrow data, a data frame or a mapping of columns. At least one."""
+    """Returns Arrow data, a data frame or a mapping of columns as at least one record batch."""
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         if not data.columns.is_unique:
             raise DataError(f"two columns have the same name among {list(data.columns)}")
         data = {str(name): cells for name, cells in data.items()}
     elif is_polars_frame(data) and columns is not None:
         warn_of_lost_boundaries(data.columns, columns)
-        # polars has types that pyarrow cannot import.
+        # The columns are selected first, because polars has types that pyarrow cannot import.
         data = data[require_columns(data.columns, columns)]
     if isinstance(data, Mapping):
         warn_of_lost_boundaries(data, columns)
@@ -224,6 +231,7 @@ def _import(data: Any) -> list[pa.RecordBatch]:
 
 
 def _as_batch(array: pa.Array) -> pa.RecordBatch:
+    """Returns a batch of the members of a struct array. Any other array becomes `input_ids`."""
     array.validate()
     if pa.types.is_struct(storage_type(array.type)):
         struct = storage_array(array)

@@ -1,4 +1,4 @@
-"""Record batches in Arrow's IPC format: as bytes, or waiting in a nameless file."""
+"""Stores record batches in Arrow's IPC format, either as bytes or in a temporary file."""
 
 import mmap
 import tempfile
@@ -24,19 +24,24 @@ def deserialize(stream: pa.Buffer) -> pa.RecordBatch:
 
 
 class Spool:
-    """Write all batches, then read any. Those that were read outlive the spool."""
+    """A temporary file that holds record batches.
+
+    Write all batches before reading any, because the first read memory-maps the file. A batch that
+    was read stays valid after the file is closed.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
     def write(self, batch: pa.RecordBatch) -> slice:
+        """Appends `batch`, and returns the byte range to pass to `read`."""
         start = self._file.tell()
         with pa.ipc.new_stream(self._file, batch.schema) as writer:
             writer.write_batch(batch)
         return slice(start, self._file.tell())
 
-    def read(self, place: slice) -> pa.RecordBatch:
-        return deserialize(self._mapped[place])
+    def read(self, byte_range: slice) -> pa.RecordBatch:
+        return deserialize(self._mapped[byte_range])
 
     @cached_property
     def _mapped(self) -> pa.Buffer:

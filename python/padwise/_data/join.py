@@ -1,4 +1,4 @@
-"""Joining views end to end."""
+"""Joins views end to end."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,11 +17,16 @@ from padwise._util import Integers
 
 
 def joined(views: Sequence[View]) -> View:
-    """The rows of all. They act as stored rows, also where they are packs."""
+    """Returns one view with the rows of all `views`, one view after another.
+
+    Packs act as ordinary stored rows in the result, so its `packs` is None.
+    """
     if all(isinstance(view, SourceView) and not view.packs for view in views):
         return _joined_rows([plain(view) for view in views])
     # A file without rows may have no columns either.
-    schemas = [(f"source {at}", view.schema) for at, view in enumerate(views) if view.fields]
+    schemas = [
+        (f"source {number}", view.schema) for number, view in enumerate(views) if view.fields
+    ]
     schema = unify_schemas(schemas)
     parts = [parts_of(view) for view in views if view.fields]
     # Columns stay together where they share a part in every view.
@@ -34,18 +39,23 @@ def joined(views: Sequence[View]) -> View:
 
 
 def _narrowed(part: SourceView, names: Sequence[str]) -> SourceView:
+    """Returns the columns `names` of `part` as one `SourceView`, copying them if necessary."""
     view = with_columns(part, names)
     return view.parts[0] if isinstance(view, Zipped) and len(view.parts) == 1 else plain(view)
 
 
 def _joined_rows(views: Sequence[SourceView]) -> SourceView:
+    """Joins views that have no packs, without copying their rows."""
     if len(views) == 1 and views[0].order is views[0].source.order:
         return views[0]
     return SourceView.of(join([(view.source.fragments, view.order) for view in views]))
 
 
 def _joined_parts(parts: Sequence[SourceView]) -> SourceView:
-    if any(part.packs for part in parts) and all(it.packs or _can_be_packs(it) for it in parts):
+    """Joins views as packs if that changes no value, and otherwise copies the packs to rows."""
+    if any(part.packs for part in parts) and all(
+        part.packs or _can_be_packs(part) for part in parts
+    ):
         view = _joined_packs(parts)
         if all(_keeps_rules(part, view) for part in parts):
             return view
@@ -53,15 +63,23 @@ def _joined_parts(parts: Sequence[SourceView]) -> SourceView:
 
 
 def _can_be_packs(rows: SourceView) -> bool:
-    """Whether each row stays as it is, if it is read as a pack of one document."""
+    """Returns whether each row would stay unchanged if it were read as a pack of one document."""
     leaves = rows.fields.values()
-    if any(not it.is_numeric or None in it.sizes[1:] or rows.stored(it).has_nulls for it in leaves):
+    if any(
+        not leaf.is_numeric or None in leaf.sizes[1:] or rows.stored(leaf).has_nulls
+        for leaf in leaves
+    ):
         return False
     first, *others = map(rows.lengths, leaves)
     return all(np.array_equal(first, other) for other in others)
 
 
 def _keeps_rules(part: SourceView, view: SourceView) -> bool:
+    """Returns whether the packed columns of `part` get the same values in the joined `view`.
+
+    If `part` has no separator, the rules for separators do not matter, so only the features and the
+    value for nulls are compared.
+    """
     own, common = rules_of(part, {}), rules_of(view, {})
     if not (part.packs and part.packs.options.separator is not None):
         return bool(common) and all(own[name][:2] == common[name][:2] for name in own)
@@ -69,37 +87,41 @@ def _keeps_rules(part: SourceView, view: SourceView) -> bool:
 
 
 def _joined_packs(parts: Sequence[SourceView]) -> SourceView:
+    """Joins the pack plans of `parts` into one plan over all of their fragments."""
     like = next(part.packs for part in parts if part.packs)
     packs = [part.packs or _as_packs(part, like) for part in parts]
     first_rows = accumulate((int(part.source.starts[-1]) for part in parts), initial=0)
-    first_pieces = accumulate((len(it.rows) for it in packs), initial=0)
+    first_pieces = accumulate((len(plan.rows) for plan in packs), initial=0)
     separators = tuple(
         separator
         for part, own in zip(parts, packs, strict=True)
         for separator in own.separators_of(len(part.source.fragments))
     )
-    largest = max((it for it in separators if it is not None), default=None)
+    largest = max((token for token in separators if token is not None), default=None)
     starts: Integers | None = None
-    if any(it.starts is not None for it in packs):
-        own = [np.zeros_like(it.rows) if it.starts is None else it.starts for it in packs]
+    if any(plan.starts is not None for plan in packs):
+        own = [np.zeros_like(plan.rows) if plan.starts is None else plan.starts for plan in packs]
         starts = np.concatenate(own)
-    ends = (it.offsets[1:] + first for it, first in zip(packs, first_pieces, strict=False))
+    ends = (plan.offsets[1:] + first for plan, first in zip(packs, first_pieces, strict=False))
     common = replace(
         like,
         offsets=np.concatenate([[0], *ends]),
-        rows=np.concatenate([it.rows + at for it, at in zip(packs, first_rows, strict=False)]),
+        rows=np.concatenate(
+            [plan.rows + first for plan, first in zip(packs, first_rows, strict=False)]
+        ),
         starts=starts,
-        sizes=np.concatenate([it.sizes for it in packs]),
+        sizes=np.concatenate([plan.sizes for plan in packs]),
         options=replace(like.options, separator=largest),
         separators=separators,
     )
     orders = [part.order if part.packs else None for part in parts]
-    order = join_orders(orders, [len(it.sizes) for it in packs])
+    order = join_orders(orders, [len(plan.sizes) for plan in packs])
     fragments = [fragment for part in parts for fragment in part.source.fragments]
     return SourceView(Source(fragments), order, common)
 
 
 def _as_packs(rows: SourceView, like: Packs) -> Packs:
+    """Returns a plan that makes each row a pack of one document, without a separator."""
     return replace(
         like,
         offsets=np.arange(len(rows) + 1, dtype=np.int64),

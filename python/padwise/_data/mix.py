@@ -24,11 +24,11 @@ from padwise._schema.unify import unify_schemas
 from padwise._util import Integers
 from padwise._util.pickling import Picklable, Pickled
 
-#: Planning holds two of these for each row, which is why they are narrow.
+#: Row numbers or token counts. They have 32 bits because planning holds both for every row.
 Counts = NDArray[np.uint32]
-_MOST = 2**32 - 1
+_MAX_COUNT = 2**32 - 1
 NO_LIMIT = 2**63
-#: More would gain little, and each holds a source's whole order while it works.
+#: More threads would gain little, and each thread holds a source's whole order while it works.
 _THREADS = 2
 _ROWS_SUMMED_AT_ONCE = 1024
 
@@ -38,7 +38,7 @@ class MixOptions(Picklable):
     _pickled = Pickled("mix options", "names", "weights", "by", "size", "seed", "source_column")
 
     names: tuple[SourceName, ...]
-    #: They add up to 1.
+    #: The weight of each source. The weights add up to 1.
     weights: tuple[float, ...]
     by: Literal["tokens", "rows"]
     size: int | None
@@ -46,9 +46,11 @@ class MixOptions(Picklable):
     source_column: str | None
 
     def label(self, number: int) -> str:
+        """Returns the name of a source as error messages give it."""
         return f"source {self.names[number]!r}"
 
     def check_columns(self, schemas: Sequence[tuple[int, pa.Schema]]) -> None:
+        """Raises an error if the sources' schemas conflict, or already have `source_column`."""
         schema = unify_schemas((self.label(number), own) for number, own in schemas)
         if self.source_column in schema.names:
             raise DataError(
@@ -57,7 +59,11 @@ class MixOptions(Picklable):
             )
 
     def tokens(self, view: View, number: int) -> NDArray[Any] | None:
-        """Those in the main column of each row. Rows that are only counted need have none."""
+        """Returns the number of tokens in the main column of each row of source `number`.
+
+        With `by="rows"`, a source does not need a token column. The result is then None if it has
+        none.
+        """
         try:
             main = main_column(view.columns)
         except DataError as error:
@@ -65,7 +71,7 @@ class MixOptions(Picklable):
                 return None
             raise DataError(f'{self.label(number)}: {error}; or mix with by="rows"') from None
         tokens = _nested_tokens(view, main) if main.token_depth else view.token_counts(main)
-        if max(len(view), tokens.max(initial=0)) > _MOST:
+        if max(len(view), tokens.max(initial=0)) > _MAX_COUNT:
             raise DataError(f"{self.label(number)} has 2**32 rows, or tokens in a row; split it")
         return tokens.astype(np.min_scalar_type(tokens.max(initial=0)))
 
@@ -78,11 +84,12 @@ class MixOptions(Picklable):
     ) -> MixReport:
         amounts = rows if self.by == "rows" else [count or 0 for count in tokens]
         total = max(sum(amounts), 1)
-        sources = map(SourceReport, rows, tokens, (it / total for it in amounts), passes)
+        sources = map(SourceReport, rows, tokens, (amount / total for amount in amounts), passes)
         return MixReport(dict(zip(self.names, sources, strict=True)), bookmarks)
 
 
 def _nested_tokens(view: View, column: Column) -> Integers:
+    """Returns the total tokens of each row of nested lists. `[[5, 6], [7]]` has 3."""
     counts = []
     for piece in view.pieces():
         lists = member(view.array(column.leaf.path[0], piece), column.leaf.path)
@@ -95,13 +102,17 @@ def _nested_tokens(view: View, column: Column) -> Integers:
 
 
 def source_numbers(numbers: Iterable[int]) -> pa.Array:
-    """The values of `source_column`."""
+    """Returns the numbers of sources as the array that `source_column` holds."""
     return pa.array(numbers, pa.int32())
 
 
 def mix_views(
     views: Sequence[View], options: MixOptions, after: MixReport | None
 ) -> tuple[View, MixReport]:
+    """Returns a view that interleaves the rows of `views` by weight, and its report.
+
+    With `after`, each source continues from where that earlier mix stopped.
+    """
     for number, view in enumerate(views):
         if not len(view):
             raise DataError(f"{options.label(number)} has no rows")
@@ -117,7 +128,7 @@ def mix_views(
     tokens = [source.finish(count) for source, count in zip(sources, counts, strict=True)]
     firsts = list(accumulate(map(len, views), initial=0))
     positions = _native.take_in_turn(turns, [source.rows for source in sources], firsts)
-    bookmarks = earlier | {options.names[it.number]: it.bookmark for it in sources}
+    bookmarks = earlier | {options.names[source.number]: source.bookmark for source in sources}
     del sources
 
     mixed = joined(views).reordered(positions)
@@ -129,6 +140,7 @@ def mix_views(
 
 
 def _bookmarks(options: MixOptions, after: MixReport | None) -> dict[SourceName, Bookmark]:
+    """Checks `after`, and returns where that earlier mix stopped in each source."""
     if after is None:
         return {}
     if not isinstance(after, MixReport) or after._bookmarks is None:
@@ -139,7 +151,7 @@ def _bookmarks(options: MixOptions, after: MixReport | None) -> dict[SourceName,
 
 
 class _LineUp:
-    """The rows that a mix may read of one view, in the order that it would read them."""
+    """The rows that a mix may read from one view, in the order in which it would read them."""
 
     def __init__(
         self, view: View, options: MixOptions, number: int, bookmark: Bookmark | None
@@ -153,7 +165,7 @@ class _LineUp:
                 "in the earlier mix; give it another name to start it anew"
             )
         self.rows: Counts = np.empty(0, np.uint32)
-        #: Those of the view's rows, and after `line_up` those of `rows`.
+        #: The token count of each row of the view or, after `line_up`, of each row in `rows`.
         self.tokens = options.tokens(view, number)
         counted = self.tokens if options.by == "tokens" else None
         self.total = len(view) if counted is None else int(counted.sum(dtype=np.int64))
@@ -163,9 +175,11 @@ class _LineUp:
             raise DataError(f"{options.label(number)} has no tokens")
 
     def line_up(self, amount: float, may_repeat: bool) -> None:
-        """Rows that come to more than `amount`, or without repeats the rest of the pass.
+        """Sets `rows` to the next shuffled rows, enough to exceed `amount` tokens or rows.
 
-        One more row follows, which a mix comes to only if it would have to repeat.
+        Unless `may_repeat` is true, they go no further than the end of the current pass. One extra
+        row follows the last pass. A mix reaches that row only if it would have to repeat the
+        source.
         """
         first, read = divmod(self.bookmark.read, self._len)
         passes = int(amount // self.total) + 1 + bool(read) if may_repeat else 1
@@ -183,18 +197,22 @@ class _LineUp:
         self.tokens = None if tokens is None else tokens[: enough + 1]
 
     def compact(self) -> None:
-        """For the calling thread, since what another allocates is slow to go back to the system."""
+        """Copies the arrays, so that the large ones that `line_up` sliced can be freed.
+
+        Call this on the main thread of the mix, because memory that a pool thread allocates is slow
+        to go back to the system.
+        """
         self.rows = self.rows.copy()
         self.tokens = None if self.tokens is None else self.tokens.astype(np.uint32)
 
     def _seed_of(self, number: int) -> int:
-        """A pass that an earlier mix began keeps its order."""
+        """Returns the seed of pass `number`. A pass that an earlier mix began keeps its seed."""
         if number * self._len < self.bookmark.read:
             return self.bookmark.seed
         return _native.mix([self._seed, self.number, number])
 
     def finish(self, count: int) -> int | None:
-        """Moves the bookmark past `count` rows, and returns their tokens."""
+        """Moves the bookmark past `count` rows, and returns the number of tokens in them."""
         read, tokens, self.tokens = self.bookmark.read + count, self.tokens, None
         self.bookmark = Bookmark(self._len, read, self._seed_of(read // self._len))
         return None if tokens is None else int(tokens[:count].sum(dtype=np.int64))
@@ -203,21 +221,29 @@ class _LineUp:
 def _turns(
     sources: Sequence[_LineUp], options: MixOptions, pool: ThreadPoolExecutor
 ) -> tuple[NDArray[np.uint16], list[int]]:
-    """The source of each row, and how many rows each gives."""
-    # A source is never two rows from its share, and the last row may go past the size.
+    """Returns the source of each row of the mix, and the number of rows that each source gives."""
+    # The slack is three of the longest rows: a source always stays within two rows of its share,
+    # and the last row may go past the size.
     slack = 3 * max(source.longest for source in sources)
-    most = options.size or min((it.total + slack) / it.weight for it in sources if it.weight)
+    most = options.size or min(
+        (source.total + slack) / source.weight for source in sources if source.weight
+    )
     may_repeat = options.size is not None
-    lined_up = pool.map(lambda it: it.line_up(it.weight * most + slack, may_repeat), sources)
+    lined_up = pool.map(
+        lambda source: source.line_up(source.weight * most + slack, may_repeat), sources
+    )
     for source, _ in zip(sources, lined_up, strict=True):
         source.compact()
-    ones = np.ones(max(len(it.rows) for it in sources) if options.by == "rows" else 0, np.uint32)
+    ones = np.ones(
+        max(len(source.rows) for source in sources) if options.by == "rows" else 0, np.uint32
+    )
     sizes: list[Any] = [
-        ones[: len(it.rows)] if options.by == "rows" else it.tokens for it in sources
+        ones[: len(source.rows)] if options.by == "rows" else source.tokens for source in sources
     ]
     limit = options.size or NO_LIMIT
     turns, counts = _native.interleave(sizes, options.weights, [0] * len(sources), limit)
-    if options.size is None:  # It has stopped at the row after a pass.
+    if options.size is None:
+        # The mix stopped at the extra row that follows a source's pass, so that row is removed.
         counts[turns[-1]] -= 1
         turns = turns[:-1]
     return turns, counts

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from padwise._util.pickling import Picklable, Pickled
 
-#: A source's key in a dict, or its place in a list.
+#: A source's key in a dict, or its index in a list.
 SourceName = str | int
 
 
@@ -14,10 +14,10 @@ class SourceReport(Picklable):
     """What a mix took from one source.
 
     Attributes:
-        rows: Repeats count too.
-        tokens: None if the rows hold no tokens.
-        share: Of the tokens, or under `by="rows"` of the rows.
-        passes: Its rows in the mix, over the rows that it has.
+        rows: The number of rows taken, including repeats.
+        tokens: The number of tokens in those rows, or None if the source has no token column.
+        share: The source's fraction of the mix's tokens or, with `by="rows"`, of its rows.
+        passes: The number of rows taken, divided by the number of rows in the source.
 
     Example:
         >>> web = padwise.Dataset({"input_ids": [[5, 6]] * 4})
@@ -36,14 +36,15 @@ class SourceReport(Picklable):
 
 @dataclass(frozen=True)
 class Bookmark(Picklable):
-    """Where a later mix goes on in a `Dataset`."""
+    """The point in a `Dataset` at which a later mix continues."""
 
     _pickled = Pickled("bookmark", "rows", "read", "seed")
 
+    #: The length of the dataset, which must be the same in the later mix.
     rows: int
     #: The rows read so far, by this mix and those before it.
     read: int
-    #: Fixes the order of the pass that is under way.
+    #: The seed that fixes the order of the current pass.
     seed: int
 
 
@@ -63,7 +64,8 @@ class MixReport(Picklable, Mapping[SourceName, SourceReport]):
     _pickled = Pickled("mix report", "_sources", "_bookmarks")
 
     _sources: dict[SourceName, SourceReport]
-    #: Also of the sources that only earlier mixes had. None for a stream.
+    #: The bookmark of each source, including sources that only earlier mixes had. A mix of streams
+    #: has None.
     _bookmarks: dict[SourceName, Bookmark] | None = field(default=None, compare=False)
 
     def __getitem__(self, name: SourceName) -> SourceReport:
@@ -77,10 +79,12 @@ class MixReport(Picklable, Mapping[SourceName, SourceReport]):
 
     def __repr__(self) -> str:
         table = [("source", "rows", "tokens", "share", "passes")]
-        for name, it in self.items():
+        for name, source in self.items():
             shown = str(name) if str(name).isprintable() else repr(name)
-            tokens = "" if it.tokens is None else f"{it.tokens:,}"
-            table.append((shown, f"{it.rows:,}", tokens, f"{it.share:.2%}", f"{it.passes:.2f}"))
+            tokens = "" if source.tokens is None else f"{source.tokens:,}"
+            table.append(
+                (shown, f"{source.rows:,}", tokens, f"{source.share:.2%}", f"{source.passes:.2f}")
+            )
         first, *others = (max(map(len, cells)) for cells in zip(*table, strict=True))
         return "\n".join(
             "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in table

@@ -21,7 +21,7 @@ from padwise._util.messages import columns_option, option, warn
 def pack_view(
     view: View, options: PackOptions, columns: Sequence[str] | None = None, *, skip: int = 0
 ) -> View:
-    """A view of packs. For "concat", the first `skip` tokens are left out."""
+    """Returns a view of packs. With "concat", the first `skip` tokens are left out."""
     if view.packs:
         raise ValueError("this dataset is packed already; pack the one that it was made from")
     names = packable_columns(view, columns)
@@ -45,12 +45,15 @@ def pack_view(
 
 
 def _cuts_all_targets(view: View, names: Sequence[str], length: int) -> bool:
+    """Returns whether truncating to `length` takes all of the targets from some document."""
     main = _main(view)
-    columns = [it for it in target_columns(view.columns, main) if it.name in names]
+    columns = [column for column in target_columns(view.columns, main) if column.name in names]
     if not columns:
         return False
     long = view.select(np.flatnonzero(view.token_counts(main) > length))
-    for batch in with_columns(long, [it.name for it in columns]).batches(CACHED_BATCH_BYTES):
+    for batch in with_columns(long, [column.name for column in columns]).batches(
+        CACHED_BATCH_BYTES
+    ):
         # Nothing predicts a document's first token.
         kept = count_targets(batch, columns, 1, length)
         cut = count_targets(batch, columns, length)
@@ -60,7 +63,7 @@ def _cuts_all_targets(view: View, names: Sequence[str], length: int) -> bool:
 
 
 def document_lengths(view: View, separator: int | None) -> Integers:
-    """The tokens of each row as packing counts them."""
+    """Returns the tokens in each row, counting one separator for each row that is not empty."""
     lengths = view.token_counts(_main(view), allow_nulls=False)
     if separator is not None:
         np.add(lengths, 1, out=lengths, where=lengths > 0)
@@ -68,7 +71,11 @@ def document_lengths(view: View, separator: int | None) -> Integers:
 
 
 def packable_columns(view: View, required: Sequence[str] | None = None) -> list[str]:
-    """The columns that are packed with the main one. Each of `required` must be, and no other."""
+    """Returns the names of the columns to pack, which have a value for each token of the main one.
+
+    If `required` is given, exactly those columns are returned, and one that cannot be packed is an
+    error.
+    """
     main = _main(view)
     names, expected = [], None
     for column in view.columns.values():
@@ -95,6 +102,7 @@ def packable_columns(view: View, required: Sequence[str] | None = None) -> list[
 
 
 def _main(view: View) -> Column:
+    """Returns the main token column, and raises `DataError` if it is nested."""
     main = main_column(view.columns)
     if main.token_depth or len(main.key) > 1:
         raise DataError(f"column {main.name!r} is nested, and only plain lists can be packed")
@@ -102,6 +110,7 @@ def _main(view: View) -> Column:
 
 
 def _plan(view: View, options: PackOptions, names: Sequence[str], skip: int) -> Packs:
+    """Has the core assign documents to packs. The result's `rows` are positions in `view`."""
     if options.boundaries and (SEQ_LENGTHS,) in view.columns:
         no_boundaries = option("boundaries=False", "--no-boundaries")
         raise DataError(

@@ -1,4 +1,4 @@
-"""What packs are: the options, the plan, the report, and what each column holds once packed."""
+"""The options, plan and report of packing, and the rules for what each packed column holds."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -71,11 +71,11 @@ class PackReport(Picklable):
     """What packing kept.
 
     Attributes:
-        rows_in: The documents.
-        rows_out: The packs.
-        tokens_in: Separators count too.
-        tokens_dropped: By `overflow` or `drop_last`.
-        fill: The tokens kept, over `rows_out * length`.
+        rows_in: The number of documents.
+        rows_out: The number of packs.
+        tokens_in: The number of tokens in the documents, including separators.
+        tokens_dropped: The number of tokens that `overflow` or `drop_last` removed.
+        fill: The number of tokens kept, divided by `rows_out * length`.
 
     Example:
         >>> padwise.Dataset({"input_ids": [[5], [6, 7]]}).pack(4).report
@@ -101,28 +101,39 @@ class PackReport(Picklable):
 
 @dataclass(frozen=True)
 class Packs(Picklable):
-    """The arrays are those of `Packs` in rust/core/src/view.rs."""
+    """The plan that says which pieces of which documents make up each pack.
+
+    The four arrays are those of `Packs` in rust/core/src/view.rs.
+    """
 
     _pickled = Pickled(
         "packs", "offsets", "rows", "starts", "sizes", "options", "report", "names", "separators"
     )
 
+    #: Pack `i` is made of the pieces from `offsets[i]` up to `offsets[i + 1]`.
     offsets: Integers
+    #: The source row of each piece.
     rows: Integers
+    #: The token of its row at which each piece starts, or None if all start at 0.
     starts: Integers | None
+    #: The number of tokens in each pack.
     sizes: Integers
     options: PackOptions
     report: PackReport
     #: The columns of the source that are packed.
     names: tuple[str, ...]
-    #: Of joined packs, the separator of each fragment. `options` then has the largest.
+    #: The separator of each fragment, if these packs were joined from several views.
+    #: `options.separator` is then the largest of them.
     separators: tuple[int | None, ...] | None = None
 
     def separators_of(self, fragments: int) -> tuple[int | None, ...]:
+        """Returns the separator of each fragment, for a source with this many fragments."""
         return self.separators or (self.options.separator,) * fragments
 
 
-#: Labels have "target": they hold the separator only after a target.
+#: What a column holds at a separator: the previous value ("repeat"), that value plus one
+#: ("increment"), the separator itself ("token") or a fixed number. Labels use "target", which is
+#: the separator after a target, and the ignored label after anything else.
 AtSeparator = Literal["repeat", "increment", "token", "target"] | int
 
 _AT_SEPARATOR: dict[str, AtSeparator] = {
@@ -136,16 +147,21 @@ _AT_SEPARATOR: dict[str, AtSeparator] = {
 
 @dataclass(frozen=True)
 class PackedColumn:
-    #: As the source has it.
+    """A column of a packed view, with the rule for its value at each separator."""
+
+    #: The column as it is in the source, before packing.
     column: Column
     at_separator: AtSeparator
     #: The largest separator, if the column holds it.
     token: int | None = None
-    #: The ids that a target must equal, or it is a class.
+    #: The ids that a label must equal to count as a target. A label that differs is a class.
     ids: Leaf | None = None
 
     def separator(self, number_of: Callable[[Leaf], int]) -> object:
-        """`Separator` in rust/core/src/recipe.rs. `number_of` says how the core knows a column."""
+        """Returns `at_separator` in the form of `Separator` in rust/core/src/recipe.rs.
+
+        `number_of` returns the index by which the core refers to a column.
+        """
         value = self.at_separator
         if value == "target":
             ids = self.ids and number_of(self.ids)
@@ -154,12 +170,16 @@ class PackedColumn:
 
     @property
     def type(self) -> pa.DataType:
-        """A list of any length, widened if what packing adds needs it."""
+        """The list type of the packed column, which has no fixed length.
+
+        The values are widened to int64 if their type cannot hold a value that packing adds, such as
+        -100 in a uint16 column.
+        """
         leaf = self.column.leaf
         ignored = IGNORED_LABEL if self.at_separator == "target" else None
         added = [self.at_separator, self.token, self.column.null, ignored]
         values = leaf.values
-        if pa.types.is_null(values) or not all(_holds(values, each) for each in added):
+        if pa.types.is_null(values) or not all(_holds(values, value) for value in added):
             values = pa.int64()
         for size in reversed(leaf.sizes[1:]):
             values = pa.list_(values, -1 if size is None else size)
@@ -175,6 +195,7 @@ def packed_columns(
 
 
 def _packed(column: Column, main: Column, separator: int | None) -> PackedColumn:
+    """Decides from the name and role of `column` what it holds at a separator."""
     if separator is None:
         return PackedColumn(column, "repeat")
     if column is main:
@@ -188,10 +209,11 @@ def _packed(column: Column, main: Column, separator: int | None) -> PackedColumn
 
 
 def is_packable(column: Column) -> bool:
-    """Whether its type lets it be packed. Its lengths must, too."""
+    """Returns whether the column's type allows packing. The caller must still check its lengths."""
     if len(column.key) > 1 or column.name == SEQ_LENGTHS:
         return False
-    # Labels that JSON turned into floats would be stacked, but packing must not lose them.
+    # Any plain list of numbers qualifies, whatever its role. Labels that JSON turned into floats
+    # have the role "stacked", but packing must not lose them.
     is_plain = column.leaf.is_numeric and column.leaf.sizes == (None,)
     return is_plain or (column.is_padded and column.token_depth == 0)
 
@@ -207,10 +229,11 @@ def packed_schema(
 
 
 def _holds(type: pa.DataType, value: object) -> bool:
+    """Returns whether `type` holds `value` exactly. It is true for anything but an integer."""
     if not isinstance(value, int):
         return True
     if not pa.types.is_integer(type):
-        # The integers that a float of this width holds exactly.
+        # A float holds integers exactly up to 2 to the power of its significand's bits.
         return abs(value) <= 1 << {16: 11, 32: 24}.get(type.bit_width, 53)
     limits = np.iinfo(str(type))
     return limits.min <= value <= limits.max

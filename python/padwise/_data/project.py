@@ -1,4 +1,4 @@
-"""Choosing, renaming and adding the columns of a view."""
+"""Selects, renames and adds the columns of a view."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from padwise._schema.metadata import projected_schema
 from padwise._schema.names import SEQ_LENGTHS, require_columns
 from padwise._schema.types import list_array
 
-#: The columns to keep, in order, each with its new name.
+#: Maps the old name of each column to keep to its new name, in the order of the result.
 Names = Mapping[str, str]
 
 
@@ -25,33 +25,39 @@ def with_columns(view: View, names: Sequence[str]) -> View:
 
 
 def projected(view: View, names: Names) -> View:
+    """Returns a view of the columns that are keys of `names`, each under its new name."""
     parts = [
         projection
         for part in parts_of(view, SEQ_LENGTHS in names)
-        for projection in _projected(part, {it: names[it] for it in names if it in part.fields})
+        for projection in _projected(part, {old: names[old] for old in names if old in part.fields})
     ]
     return zipped(parts, projected_schema(view.schema, names))
 
 
 def with_part(view: View, part: SourceView) -> View:
-    """With the columns of `part` after its own."""
+    """Returns a view with the columns of `view`, followed by those of `part`."""
     own = projected_schema(view.schema, {name: name for name in view.fields})
     return zipped([*parts_of(view), part], pa.schema([*own, *part.schema], own.metadata))
 
 
 def zipped(parts: Sequence[SourceView], schema: pa.Schema) -> View:
+    """Returns `parts` side by side as one view, in which packs act as stored rows."""
     return parts[0] if len(parts) == 1 and not parts[0].packs else Zipped(parts, schema)
 
 
 def plain(view: View) -> SourceView:
-    """The rows as those of one source. They are copied unless they are that already."""
+    """Returns the rows as a `SourceView` without packs, copying them unless `view` is one."""
     if isinstance(view, SourceView) and not view.packs:
         return view
     return SourceView.of(Source([Fragment(list(view.batches()), copied_from=view)]))
 
 
 def parts_of(view: View, with_boundaries: bool = True) -> Sequence[SourceView]:
-    """Packs give their boundaries as a part of its own, which is then like any stored column."""
+    """Returns the `SourceView`s that hold the columns of `view`.
+
+    A packed view gives its `seq_lengths` as a separate part, which then acts like any stored
+    column. That part is not built if `with_boundaries` is false.
+    """
     if isinstance(view, Zipped):
         return view.parts
     assert isinstance(view, SourceView)
@@ -63,6 +69,7 @@ def parts_of(view: View, with_boundaries: bool = True) -> Sequence[SourceView]:
 
 
 def _boundaries(view: SourceView) -> SourceView:
+    """Returns a view that stores the `seq_lengths` column of a packed view."""
     packs = view.packs
     assert packs is not None
     any_column = next(iter(view.packed.values())).column.leaf
@@ -79,6 +86,7 @@ def _boundaries(view: SourceView) -> SourceView:
 
 
 def _projected(part: SourceView, names: Names) -> list[SourceView]:
+    """Selects and renames columns of one part, and returns the parts that then hold them."""
     if not names:
         return []
     fragments = [fragment.projected(names) for fragment in part.source.fragments]
@@ -90,7 +98,8 @@ def _projected(part: SourceView, names: Names) -> list[SourceView]:
     kept = {old: new for old, new in names.items() if before[old] == after.get(new)}
     if kept == names:
         return [trial]
-    # What a column holds at a separator follows from names, so these must be copied to stay so.
+    # Column names decide what a packed column holds at a separator. The columns whose rules would
+    # change under the new names are copied, so that they keep their values.
     changed = {old: new for old, new in names.items() if old not in kept}
     batches = [batch.select(list(changed)) for batch in part.batches()]
     copy = Fragment(batches, copied_from=part).projected(changed)
@@ -98,17 +107,23 @@ def _projected(part: SourceView, names: Names) -> list[SourceView]:
 
 
 def rules_of(part: SourceView, names: Names) -> dict[str, tuple[object, ...]]:
-    """What decides the values of each packed column, once the others have these names."""
+    """Returns the rules that decide the values of each packed column, so they can be compared.
+
+    A rule is the column's features, its value for a null, its value at a separator, and the name of
+    the ids that its labels are compared with. Unless `names` is empty, that last name is translated
+    through it, and is `NotImplemented` if `names` drops those ids.
+    """
     try:
         packed = part.packed
     except DataError:  # No column of ids is left.
         return {}
     return {
         name: (
-            it.column.features,
-            it.column.null,
-            it.at_separator,
-            it.ids and (names or {it.ids.name: it.ids.name}).get(it.ids.name, NotImplemented),
+            rule.column.features,
+            rule.column.null,
+            rule.at_separator,
+            rule.ids
+            and (names or {rule.ids.name: rule.ids.name}).get(rule.ids.name, NotImplemented),
         )
-        for name, it in packed.items()
+        for name, rule in packed.items()
     }

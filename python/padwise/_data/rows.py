@@ -11,9 +11,9 @@ _UNREAD = object()
 
 
 class Row(_native.Handle):
-    """Acts as a dict, but reads a value only when it is asked for.
+    """A row that acts as a dict, but reads a value only when it is asked for.
 
-    A `Collator` goes straight to the view, unless the row has been changed.
+    A `Collator` reads directly from the row's view, unless the row has been changed.
     """
 
     __slots__ = ()
@@ -63,16 +63,19 @@ class Row(_native.Handle):
         return dict, (self._whole(),)
 
     def __getattr__(self, name: str) -> Any:
-        """`items`, `pop` and the other methods of a dict."""
-        # Libraries probe objects for attributes. That must fail here, before the row is read.
+        """Provides `items`, `pop` and the other dict methods, after reading the whole row."""
+        # Libraries probe objects for attributes. A name that dicts lack must raise here, before the
+        # row is read.
         getattr({}, name)
         return getattr(self._whole(), name)
 
     def _opened(self) -> dict[str, Any]:
+        """Returns the row's dict, in which a value that has not been read yet is `_UNREAD`."""
         values = self._values
         return self._open(self._view.fields, _UNREAD) if values is None else values
 
     def _whole(self) -> dict[str, Any]:
+        """Reads every value that is still unread, and returns the row's dict."""
         values = self._opened()
         unread = [name for name, value in values.items() if value is _UNREAD]
         # A pack is copied out whole, so asking column by column would repeat the work.
@@ -86,4 +89,5 @@ MutableMapping.register(Row)
 
 
 def row_pool(view: View) -> _native.HandlePool:
+    """Returns a pool of light rows for `view`, which reuses a row once nobody holds it."""
     return _native.HandlePool(view.native, functools.partial(Row, view))

@@ -14,6 +14,7 @@ from padwise._util import Integers, arguments
 
 
 def refuse_many(index: Any, rows: int) -> None:
+    """Raises `TypeError` if `index` asks for several rows or columns, and names the remedy."""
     if isinstance(index, slice):
         call = f".select({range(rows)[index]})"
         raise TypeError(f"a Dataset takes no slice; for a view of those rows, call {call}")
@@ -25,7 +26,7 @@ def refuse_many(index: Any, rows: int) -> None:
 
 
 def true_positions(mask: Any, rows: int) -> Integers:
-    """A null is not true."""
+    """Checks a mask, and returns the positions at which it is true. A null counts as false."""
     if callable(mask) or not hasattr(mask, "__len__") or isinstance(mask, str):
         raise TypeError(
             f"filter takes a boolean for each row, not a {type(mask).__name__}, as in "
@@ -45,7 +46,8 @@ def count_test_rows(test_size: Any, rows: int) -> int:
     if isinstance(test_size, float | np.floating):
         if not 0 < test_size < 1:
             raise ValueError(f"as a share, test_size must lie between 0 and 1, not {test_size}")
-        count = math.ceil(Fraction(str(test_size)) * rows)  # as written, so 0.07 of 100 is 7
+        # The fraction is taken as written, so 0.07 of 100 rows is 7. Float rounding would give 8.
+        count = math.ceil(Fraction(str(test_size)) * rows)
     else:
         count = arguments.integer("test_size", test_size, 1)
     if count >= rows:
@@ -54,7 +56,7 @@ def count_test_rows(test_size: Any, rows: int) -> int:
 
 
 def check_names(names: Sequence[Any]) -> None:
-    """Those that the columns would have."""
+    """Checks that the column names of a result are distinct strings, and that there are some."""
     if not names:
         raise ValueError("no column would be left")
     if other := [name for name in names if not isinstance(name, str)]:

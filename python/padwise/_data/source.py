@@ -15,14 +15,17 @@ from padwise._util import Integers
 from padwise._util.cached import cached_property
 from padwise._util.pickling import Picklable, Pickled
 
-#: So few chunks are imported into the core in no time.
+#: Importing up to this many chunks into the core takes negligible time.
 _FEW_CHUNKS = 64
 
 
 class Source(Picklable):
-    """`order` holds the rows as the user passed them, where that is not all of them in turn.
+    """The rows of several fragments as they are stored, under one schema.
 
-    `objects` holds, for Python input, the columns that Arrow has only a placeholder for.
+    `order` lists the stored rows in the order in which the user passed them, as for a shuffled
+    `datasets.Dataset`. It is None if that is all of them in their stored order.
+
+    `objects` holds the columns of Python input for which the batches have only a placeholder.
     """
 
     _pickled = Pickled("source", "fragments", "order", "objects")
@@ -49,26 +52,30 @@ class Source(Picklable):
 
     @cached_property
     def starts(self) -> Integers:
-        """The first row of each chunk, then the number of rows."""
+        """The first row of each chunk, followed by the total number of rows."""
         return np.cumsum([0, *self.chunk_lens], dtype=np.int64)
 
     def by_chunk(self, of_fragments: Sequence[int | None]) -> list[int | None]:
-        """For each chunk, the value of its fragment."""
+        """Takes one value for each fragment, and repeats it for each chunk of that fragment."""
         pairs = zip(self.fragments, of_fragments, strict=True)
-        return [value for fragment, value in pairs for it in fragment.batches if it.num_rows]
+        return [value for fragment, value in pairs for batch in fragment.batches if batch.num_rows]
 
     def column(self, leaf: Leaf) -> _native.Column:
-        """The core's handle on a numeric column, imported when first needed."""
+        """Returns the core's handle on a numeric column, importing the column on first use."""
         key = leaf.path, leaf.depth
         if key not in self._columns:
             self._columns[key] = _native.Column(leaf.name, list(self._arrays(leaf)))
         return self._columns[key]
 
     def is_worth_importing(self, leaf: Leaf, rows: int) -> bool:
-        """Importing a chunk takes about as long as copying a row without the core."""
+        """Returns whether importing a column into the core pays off for reading `rows` rows.
+
+        Importing a chunk takes about as long as copying one row without the core.
+        """
         return (leaf.path, leaf.depth) in self._columns or len(self.chunks) <= _FEW_CHUNKS + rows
 
     def _arrays(self, leaf: Leaf) -> Iterator[pa.Array]:
+        """Yields the column's array in each chunk, cast if the core cannot read it as stored."""
         last_type, readable = None, False
         for chunk in self.chunks:
             array = member(chunk[leaf.path[0]], leaf.path)
@@ -81,7 +88,7 @@ class Source(Picklable):
             yield _with_offsets(array) if leaf.depth > 1 or not len(array) else array
 
     def locate(self, row: int) -> tuple[Fragment, int]:
-        """The fragment that holds a row, and the row's number in it."""
+        """Returns the fragment that holds `row`, and the row's number within that fragment."""
         for fragment in self.fragments:
             if row < fragment.rows:
                 return fragment, row
@@ -89,7 +96,7 @@ class Source(Picklable):
         raise IndexError("the source has no such row")
 
     def describe(self, row: int) -> str:
-        """Names a row as the user knows it."""
+        """Names a stored row as the user knows it, such as "row 12 (row 2 of b.parquet)"."""
         given = row if self.order is None else int(np.argmax(self.order == row))
         if row >= self.starts[-1]:
             return f"row {given}"
@@ -107,12 +114,15 @@ def _is_readable(kind: pa.DataType, leaf: Leaf) -> bool:
 
 
 def is_read_as_stored(kind: pa.DataType, leaf: Leaf) -> bool:
-    """Whether the core gets `leaf` from arrays of this type as they are."""
+    """Returns whether the core can read `leaf` from arrays of type `kind` without conversion."""
     return not isinstance(leaf.type, pa.FixedShapeTensorType) and _is_readable(kind, leaf)
 
 
 def _with_offsets(array: pa.Array) -> pa.Array:
-    """Arrow lets an empty list array leave out its offsets, but arrow-rs cannot import that."""
+    """Returns `array` with its empty levels rebuilt, so that every list level has offsets.
+
+    Arrow lets an empty list array leave out its offsets, but arrow-rs cannot import such an array.
+    """
     if not len(array):
         return pa.nulls(0, array.type)
     if not is_list(array.type) or (values := _with_offsets(inner := array.values)) is inner:
@@ -131,15 +141,21 @@ def member(array: pa.Array, path: Path) -> pa.Array:
 
 
 def join(sources: Sequence[tuple[Sequence[Fragment], Integers | None]]) -> Source:
-    """One source of several, each given as its fragments and the order of their rows."""
+    """Joins several sources, each given as its fragments and the order of their rows."""
     fragments = [fragment for own, _ in sources for fragment in own]
     rows = [sum(fragment.rows for fragment in own) for own, _ in sources]
     return Source(fragments, join_orders([order for _, order in sources], rows))
 
 
 def join_orders(orders: Sequence[Integers | None], counts: Sequence[int]) -> Integers | None:
-    """One order of several, each of which picks among so many items. None picks all in turn."""
+    """Concatenates orders, shifting each one past the items of those before it.
+
+    Order `i` picks among `counts[i]` items, and None picks all of them in turn. For example, the
+    orders `[1, 0]` and None with 2 items each give `[1, 0, 2, 3]`.
+    """
     if len(orders) == 1 or all(order is None for order in orders):
         return orders[0]
     shifted = zip(orders, counts, accumulate(counts, initial=0), strict=False)
-    return np.concatenate([at + (np.arange(n) if it is None else it) for it, n, at in shifted])
+    return np.concatenate(
+        [first + (np.arange(count) if order is None else order) for order, count, first in shifted]
+    )

@@ -23,12 +23,17 @@ from padwise._util.pickling import Pickled
 
 T = TypeVar("T")
 
-#: The size to expect of packed features whose type does not give it.
-_BOX = 4
+#: The size that `row_bytes` assumes for a feature axis whose type does not fix one. It is that of a
+#: bounding box.
+_ASSUMED_AXIS_SIZE = 4
 
 
 class SourceView(View):
-    """`order` picks among the packs if there are any, else among the rows of the source."""
+    """The rows of one source, or packs of them, in some order.
+
+    `order` holds indices of packs if the view has packs, and otherwise of the source's rows. None
+    stands for all of them in turn.
+    """
 
     _pickled = Pickled("source view", "source", "order", "packs")
 
@@ -47,6 +52,7 @@ class SourceView(View):
 
     @classmethod
     def of(cls, source: Source) -> Self:
+        """Returns a view of `source` in the order in which the user passed its rows."""
         return cls(source, source.order, None)
 
     def reordered(self, positions: Integers) -> Self:
@@ -71,6 +77,7 @@ class SourceView(View):
         return self.source.column(self.packed[leaf.name].column.leaf if self.packs else leaf)
 
     def source_rows(self, indices: Iterable[Any]) -> Integers:
+        """Returns the source row at each of `indices` or, in a packed view, the pack's number."""
         positions = self.positions(indices)
         return positions if self.order is None else self.order[positions]
 
@@ -78,7 +85,8 @@ class SourceView(View):
         if not leaf.depth:
             raise DataError(f"column {leaf.name!r} holds {leaf.type}, not lists")
         if self.packs and leaf.name in self.packs.names:
-            if depth:  # of features, which are alike in all documents but for empty ones
+            if depth:
+                # This is a feature axis, which has the same size in all documents but empty ones.
                 documents = self.of(self.source).lengths(self.packed[leaf.name].column.leaf, depth)
                 return np.full(len(self), documents.max(initial=0), np.int64)
             return self._ordered(self.packs.sizes).copy()
@@ -87,7 +95,7 @@ class SourceView(View):
         if leaf.is_numeric:
             return self._call(self.native.lengths, self.stored(leaf), depth, allow_nulls)
         lists = (member(chunk[leaf.path[0]], leaf.path) for chunk in self.source.chunks)
-        return self._ordered(np.concatenate([list_lengths(each) for each in lists]))
+        return self._ordered(np.concatenate([list_lengths(array) for array in lists]))
 
     def documents(self) -> Integers | None:
         return None if self.packs is None else self._documents(self.packs)
@@ -96,10 +104,11 @@ class SourceView(View):
         return self._ordered(packs.offsets[1:]) - self._ordered(packs.offsets[:-1])
 
     def _ordered(self, values: Integers) -> Integers:
+        """Takes a value for each pack or source row, and returns them in this view's order."""
         return values if self.order is None else values[self.order]
 
     def _call(self, function: Callable[..., T], *arguments: object) -> T:
-        """Calls into the core, and names the row of an error."""
+        """Calls into the core, and turns a `RowError` into an error that names the row."""
         try:
             return function(*arguments)
         except RowError as error:
@@ -111,7 +120,7 @@ class SourceView(View):
         return {name: self.python_values(leaf, [index])[0] for name, leaf in self.fields.items()}
 
     def value(self, position: int, name: str) -> Any:
-        """Plain numbers come from the core, which is much faster."""
+        """Returns one cell. Plain numbers are read by the core, which is faster than pyarrow."""
         leaf = self.fields[name]
         if self.packs:
             return self.row(position)[name]
@@ -124,6 +133,7 @@ class SourceView(View):
         return numbers if leaf.sizes else numbers[0]
 
     def _core_reads(self, leaf: Leaf, rows: int) -> bool:
+        """Returns whether the core, and not pyarrow, should copy `rows` rows of this column."""
         is_worthwhile = export.can_fill(leaf) and self.source.is_worth_importing(leaf, rows)
         return is_worthwhile and not self.stored(leaf).has_nulls
 
@@ -190,7 +200,8 @@ class SourceView(View):
         if (packs := self.packs) is None:
             return export.row_bytes(self.source, self.order)
         token = sum(
-            max(leaf.values.bit_width // 8, 1) * math.prod(it or _BOX for it in leaf.sizes[1:])
+            max(leaf.values.bit_width // 8, 1)
+            * math.prod(size or _ASSUMED_AXIS_SIZE for size in leaf.sizes[1:])
             for leaf in map(self.fields.__getitem__, self.packed)
         )
         lengths = 4 * self._documents(packs) if packs.options.boundaries else 0
@@ -207,7 +218,7 @@ class SourceView(View):
 
 
 def _share(values: Integers | None) -> pa.Array | None:
-    """Lends an array to the core, which reads it without the GIL."""
+    """Wraps an array for the core. It becomes read-only, as the core reads it without the GIL."""
     if values is None:
         return None
     values.flags.writeable = False

@@ -1,4 +1,4 @@
-"""Counts the tokens that stored labels and masks make targets."""
+"""Counts the tokens that are training targets, according to the stored labels and masks."""
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,11 @@ from padwise._util.arguments import INT64_MAX
 
 
 def target_columns(columns: Columns, main: Column) -> list[Column]:
-    """The plain lists that say which of the tokens of `main` are targets."""
+    """Returns the plain list columns that decide which tokens of `main` are targets.
+
+    These are its labels and masks such as `completion_mask`. Its attention mask is included only if
+    one of those exists.
+    """
 
     def decides(column: Column) -> bool:
         is_own = column.key == (LABELS,) or column.ids == main.key
@@ -20,10 +24,16 @@ def target_columns(columns: Columns, main: Column) -> list[Column]:
         is_gate = is_own and column.companion in TARGET_GATES
         return is_labels or is_gate or column.key in map(main.companion_key, TARGET_GATES)
 
-    plain = [it for it in columns.values() if len(it.key) == it.leaf.depth == 1 == main.leaf.depth]
-    found = [it for it in plain if it.leaf.is_numeric and decides(it)]
-    masks = [it for it in plain if (it.ids, it.companion) == (main.key, ATTENTION_MASK)]
-    return found and [*found, *(it for it in masks if it.leaf.is_numeric)]
+    plain = [
+        column
+        for column in columns.values()
+        if len(column.key) == column.leaf.depth == 1 == main.leaf.depth
+    ]
+    found = [column for column in plain if column.leaf.is_numeric and decides(column)]
+    masks = [
+        column for column in plain if (column.ids, column.companion) == (main.key, ATTENTION_MASK)
+    ]
+    return found and [*found, *(mask for mask in masks if mask.leaf.is_numeric)]
 
 
 def _is_float_labels(column: Column) -> bool:
@@ -37,9 +47,14 @@ def lengths_of(batch: pa.RecordBatch, column: Column) -> Integers:
 def count_targets(
     batch: pa.RecordBatch, columns: list[Column], start: int = 0, stop: int = INT64_MAX
 ) -> Integers:
-    """For each row, its targets from `start` up to `stop`. `columns` must have equal lengths."""
+    """Returns the number of targets in each row, among its tokens from `start` up to `stop`.
+
+    A token is a target if all `columns` say so. Within a row, they must have the same length.
+    """
     lengths = lengths_of(batch, columns[0])
-    is_target = np.logical_and.reduce([_is_target(batch[it.name], it) for it in columns])
+    is_target = np.logical_and.reduce(
+        [_is_target(batch[column.name], column) for column in columns]
+    )
     before = np.concatenate([[0], np.cumsum(is_target)])
     firsts = np.cumsum(lengths) - lengths
     ends, starts = (firsts + np.minimum(lengths, bound) for bound in (stop, start))
@@ -47,7 +62,7 @@ def count_targets(
 
 
 def holds_token_ids(batch: pa.RecordBatch, labels: Column) -> bool:
-    """Multi-hot classes and scores are none."""
+    """Returns whether `labels` look like token ids, and not like multi-hot classes or scores."""
     values = _values(batch[labels.name])
     return labels.leaf.kind == "int" and bool((values > 1).any())
 
@@ -57,7 +72,7 @@ def _is_target(lists: pa.Array, column: Column) -> NDArray[np.bool_]:
 
 
 def _values(lists: pa.Array) -> NDArray[np.float64]:
-    """A null is NaN, and so no target."""
+    """Returns the values of all lists as floats. A null becomes NaN, which is never a target."""
     lists = storage_array(lists)
     if not is_list(lists.type):
         return np.zeros(0)

@@ -1,4 +1,4 @@
-"""Tokenizes a view, in pieces of like size that threads take in turn."""
+"""Tokenizes a view in pieces of similar size, which threads take in turn."""
 
 import functools
 from collections.abc import Generator
@@ -16,15 +16,16 @@ from padwise._text import EngineDiffers, Task, TaskRun
 from padwise._util.messages import with_progress
 from padwise._util.threads import Prefetcher, ThreadGroup
 
-#: About ten milliseconds of the engine's time.
+#: The size of a piece, which takes the engine about ten milliseconds to tokenize.
 PIECE_BYTES = 1 << 20
-#: How many pieces may wait behind a long document, while the other threads go on.
+#: The most pieces that may wait behind a long document while the other threads keep working.
 _PIECES_AHEAD = 256
 
 
 def tokenize_view(
     view: View, task: Task, threads: int, cache_dir: str | None, progress: bool
 ) -> View:
+    """Returns a view of the tokenized rows, which are kept in `cache_dir` or else in memory."""
     run = TaskRun(task)
     run.inputs(view.schema)
 
@@ -40,7 +41,8 @@ def tokenize_view(
 
     with suppress(EngineDiffers):
         return SourceView.of(Source([fragment()]))
-    # The rows before the sample are in doubt too, so the tokenizer starts again from the first.
+    # A sample showed that the engine differs from the user's tokenizer. The rows before that sample
+    # may be wrong too, so the user's tokenizer starts again from the first row.
     return SourceView.of(Source([fragment()]))
 
 
@@ -53,6 +55,7 @@ def _batches(view: View, run: TaskRun, threads: int) -> Generator[pa.RecordBatch
 
 
 def tokenize_piece(view: View, run: TaskRun, positions: range) -> list[pa.RecordBatch]:
+    """Tokenizes the rows at `positions`, and returns them together with their other columns."""
     names = run.inputs(view.schema)
     texts = [view.array(name, positions) for name in names]
     try:
@@ -61,7 +64,8 @@ def tokenize_piece(view: View, run: TaskRun, positions: range) -> list[pa.Record
         raise error.named(lambda row: view.describe_position(positions[row])) from None
     if not (isinstance(view, SourceView) and view.order is None and positions):
         return [run.put_in(view.take(positions), names, made)]
-    # The other columns stay where they are, mapped or not.
+    # The rows are in their stored order, so the other columns are sliced and not copied. Those that
+    # are memory-mapped stay so.
     batches, done, source = [], 0, view.source
     for chunk, start, rows in export.runs_of(source, view.source_rows(positions)):
         own = [column.slice(done, rows) for column in made]

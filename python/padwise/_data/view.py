@@ -1,4 +1,4 @@
-"""What every view can do."""
+"""The base class of all views."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -15,21 +15,26 @@ from padwise._util import Integers
 from padwise._util.cached import cached_property
 from padwise._util.pickling import Picklable
 
-#: Small enough to stay in the processor's cache between being copied and being used.
+#: A batch of this size stays in the processor's cache between being copied and being used.
 CACHED_BATCH_BYTES = 4 << 20
-#: Bounds the plan of a batch, which takes more memory than very short rows do.
+#: The most documents in a batch. This bounds the batch's plan, which takes more memory than the
+#: rows themselves if they are very short.
 MAX_BATCH_DOCUMENTS = 16_384
 
 
 class View(Picklable, ABC):
-    """A *position* counts the rows of a view, and a *row* those of a source."""
+    """An order over the rows of a source, or over packs of them.
 
-    #: Set where the view is what `pack` made. Any other acts as stored rows do.
+    A *position* is an index into a view, and a row number is an index into a source. In a reversed
+    view of 10 rows, position 0 is row 9.
+    """
+
+    #: The plan of the packs, if `pack` made this view. Any other view acts like stored rows.
     packs: Packs | None = None
 
     def __init__(self, native: _native.View) -> None:
         self.native = native
-        #: By collator, the recipe for this view, with its columns.
+        #: Caches each collator's recipe for this view, with the columns that the recipe reads.
         self.prepared: dict[object, Any] = {}
 
     def __len__(self) -> int:
@@ -46,57 +51,61 @@ class View(Picklable, ABC):
 
     @abstractmethod
     def reordered(self, positions: Integers) -> Self:
-        """As `select`, for positions that are checked, and that the view may keep."""
+        """Returns a view of the rows at `positions`, like `select` but without checking them.
+
+        The new view may keep the array, so the caller must not change it afterwards.
+        """
 
     @abstractmethod
     def stored(self, leaf: Leaf) -> _native.Column:
-        """The core's handle on a column of this view."""
+        """Returns the core's handle on a column of this view."""
 
     @abstractmethod
     def lengths(self, leaf: Leaf, depth: int = 0, allow_nulls: bool = True) -> Integers:
-        """For each row, the length of its longest list at `depth`."""
+        """Returns the length of each row's longest list at `depth`, where 0 is the outermost."""
 
     @abstractmethod
     def row(self, index: SupportsIndex) -> dict[str, Any]: ...
 
     @abstractmethod
     def value(self, position: int, name: str) -> Any:
-        """One cell, for a light row."""
+        """Returns one cell as a Python value, for a light row."""
 
     @abstractmethod
     def python_values(self, leaf: Leaf, indices: Iterable[Any]) -> list[Any]:
-        """Those of a column that is not packed."""
+        """Returns the Python values at `indices` of a column that is not packed."""
 
     @abstractmethod
     def take(self, indices: Iterable[Any]) -> pa.RecordBatch:
-        """A copy of the rows that shares no buffer with the source."""
+        """Returns a copy of the rows at `indices` that shares no buffer with the source."""
 
     @abstractmethod
     def array(self, name: str, indices: Iterable[Any]) -> pa.Array:
-        """One column of `take`."""
+        """Returns one column of the batch that `take` would return."""
 
     @abstractmethod
     def chunked(self, name: str) -> pa.ChunkedArray:
-        """A whole column, which is copied only if it does not lie so in the source."""
+        """Returns a whole column, which is copied only if the source stores it differently."""
 
     @abstractmethod
     def is_unset(self, name: str) -> bool:
-        """Whether a column is null in every row of its source."""
+        """Returns whether a column is null in every row of its source."""
 
     @abstractmethod
     def row_bytes(self) -> Integers:
-        """About how large each row is once it is copied out."""
+        """Estimates the bytes that each row takes once it is copied out."""
 
     @abstractmethod
     def documents(self) -> Integers | None:
-        """How many make up each row, if any column is packed."""
+        """Returns the number of documents in each row, or None if no column is packed."""
 
     @abstractmethod
     def describe(self, row: int) -> str:
-        """Names the row of an error that the core gave for this view."""
+        """Names a row for the user, given the row number in a `RowError` from the core."""
 
     @abstractmethod
-    def describe_position(self, position: int) -> str: ...
+    def describe_position(self, position: int) -> str:
+        """Names the row at `position` for an error message."""
 
     @cached_property
     def fields(self) -> dict[str, Leaf]:
@@ -105,10 +114,11 @@ class View(Picklable, ABC):
 
     @cached_property
     def columns(self) -> Mapping[Path, Column]:
+        """The columns and struct members with their roles, by their key in a batch."""
         return classify(self.schema)
 
     def positions(self, indices: Iterable[Any]) -> Integers:
-        """Checked indices, with negative ones resolved."""
+        """Checks that `indices` are in range, and returns them with negative ones resolved."""
         if isinstance(indices, range):
             self.native.positions([*indices[:1], *indices[-1:]])
             indices = np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
@@ -121,16 +131,19 @@ class View(Picklable, ABC):
         return self.reordered(self.positions(indices))
 
     def token_counts(self, column: Column, allow_nulls: bool = True) -> Integers:
-        """For each row, the length of its longest list of tokens."""
+        """Returns the length of each row's longest list of tokens."""
         return self.lengths(column.leaf, column.token_depth, allow_nulls)
 
     def batches(self, max_bytes: int = 64 << 20) -> Iterator[pa.RecordBatch]:
-        """All rows, in batches of about `max_bytes` at most, or of one row. At least one batch."""
+        """Yields copies of all rows, in batches of at most about `max_bytes`.
+
+        A larger row gets a batch of its own. An empty view yields one empty batch.
+        """
         for positions in self.pieces(max_bytes):
             yield self.take(positions)
 
     def pieces(self, max_bytes: int = 64 << 20) -> Generator[range, None, None]:
-        """The positions of each of `batches`."""
+        """Yields the range of positions of each batch that `batches` would yield."""
         sizes = self.row_bytes()
         if (documents := self.documents()) is not None:
             sizes = np.maximum(sizes, documents * (max_bytes // MAX_BATCH_DOCUMENTS))

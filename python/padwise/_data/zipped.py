@@ -19,7 +19,7 @@ from padwise._util.pickling import Pickled
 
 
 class Zipped(View):
-    """Each column of `schema` is in one of the `parts`, which are equally long."""
+    """Views of equal length side by side. Each column of `schema` is in one of the `parts`."""
 
     _pickled = Pickled("zipped views", "parts", "_schema")
 
@@ -73,7 +73,11 @@ class Zipped(View):
         return pa.chunked_array(chunks, self.fields[name].type)
 
     def _cast(self, array: pa.Array, name: str) -> pa.Array:
-        """Joined packs are all widened for the largest separator, which only some may hold."""
+        """Casts a part's column to its type in this view's schema.
+
+        The types can differ because joined packs are all widened to fit the largest separator,
+        although only some of them may hold it.
+        """
         return cast_array(array, self.fields[name].type, name)
 
     def is_unset(self, name: str) -> bool:
