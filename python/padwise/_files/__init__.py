@@ -1,4 +1,4 @@
-"""Finding and reading data files: the one reader behind both Dataset and Stream."""
+"""Finds and reads data files, for both Dataset and Stream."""
 
 from padwise._files.file import RETRIES, File, Part, TokenLayout
 from padwise._files.finding import find, find_tokens

@@ -1,4 +1,4 @@
-"""What the readers agree on: a file, a part of one, and the errors they share."""
+"""The types and errors that all file formats share, such as a file and a part of one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,7 +24,7 @@ _LARGEST_PART = 64 * 2**20
 
 @dataclass(frozen=True)
 class TokenLayout(Picklable):
-    """How the user says that a flat file of token ids is to be read."""
+    """The user's options for reading a flat file of token ids."""
 
     _pickled = Pickled("token layout", "dtype", "separator", "length")
 
@@ -34,6 +34,7 @@ class TokenLayout(Picklable):
 
     @classmethod
     def checked(cls, dtype: Any, separator: object, length: object) -> "TokenLayout":
+        """Returns the layout for the user's arguments, or raises if one of them is invalid."""
         name = None
         if dtype is not None:
             with suppress(TypeError):
@@ -51,7 +52,7 @@ class TokenLayout(Picklable):
 
 
 def _is_named(dtype: object) -> bool:
-    """Whether it is one of torch or of Arrow, which NumPy knows only by name."""
+    """Returns whether `dtype` is a torch or Arrow type, which NumPy knows only by its name."""
     return type(dtype).__module__.startswith(("torch", "pyarrow"))
 
 
@@ -74,33 +75,35 @@ class File(Picklable):
         "retries",
     )
 
+    #: An absolute path, or a URL without its secrets.
     name: str
-    """An absolute path, or a URL without its secrets."""
     size: int
+    #: The modification time in nanoseconds. It is known only for local files.
     modified: int | None = None
-    """Nanoseconds. Known for local files."""
+    #: The number of rows, if a manifest records it.
     rows: int | None = None
-    """Known where a manifest records it."""
+    #: False if the file is on an HTTP server that only sends whole files.
     seekable: bool = True
-    """False behind an HTTP server that only sends whole files."""
     storage_options: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    #: The second file of a format that has two, such as the `.bin` beside Megatron's `.idx`.
     sidecar: "File | None" = None
-    """The second file of a format that has one."""
+    #: How to read a flat file of tokens, whose bytes need not show its format. None for any other
+    #: file.
     layout: TokenLayout | None = None
-    """Set for a flat file of tokens, whose bytes need not show what it is."""
+    #: The checksum of the stored bytes, if a manifest records it.
     checksum: str | None = None
-    """Known where a manifest records it."""
     route: Route = field(default=Route(), compare=False, repr=False)
+    #: How many times in a row a failed read of this file is tried again.
     retries: int = field(default=RETRIES, compare=False, repr=False)
-    """How many times in a row a failed read of it is tried again."""
 
     @property
     def url(self) -> str:
-        """To open it by, and never to show."""
+        """The URL that opens the file. It may hold secrets, so messages show `name` instead."""
         return self.route.url(self.name)
 
     @property
     def whole_size(self) -> int:
+        """The size in bytes of the file and its sidecar together."""
         return self.size + (self.sidecar.size if self.sidecar else 0)
 
     @property
@@ -116,10 +119,11 @@ class Part:
     size: int
     rows: int | None = None
     first_row: int | None = None
+    #: The name of the format, or None for a file that is read whole.
     format: str | None = None
-    """The name of the format. None for a file that is read whole."""
+    #: What the part covers: row groups of Parquet, batches of an Arrow file, rows of a Megatron
+    #: pair, and bytes in other formats. None stands for the whole file.
     span: range | None = None
-    """Row groups of Parquet, batches of an Arrow file, bytes otherwise."""
 
     @classmethod
     def whole(cls, file: File) -> "Part":
@@ -133,17 +137,27 @@ class MissingFiles(PublicObject, DataError, FileNotFoundError):  # type: ignore[
 
 
 def readable(name: str, piece: str) -> str:
-    """A piece of `name` as its author spelled it. Only HTTP escapes names."""
+    """Returns `piece`, which is cut from `name`, with any URL escapes undone.
+
+    Only HTTP URLs escape names, so "a%20b" becomes "a b" there and stays as it is elsewhere.
+    """
     return unquote(piece) if is_http(name) else piece
 
 
 def part_size(file: File) -> int:
-    """Small enough for one file to feed many readers, large enough to be worth opening it."""
+    """Returns the number of bytes that a part of `file` should have.
+
+    A part is small enough for one file to feed many readers, and large enough to be worth opening
+    the file for.
+    """
     return max(1, min(file.size // _PARTS_A_FILE, _LARGEST_PART))
 
 
 def runs(sizes: Sequence[int], target: int) -> Iterator[range]:
-    """Cuts `sizes` into consecutive runs, each ending once it reaches `target`."""
+    """Yields consecutive ranges of indices into `sizes`, each ending once it sums to `target`.
+
+    For the sizes `[3, 3, 5, 1]` and a target of 5, the ranges hold `[0, 1]`, `[2]` and `[3]`.
+    """
     start = total = 0
     for stop, size in enumerate(sizes, 1):
         total += size
@@ -153,6 +167,7 @@ def runs(sizes: Sequence[int], target: int) -> Iterator[range]:
 
 
 def cut_off(file: File, detail: str) -> DataError:
+    """Returns the error for a truncated or damaged file."""
     return DataError(f"{file.name} is cut off or damaged ({detail}); copy or write it again")
 
 
@@ -162,6 +177,7 @@ def require_rows(file: File, expected: int | None, rows: int) -> None:
 
 
 def require_in_file(file: File, wanted: Sequence[str] | None, present: Sequence[str]) -> None:
+    """Raises DataError unless each wanted column occurs exactly once. None wants all columns."""
     for name in present if wanted is None else wanted:
         if name not in present:
             raise DataError(

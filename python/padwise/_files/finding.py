@@ -1,4 +1,4 @@
-"""From paths, folders, globs and URLs to the list of files that hold the rows."""
+"""Turns paths, folders, globs and URLs into the list of files that hold the rows."""
 
 import errno
 import os
@@ -31,7 +31,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _REQUESTS_AT_ONCE = 8
-#: Of more files, each process notes the versions as it reads, so that opening stays quick.
+#: With more remote files than this, `find` does not ask for their versions, so that opening stays
+#: quick. Each process then notes the version of a file when it first reads that file.
 _MOST_VERSIONS_ASKED = 1000
 
 # Folders whose presence means that the files beside them are not simply the table's rows.
@@ -48,24 +49,26 @@ def find(
     storage_options: Mapping[str, Any] | None = None,
     retries: int = RETRIES,
 ) -> list[File]:
-    """The data files of all the sources, in order. Each source has at least one."""
+    """Returns the data files of all the sources, in order. Each source has at least one."""
     base = Store(dict(storage_options or {}), Retry(retries), warnings=Warnings())
     names, commits = list(map(paths.resolved, sources)), HubCommits(base.options)
     remote = any(map(is_url, names))
     located = [_locate(base, commits, name) for name in names]
-    groups = _map(lambda it: [(it[0], *each) for each in _expand(*it, split)], located, remote)
+    groups = _map(
+        lambda source: [(source[0], *found) for found in _expand(*source, split)], located, remote
+    )
     files = _map(lambda found: _checked(*found), list(chain(*groups)), remote)
     files = paired(base.retry, files, lambda function, items: _map(function, items, remote))
     if remote and len(files) <= _MOST_VERSIONS_ASKED:
         _map(lambda file: note_version(file, base.retry), files, remote)
-    # Some shards may be empty, but nothing at all is what a failed export leaves.
+    # Some shards may be empty, but if all of them are, an export has probably failed.
     if files and all(file.is_local and not file.size for file in files):
         raise cut_off(files[0], "it is empty")
     return files
 
 
 def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) -> list[File]:
-    """Flat files of tokens. In a folder, those are the .bin and .npy files."""
+    """Returns the flat token files of the sources. In a folder, those are .bin and .npy files."""
     store, files = Store({}, Retry(RETRIES)), []
     if not sources:
         raise ValueError("path is an empty list; give at least one")
@@ -81,26 +84,28 @@ def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) 
 
 
 def _token_entries(store: Store, name: str) -> list[Entry]:
+    """Returns the token files that one path, folder or glob names, in natural order."""
     entry = store.entry(name)
     if entry is None and not WILDCARD.search(name):
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
     if entry and not entry.is_folder:
         return [entry]
     if entry:
-        below = (each for each, _ in _walk(store, name, store.children(name)))
-        entries = [each for each in below if filenames.is_flat_tokens(each.base)]
-        splits = set(filenames.splits_of([each.below(name) for each in entries]))
+        below = (file for file, _ in _walk(store, name, store.children(name)))
+        entries = [file for file in below if filenames.is_flat_tokens(file.base)]
+        splits = set(filenames.splits_of([file.below(name) for file in entries]))
         if len(splits) > 1:
             listing = ", ".join(sorted(repr(split) for split in splits if split))
             raise DataError(f"{name} holds several splits ({listing}); pass the files of one")
     else:
-        entries = [each for each in matching(store, name)[1] if not each.is_folder]
-        entries = [each for each in entries if filenames.is_flat_tokens(each.base)] or entries
-    _require_all_shards([(each, None) for each in entries], name, () if entry else entries)
-    return sorted(entries, key=lambda each: filenames.natural_order(each.name))
+        entries = [file for file in matching(store, name)[1] if not file.is_folder]
+        entries = [file for file in entries if filenames.is_flat_tokens(file.base)] or entries
+    _require_all_shards([(file, None) for file in entries], name, () if entry else entries)
+    return sorted(entries, key=lambda file: filenames.natural_order(file.name))
 
 
 def _map(function: Callable[[T], U], items: Sequence[T], remote: bool) -> list[U]:
+    """Applies `function` to each item, on several threads if the calls make remote requests."""
     if not remote or len(items) < 2:
         return [function(item) for item in items]
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
@@ -108,7 +113,7 @@ def _map(function: Callable[[T], U], items: Sequence[T], remote: bool) -> list[U
 
 
 def _locate(base: Store, commits: HubCommits, source: str) -> tuple[Store, str]:
-    """The store that reaches a source, and the name that it has there."""
+    """Returns the store that reaches `source`, and the name that the source has there."""
     if not is_url(source):
         return base, source
     name, route = routed(source)
@@ -119,18 +124,22 @@ def _locate(base: Store, commits: HubCommits, source: str) -> tuple[Store, str]:
         return store, name
     pattern, route = routed(source, is_glob=True)
     store = replace(store, route=route)
-    with suppress(MissingFiles):  # whose message would show what may be a secret after all
+    with suppress(MissingFiles):
+        # That error would show the pattern, in which the text after "?" may be a secret query.
         matching(store, pattern)
         return store, pattern
     raise MissingFiles(f"no file is or matches {name}?...; check the URL")
 
 
 def _expand(store: Store, name: str, split: str | None) -> list[Found]:
+    """Returns the data files that one file name, folder or glob stands for."""
     if is_http(name) and "?" in name:  # A server would take the rest for a query.
         return _from_glob(store, name, split)
-    entry = store.entry(name)  # first taken literally, since names may hold brackets
+    # The name is first taken literally, since the name of a file may hold brackets.
+    entry = store.entry(name)
     if entry is None and not filenames.partner(name):
-        entry = store.entry(f"{name}.idx")  # Megatron names a pair by what its files share.
+        # Megatron names a pair by its common prefix, such as "a" for a.idx and a.bin.
+        entry = store.entry(f"{name}.idx")
     if entry is None and WILDCARD.search(name):
         return _from_glob(store, name, split)
     if entry is None:
@@ -184,7 +193,10 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
 def _walk(
     store: Store, folder: str, children: list[Entry], above: tuple[str, ...] = ()
 ) -> Iterator[Found]:
-    """Every visible file below `folder`. Of a saved dataset, only the shards that it lists."""
+    """Yields every visible file below `folder`. In a saved dataset, only listed shards count.
+
+    `above` holds the real paths of the folders that led here, so that a link cannot cause a loop.
+    """
     present = {child.base: child for child in children}
     shards = _listed_shards(store, folder, present)
     if shards is not None:
@@ -203,13 +215,18 @@ def _walk(
             continue
         if not child.is_folder:
             yield child, None
-        elif os.path.realpath(child.name) not in above:  # a link back up adds no new file
+        elif os.path.realpath(child.name) not in above:
+            # A link back to a folder above is skipped, because it adds no new file.
             yield from _walk(store, child.name, store.children(child.name), above)
 
 
 def _listed_shards(
     store: Store, folder: str, present: Mapping[str, Entry]
 ) -> list[SavedShard] | None:
+    """Returns the shards that a saved dataset lists, or None if `folder` is no saved dataset.
+
+    The list comes from padwise's manifest (`ours`) or from the state file of `datasets` (`theirs`).
+    """
     ours = theirs = None
     if MANIFEST in present:
         name = present[MANIFEST].name
@@ -221,11 +238,12 @@ def _listed_shards(
         raise MissingFiles(f"{folder}/{STATE} is missing; copy or save the dataset again")
     if ours is None or theirs is None:
         return ours or theirs
-    # `save_to_disk` into a folder of ours leaves our manifest behind, out of date.
-    return ours if [each.name for each in ours] == [each.name for each in theirs] else theirs
+    # Calling `save_to_disk` on a folder that padwise wrote leaves our manifest behind, out of date.
+    return ours if [shard.name for shard in ours] == [shard.name for shard in theirs] else theirs
 
 
 def _refuse_stale_shards(store: Store, pattern: str, folder: str, matches: list[Entry]) -> None:
+    """Raises DataError if a glob matches an Arrow file that the saved dataset does not list."""
     state = store.entry(f"{folder}/{STATE}")
     if state is None:
         return
@@ -239,7 +257,7 @@ def _refuse_stale_shards(store: Store, pattern: str, folder: str, matches: list[
 
 
 def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
-    """The data files among `found`, in order."""
+    """Returns the data files among `found`, in order, and warns of files that it leaves out."""
     data: list[Found] = []
     others: list[Found] = []
     for entry, shard in found:
@@ -248,8 +266,8 @@ def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
     index = next((entry for entry, _ in others if filenames.is_index(entry.name)), None)
     if not data and index and is_megatrons(store, store.file(index)):
         names = {entry.name for entry, _ in others}
-        data = [it for it in others if filenames.partner(it[0].name) in names]
-        others = [it for it in others if filenames.partner(it[0].name) not in names]
+        data = [file for file in others if filenames.partner(file[0].name) in names]
+        others = [file for file in others if filenames.partner(file[0].name) not in names]
     if data and others:
         warn(
             f"{source}: left out {len(others)} file(s) not named as data, such as "
@@ -261,12 +279,15 @@ def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
     # listed order, since the sort is stable.
     return sorted(
         data or others,
-        key=lambda each: filenames.natural_order(each[0].parent + "/" if each[1] else each[0].name),
+        key=lambda file: filenames.natural_order(file[0].parent + "/" if file[1] else file[0].name),
     )
 
 
 def _refuse_copies(source: str, found: list[Found]) -> None:
-    """Data is often unpacked, converted or packed right beside what it was made from."""
+    """Raises DataError if two of the files may hold the same rows.
+
+    Data is often unpacked, converted or packed right beside the files that it was made from.
+    """
     loose = [entry.name for entry, shard in found if shard is None]
     saved = ((name, entry.parent) for name in loose[:1] for entry, shard in found if shard)
     for first, second in chain(filenames.copies(loose), saved):
@@ -277,7 +298,11 @@ def _refuse_copies(source: str, found: list[Found]) -> None:
 
 
 def _require_all_shards(found: list[Found], source: str, matches: Iterable[Entry] = ()) -> None:
-    """`matches` are those of a glob. A shard that it leaves out on purpose is not missing."""
+    """Raises MissingFiles if a numbered series of shards has a gap.
+
+    If `source` is a glob, `matches` holds its matches. A shard that the glob leaves out on purpose
+    does not count as missing.
+    """
     globbed, pattern = {match.parent for match in matches}, Entry(source, False).base
     for name in filenames.missing_shards(entry.name for entry, shard in found if shard is None):
         missing = Entry(name, False)
@@ -288,6 +313,7 @@ def _require_all_shards(found: list[Found], source: str, matches: Iterable[Entry
 
 
 def _checked(store: Store, entry: Entry, shard: SavedShard | None) -> File:
+    """Returns the file for `entry`, after checking its size against the manifest, if any."""
     file = store.file(entry, shard.bytes if shard else None)
     if shard is None or shard.bytes is None:
         return file

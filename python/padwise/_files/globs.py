@@ -1,4 +1,4 @@
-"""What a glob matches, in any store."""
+"""Matches globs against local and remote folders."""
 
 import os
 import re
@@ -14,12 +14,16 @@ WILDCARD = re.compile(r"[*?[]")
 
 
 def matching(store: Store, pattern: str) -> tuple[str, list[Entry]]:
-    """The folder that a glob starts in, and what it matches."""
+    """Returns the folder in which a glob starts, and the entries that the glob matches.
+
+    Raises MissingFiles if nothing matches.
+    """
     pieces = paths.pieces(pattern)
-    # Neither a drive nor a host is a pattern: "?" starts a long path, and "[" an IPv6 address.
+    # Wildcards are not looked for in a drive or a host, because "?" starts a long Windows path and
+    # "[" starts an IPv6 address.
     first = 3 if is_http(pattern) else 1
     fixed = next((at for at in range(first, len(pieces)) if WILDCARD.search(pieces[at])), None)
-    root, rest = "/".join(pieces[:fixed]), [readable(pattern, it) for it in pieces[fixed:]]
+    root, rest = "/".join(pieces[:fixed]), [readable(pattern, piece) for piece in pieces[fixed:]]
     exists = fixed is not None and (not root or store.entry(root) is not None)
     matches = dict.fromkeys(_glob(store, root, rest) if exists else ())
     if not matches:
@@ -28,6 +32,7 @@ def matching(store: Store, pattern: str) -> tuple[str, list[Entry]]:
 
 
 def _glob(store: Store, folder: str, pieces: list[str]) -> Iterator[Entry]:
+    """Yields the entries below `folder` that match `pieces`, which is a glob split at "/"."""
     piece, *rest = pieces
     children = store.children(folder)
     if piece == "**" and rest:

@@ -1,4 +1,4 @@
-"""The files that say which shards make up a saved dataset: ours, and those of `datasets`."""
+"""Reads and writes the files in which padwise and `datasets` list a saved dataset's shards."""
 
 import json
 import re
@@ -8,7 +8,8 @@ from typing import Any
 
 from padwise._errors import DataError
 
-MANIFEST = "_padwise.json"  # Parquet readers pass over names that start with an underscore
+#: The underscore makes Parquet readers skip this file.
+MANIFEST = "_padwise.json"
 STATE = "state.json"
 INFO = "dataset_info.json"
 SPLITS = "dataset_dict.json"
@@ -18,6 +19,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class SavedShard:
+    """A shard's entry in a manifest. The state file of `datasets` gives only the name."""
+
     name: str
     rows: int | None = None
     bytes: int | None = None
@@ -25,26 +28,28 @@ class SavedShard:
 
 
 def shard_name(index: int, count: int, format: str) -> str:
-    digits = max(5, len(str(count)))  # readers that sort by name must get the rows in order
+    # All indices have the same width, so that a reader that sorts by name gets the rows in order.
+    digits = max(5, len(str(count)))
     return f"data-{index:0{digits}}-of-{count:0{digits}}.{format}"
 
 
 def is_shard_name(name: str) -> bool:
-    """Whether `datasets` could have given a shard this name."""
+    """Returns whether `datasets` could have given a shard this name."""
     return re.fullmatch(r"data-\d+-of-\d+\.arrow", name) is not None
 
 
 def is_leftover(name: str) -> bool:
-    """Whether this is a stale shard or a cache file, which `datasets` leaves in a saved folder."""
+    """Returns whether the name is that of a shard or cache file that `datasets` leaves behind."""
     return is_shard_name(name) or re.fullmatch(r"cache-[0-9a-f]{8,}.*\.arrow", name) is not None
 
 
 def manifest_text(format: str, shards: Sequence[SavedShard]) -> str:
-    manifest = {"version": VERSION, "format": format, "shards": [asdict(each) for each in shards]}
+    manifest = {"version": VERSION, "format": format, "shards": [asdict(shard) for shard in shards]}
     return json.dumps(manifest, indent=2) + "\n"
 
 
 def state_text(shards: Sequence[SavedShard], fingerprint: str) -> str:
+    """Returns the text of the state.json that lets `datasets` load the shards."""
     state: dict[str, Any] = {
         "_data_files": [{"filename": shard.name} for shard in shards],
         "_fingerprint": fingerprint,
@@ -68,12 +73,12 @@ def parse_manifest(name: str, text: bytes) -> list[SavedShard]:
     try:
         return [
             SavedShard(
-                _plain_name(name, each["name"]),
-                int(each["rows"]),
-                int(each["bytes"]),
-                each.get("xxh3_64"),
+                _plain_name(name, shard["name"]),
+                int(shard["rows"]),
+                int(shard["bytes"]),
+                shard.get("xxh3_64"),
             )
-            for each in manifest["shards"]
+            for shard in manifest["shards"]
         ]
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise _damaged(name) from error
@@ -87,7 +92,7 @@ def parse_state(name: str, text: bytes) -> list[SavedShard]:
             "load it with such a version, and save it again after flatten_indices()"
         )
     try:
-        return [SavedShard(_plain_name(name, each["filename"])) for each in state["_data_files"]]
+        return [SavedShard(_plain_name(name, shard["filename"])) for shard in state["_data_files"]]
     except (KeyError, TypeError) as error:
         raise _damaged(name) from error
 
@@ -110,7 +115,7 @@ def _object(name: str, text: bytes) -> dict[str, Any]:
 
 
 def _plain_name(name: str, value: Any) -> str:
-    """A listed name may not lead out of its folder."""
+    """Returns `value`, which the file `name` lists, and raises if it could leave the folder."""
     if not isinstance(value, str) or value in ("", ".", "..") or set(value) & set("/\\\0"):
         raise _damaged(name)
     return value

@@ -15,12 +15,16 @@ Map = Callable[[Callable[[File], File], Sequence[File]], list[File]]
 
 
 def paired(retry: Retry, files: list[File], map: Map) -> list[File]:
-    """Each pair as its index, with the tokens for a sidecar, and once where both were named."""
+    """Replaces each file of a Megatron pair by the index, with the token file as its sidecar.
+
+    If both files of a pair are listed, the pair appears once. `map` applies a function to every
+    file, and may do so in parallel.
+    """
     if not any(filenames.partner(file.name) for file in files):
         return files
     named, seen, result = Counter(file.name for file in files), Counter[str](), []
     for file, pair in zip(
-        files, map(lambda it: _pair(Store.of(it, retry), it), files), strict=True
+        files, map(lambda file: _pair(Store.of(file, retry), file), files), strict=True
     ):
         seen[file.name] += 1
         if pair.name == file.name or seen[file.name] > named[pair.name]:
@@ -29,7 +33,10 @@ def paired(retry: Retry, files: list[File], map: Map) -> list[File]:
 
 
 def _pair(store: Store, file: File) -> File:
-    """The file itself, unless the content of the index says that it is Megatron's."""
+    """Returns the Megatron pair that `file` belongs to, or `file` itself if there is none.
+
+    Names alone do not make a pair. The content of the index must show that it is Megatron's.
+    """
     if (name := filenames.partner(file.name)) is None:
         return file
     partner = store.file(entry) if (entry := store.entry(name)) else None
@@ -42,5 +49,6 @@ def _pair(store: Store, file: File) -> File:
 
 
 def is_megatrons(store: Store, index: File) -> bool:
+    """Returns whether `index` starts with the magic bytes of a Megatron index."""
     with opened(index, store.retry) as content:
         return Megatron().recognizes(content)

@@ -1,4 +1,4 @@
-"""Local paths in the one form that the readers know: absolute, with "/" on every system."""
+"""Puts local paths in the form that the readers expect: absolute, with "/" on every system."""
 
 import glob
 import os
@@ -13,7 +13,7 @@ def is_url(name: str) -> bool:
 
 
 def resolved(source: str | os.PathLike[str]) -> str:
-    """A path or a file URI as such a path. Any other URL stays as it is."""
+    """Returns a path or a file URI as an absolute path with "/". Other URLs stay as they are."""
     name = os.fsdecode(source)
     if scheme := _FILE_URI.match(name):
         name = _from_uri(name[scheme.end() :])
@@ -30,7 +30,11 @@ def resolved(source: str | os.PathLike[str]) -> str:
 
 
 def pieces(name: str) -> list[str]:
-    """The root, then each folder. A drive or a share is part of the root, whatever it holds."""
+    """Splits a path into its root and the names below the root.
+
+    A Windows drive or network share belongs to the root, even if it holds slashes. For example,
+    "//host/share/a" gives `["//host/share", "a"]` on Windows.
+    """
     drive, rest = os.path.splitdrive(name)
     first, *others = rest.split("/")
     return [drive + first, *others]
@@ -41,8 +45,10 @@ def _with_slashes(name: str) -> str:
 
 
 def _from_uri(path: str) -> str:
+    """Returns the path of a file URI, with its escapes undone unless only the raw path exists."""
     decoded = url2pathname(path)
-    # People also put "file://" before a path as it is, and Spark's folder names hold escapes.
+    # People also put "file://" before a path without escaping it, and the names of Spark's folders
+    # hold literal escapes such as "%3A".
     return path if decoded != path and not _matches(decoded) and _matches(path) else decoded
 
 

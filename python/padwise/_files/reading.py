@@ -20,7 +20,10 @@ from padwise._util.messages import columns_option, warn
 
 
 def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
-    """All of a file, mapped if its format allows. One with columns has at least one batch."""
+    """Returns all rows of a file, memory-mapped if its format allows.
+
+    A file that has columns gives at least one batch, even if it has no rows.
+    """
     with opened(file, Retry(file.retries)) as content:
         schema, stream = format_of(content).read_all(content, columns)
         batches = list(stream)
@@ -33,7 +36,7 @@ def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
 def parts(
     file: File, columns: Sequence[str] | None, *, cancelled: threading.Event | None = None
 ) -> list[Part]:
-    """The parts that together hold each row once. A file without rows may have none."""
+    """Returns parts that together hold each row once. A file without rows may have no parts."""
     retry = Retry(file.retries, cancelled or threading.Event())
     return list(retry.again(file.name, lambda: _parts(file, columns, retry)))
 
@@ -41,7 +44,7 @@ def parts(
 def counted_parts(
     file: File, columns: Sequence[str] | None, *, cancelled: threading.Event | None = None
 ) -> list[Part]:
-    """As `parts`, with the number of rows wherever that can be had without decoding them."""
+    """Returns what `parts` does, with row counts wherever they can be had without decoding."""
     listed = parts(file, columns, cancelled=cancelled)
     if not (file.is_local and listed and listed[0].rows is None and listed[0].format):
         return listed
@@ -60,7 +63,10 @@ def _parts(file: File, columns: Sequence[str] | None, retry: Retry) -> list[Part
 def read_part(
     part: Part, columns: Sequence[str] | None, *, cancelled: threading.Event | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """The rows of a part, in bounded memory. Setting `cancelled` ends remote reads with OSError."""
+    """Yields the rows of a part, in bounded memory.
+
+    Setting `cancelled` makes remote reads end with an OSError.
+    """
     retry = Retry(part.file.retries, cancelled or threading.Event())
     return retry.again(part.file.name, lambda: _read_part(part, columns, retry))
 
@@ -79,13 +85,17 @@ def _read_part(part: Part, columns: Sequence[str] | None, retry: Retry) -> Itera
 
 
 def schema_of(file: File) -> pa.Schema:
-    """For display: a format without types of its own gives a guess."""
+    """Returns a file's schema for display. It is a guess if the format stores no types."""
     with opened(file, Retry(file.retries)) as content:
         return format_of(content).schema(content)
 
 
 def warn_of_lost_columns(files: Sequence[File], columns: Sequence[str] | None) -> None:
-    """Of the boundaries of packs that `columns` leaves out, and of values in folder names."""
+    """Warns of information that reading `columns` from `files` would lose.
+
+    That is either the boundaries within packs, if `columns` leaves them out, or a column whose
+    values exist only in folder names such as label=0.
+    """
     if columns is None:
         by_name = {file.name: file for file in files}
         for key, name in partition_keys(by_name).items():
@@ -102,7 +112,10 @@ def warn_of_lost_columns(files: Sequence[File], columns: Sequence[str] | None) -
 
 
 def _column_names(file: File) -> list[str] | None:
-    """None if that would take a whole download, or fails. Reading the rows will report why."""
+    """Returns a file's column names, or None if that fails or would take a whole download.
+
+    A failure is not raised here, because reading the rows will report it.
+    """
     if file.is_local or file.seekable:
         with suppress(DataError, OSError), opened(file, Retry()) as content:
             return format_of(content).names(content)
@@ -110,7 +123,7 @@ def _column_names(file: File) -> list[str] | None:
 
 
 def can_map(file: File) -> bool:
-    """Whether `read` leaves the rows in the file. The first batch stands for all."""
+    """Returns whether `read` maps the rows without a copy, judging by the first batch."""
     if not file.is_local:
         return False
     with opened(file, Retry()) as content:
@@ -122,5 +135,5 @@ def can_map(file: File) -> bool:
 
 
 def is_mapped(part: Part, batch: pa.RecordBatch) -> bool:
-    """Whether a batch of `part` takes no memory of its own."""
+    """Returns whether a batch of `part` is memory-mapped, and so takes no memory of its own."""
     return part.format is not None and FORMATS[part.format].is_mapped(part.file, batch)

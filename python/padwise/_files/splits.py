@@ -12,15 +12,16 @@ from padwise._files.storage.store import Entry
 from padwise._util.messages import option
 
 SplitName = TypeVar("SplitName", bound=str | None)
-# A file to read, and what a manifest says of it.
+#: A file to read, and its entry in a manifest if it has one.
 Found = tuple[Entry, SavedShard | None]
 
 
 def of_split(source: str, root: str, found: list[Found], split: str | None) -> list[Found]:
+    """Returns the files of `split`. If `split` is None, all files must be in the same split."""
     splits = filenames.splits_of([entry.below(root) for entry, _ in found])
     by_split: dict[str | None, list[Found]] = defaultdict(list)
-    for name, each in zip(splits, found, strict=True):
-        by_split[name].append(each)
+    for name, file in zip(splits, found, strict=True):
+        by_split[name].append(file)
     if split is not None and list(by_split) == [None]:
         given = option(f"split={split!r}", f"--split {split}")
         raise DataError(f"{source} has no splits; leave out {given}")
@@ -29,21 +30,22 @@ def of_split(source: str, root: str, found: list[Found], split: str | None) -> l
 
 
 def _pattern(split: str, own: list[Found], found: list[Found]) -> str | None:
-    """A path or glob that picks all of a split's files and no others, if there is a simple one."""
+    """Returns a simple path or glob that picks exactly the split's files, `own`, or else None."""
     folder = own[0][0].parent
     while not all(entry.name.startswith(folder + "/") for entry, _ in own):
         folder = folder.rpartition("/")[0]
-    below = [each for each in found if each[0].name.startswith(folder + "/")]
+    below = [file for file in found if file[0].name.startswith(folder + "/")]
     if below == own:
         return folder
     depth = None if any(entry.parent != folder for entry, _ in own) else 1
 
-    def picks(pattern: str, file: Entry) -> bool:  # by its own name, or by a folder's
+    def picks(pattern: str, file: Entry) -> bool:
+        """Returns whether the file's name, or that of a folder on its path, matches `pattern`."""
         names = file.below(folder).split("/")
         return any(fnmatchcase(name, pattern) for name in names[:depth])
 
     for pattern in (f"{split}*", f"{split}.*", f"{split}-*", f"*{split}*"):
-        if [each for each in below if picks(pattern, each[0])] == own:
+        if [file for file in below if picks(pattern, file[0])] == own:
             return f"{folder}/{pattern}" if depth else f"{folder}/**/{pattern}"
     return None
 
@@ -54,6 +56,11 @@ def choose(
     split: str | None,
     path_of: Callable[[str], str | None],
 ) -> SplitName:
+    """Returns `split` if it is among `names`, or the only name if `split` is None.
+
+    Otherwise it raises a DataError that lists the splits. `path_of` gives the path of a split's
+    files, which that message offers as an example.
+    """
     for name in names:
         if len(names) == 1 if split is None else name == split:
             return name

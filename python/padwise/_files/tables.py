@@ -1,4 +1,4 @@
-"""Folders that are more than their files: table formats, and partitions named by folder."""
+"""Detects folders that mean more than their files: table formats, and `key=value` partitions."""
 
 import re
 from collections import defaultdict
@@ -11,9 +11,10 @@ from padwise._files.storage.retry import Retry
 from padwise._files.storage.store import Entry, Store
 
 _PARTITION = re.compile(r"(\w[\w .-]*)=(.*)", re.DOTALL)
-#: Folders that lie within a table, and are not its top.
+#: The names of folders that lie within a table, so that the table's top folder is further up.
 _WITHIN_A_TABLE = re.compile(r"data|bucket-\d+|[^=]+=.*", re.DOTALL)
-#: By what stands at its top, each kind of table that keeps files which are no longer part of it.
+#: The kinds of table that keep files which are no longer part of them. Each is recognized by the
+#: subfolders of its top folder.
 _TABLES = {
     frozenset({"_delta_log"}): "a Delta table",
     frozenset({".hoodie"}): "a Hudi table",
@@ -24,8 +25,12 @@ _TABLES = {
 
 
 def warn_of_dead_files(store: Store, root: str, found: Iterable[Entry]) -> None:
-    """`found` are the files that a folder or a glob at `root` gave."""
-    # The folders above may be closed to the user, and are nothing that they asked to read.
+    """Warns if the files belong to a table, such as a Delta table, that keeps obsolete files.
+
+    `found` holds the files that were found in the folder `root`, or by a glob that starts there.
+    """
+    # The user did not ask to read the folders above `root` and may have no access to them, so they
+    # are listed without retries or warnings.
     quiet = replace(store, retry=Retry(), warnings=None)
     parents = {entry.parent for entry in found}
     for folder in sorted({above for parent in parents for above in _possible_tops(parent, root)}):
@@ -38,6 +43,7 @@ def warn_of_dead_files(store: Store, root: str, found: Iterable[Entry]) -> None:
 
 
 def _possible_tops(folder: str, root: str) -> Iterator[str]:
+    """Yields `folder` and each folder above it that could be the top of the same table."""
     while True:
         yield folder
         above, _, base = folder.rpartition("/")
@@ -48,6 +54,7 @@ def _possible_tops(folder: str, root: str) -> Iterator[str]:
 
 
 def _kind_of_table(store: Store, folder: str) -> str | None:
+    """Returns a phrase such as "a Delta table" if `folder` is the top of a table, else None."""
     folders = {child.base: child for child in store.children(folder) if child.is_folder}
     if "metadata" in folders:
         children = store.children(folders["metadata"].name)
@@ -57,7 +64,10 @@ def _kind_of_table(store: Store, folder: str) -> str | None:
 
 
 def partition_keys(names: Iterable[str]) -> dict[str, str]:
-    """The keys of folders such as label=0 and label=1, each with a file that lies below one."""
+    """Maps each partition key that has several values to one file below such a folder.
+
+    For example, the folders label=0 and label=1 give the key "label".
+    """
     files: dict[str, dict[str, str]] = defaultdict(dict)
     for folder, name in {name.rpartition("/")[0]: name for name in names}.items():
         for piece in folder.split("/"):

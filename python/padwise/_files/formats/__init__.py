@@ -1,4 +1,7 @@
-"""The formats that can be read. A new one is a module with a `Format`, and an entry here."""
+"""The file formats that can be read.
+
+To add one, write a module with a `Format`, and list that format here.
+"""
 
 from padwise._files.formats.arrow import ArrowFile, ArrowStream
 from padwise._files.formats.csv import Csv
@@ -13,16 +16,21 @@ from padwise._files.storage.content import Content
 
 _BINARY = FlatTokens(), Megatron(), Parquet(), ArrowFile(), ArrowStream()
 _ALL = *_BINARY, JsonDocument(), JsonLines(), Csv(), PlainText()
-#: In the order in which they are tried.
-FORMATS: dict[str, Format] = {each.name: each for each in _ALL}
+#: The formats by name, in the order in which they are tried.
+FORMATS: dict[str, Format] = {format.name: format for format in _ALL}
 
 
 def format_of(content: Content) -> Format:
+    """Returns the format of a file, or raises DataError if it has none that can be read.
+
+    The first bytes decide, unless the file is named as CSV, TSV or text. Such a name gives way only
+    to a format that is certain, so a .txt file that merely starts with "{" is still text.
+    """
     if content.file.layout:
         return FORMATS[FlatTokens.name]
-    found = [each for each in FORMATS.values() if each.recognizes(content)]
+    found = [format for format in FORMATS.values() if format.recognizes(content)]
     if not found or is_foreign(content):
         raise unreadable(content)
     if found[-1].goes_by_name:
-        return next(each for each in found if each.goes_by_name or each.is_certain(content))
+        return next(format for format in found if format.goes_by_name or format.is_certain(content))
     return found[0]

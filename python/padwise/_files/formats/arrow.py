@@ -26,7 +26,9 @@ class ArrowFile(Format):
     def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
         file = content.file
         count = _open_file(content, columns).num_record_batches
-        size = max(1, file.size // max(count, 1))  # pyarrow does not show the footer's sizes
+        # Each batch is taken to have the average size, since pyarrow does not expose the sizes that
+        # the footer holds.
+        size = max(1, file.size // max(count, 1))
         return [
             Part(file, size * len(span), None, None if span.start else 0, self.name, span)
             for span in runs([size] * count, part_size(file))
@@ -42,7 +44,8 @@ class ArrowFile(Format):
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
         reader = _open_file(content, columns)
         indices = range(reader.num_record_batches) if span is None else span
-        # Told to read only some fields, pyarrow copies them, even out of a mapping.
+        # If pyarrow is told to read only some fields, it copies them, even out of a mapping. So it
+        # is told only when the batches would be copied anyway.
         if (
             columns is not None
             and indices
@@ -70,7 +73,8 @@ class ArrowStream(Format):
 
     def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
         file = content.file
-        if not file.is_local:  # a stream has no index, and walking it would be a download
+        if not file.is_local:
+            # A stream has no index, and finding its batches would mean downloading it.
             return [Part.whole(file)]
         reader, source = _open_stream(content, columns)
         offsets, counts = [source.tell()], []
@@ -78,7 +82,8 @@ class ArrowStream(Format):
             offsets.append(source.tell())
             counts.append(batch.num_rows)
         require_rows(file, file.rows, sum(counts))
-        if reader.stats.num_dictionary_batches:  # later batches depend on earlier bytes
+        if reader.stats.num_dictionary_batches:
+            # A batch cannot be read alone, since it depends on dictionaries earlier in the stream.
             return [Part.whole(file)]
         starts = [0, *accumulate(counts)]
         sizes = [stop - start for start, stop in pairwise(offsets)]
@@ -105,7 +110,10 @@ class ArrowStream(Format):
 
 
 def _is_mapped(batch: pa.RecordBatch) -> bool:
-    """Of a batch read from a local file: whether it still lies there, and is no copy."""
+    """Returns whether a batch that was read from a local file is mapped, and not a copy.
+
+    The buffers of a mapping are read-only, while those that pyarrow allocates are mutable.
+    """
     buffers = (buffer for column in batch.columns for buffer in column.buffers())
     return not any(buffer.is_mutable for buffer in buffers if buffer is not None and buffer.size)
 
@@ -157,7 +165,9 @@ class _Counting(io.RawIOBase):
 def _within(
     span: range, reader: pa.RecordBatchReader, source: pa.NativeFile
 ) -> Iterator[pa.RecordBatch]:
-    source.seek(span.start)  # the reader has the schema, and keeps no position of its own
+    """Yields the batches of a stream that start within `span`, which is a range of bytes."""
+    # Seeking is safe, because the reader already has the schema and keeps no position of its own.
+    source.seek(span.start)
     while source.tell() < span.stop:
         yield reader.read_next_batch()
 
@@ -165,7 +175,11 @@ def _within(
 def _until_end_mark(
     file: File, reader: pa.RecordBatchReader, source: pa.NativeFile
 ) -> Iterator[pa.RecordBatch]:
-    """pyarrow takes a stream cut between batches for whole, and ignores what follows the mark."""
+    """Yields all batches of a stream, and raises DataError unless its end mark ends the file.
+
+    pyarrow alone accepts a stream that is cut off between two batches, and ignores whatever follows
+    the end mark.
+    """
     position = source.tell()
     for batch in reader:
         position = source.tell()

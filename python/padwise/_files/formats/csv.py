@@ -32,7 +32,8 @@ class Csv(Format):
         return filenames.text_extension(content.file.name, content.file.url) in ("csv", "tsv")
 
     def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
-        # Within a file, there is no telling whether a line break is quoted.
+        # A file is one part, because a reader that starts in the middle cannot tell whether a line
+        # break is within quotes.
         return [Part.whole(content.file)]
 
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
@@ -48,13 +49,13 @@ class Csv(Format):
                     raise
                 layout = replace(layout, has_quotes=False)
                 types = _types(content, layout)
-            places = _places(content, layout, types, columns)
-        schema = pa.schema([(name, types[place]) for name, place in places.items()])
+            indices = _column_indices(content, layout, types, columns)
+        schema = pa.schema([(name, types[at]) for name, at in indices.items()])
 
         def batches() -> RecordBatches:
             with naming_lines(content, 0):
                 for cells in _cells(content, layout):
-                    arrays = [csv_types.parse(cells[at], types[at]) for at in places.values()]
+                    arrays = [csv_types.parse(cells[at], types[at]) for at in indices.values()]
                     batch = pa.record_batch(arrays, schema=schema)
                     _refuse_token_lists(content, layout, batch)
                     yield batch
@@ -63,12 +64,14 @@ class Csv(Format):
 
 
 def _is_tsv(content: Content, layout: CsvShape) -> bool:
+    """Returns whether tabs separate the columns or, with one column, the file is named as TSV."""
     if len(layout.names) == 1:
         return filenames.text_extension(content.file.name, content.file.url) == "tsv"
     return layout.separator == "\t"
 
 
 def _types(content: Content, layout: CsvShape) -> list[pa.DataType]:
+    """Reads the file and returns, for each column, the narrowest type that fits all its cells."""
     candidates = [csv_types.spellings(name, layout.separator) for name in layout.names]
     has_line_breaks = False
     for cells in _cells(content, layout):
@@ -79,7 +82,7 @@ def _types(content: Content, layout: CsvShape) -> list[pa.DataType]:
             break
     if has_line_breaks and len(layout.names) > 1:
         _refuse_stray_quotes(content, layout)
-    return [each[0].type if each else pa.string() for each in candidates]
+    return [spellings[0].type if spellings else pa.string() for spellings in candidates]
 
 
 def _has_line_break(cells: pa.Array) -> bool:
@@ -87,7 +90,11 @@ def _has_line_break(cells: pa.Array) -> bool:
 
 
 def _refuse_stray_quotes(content: Content, layout: CsvShape) -> None:
-    """In a TSV that is not quoted, two quotes can join the rows between them into one text."""
+    """Raises DataError if a TSV file also parses with its quotes taken as plain text.
+
+    Such a file is ambiguous: if it was written without quoting, two stray quotes would join the
+    rows between them into one text.
+    """
     try:
         lines = sum(map(len, _cells(content, replace(layout, has_quotes=False))))
     except BadLine:
@@ -98,29 +105,35 @@ def _refuse_stray_quotes(content: Content, layout: CsvShape) -> None:
     )
 
 
-def _places(
+def _column_indices(
     content: Content, layout: CsvShape, types: list[pa.DataType], columns: ColumnChoice
 ) -> dict[str, int]:
-    """Where each column that is read stands. One with neither a name nor a value is none."""
+    """Maps the name of each column to read to its index in a record.
+
+    A column that has neither a name nor any value is left out.
+    """
     used = [at for at, name in enumerate(layout.names) if name or types[at] != pa.null()]
     if len(used) > 1 and not any(layout.names[1:]):
         raise BadLine(Line(layout.header_line), TITLE_OR_UNNAMED)
-    names = [layout.names[at] or f"Unnamed: {at}" for at in used]  # as in pandas
+    names = [layout.names[at] or f"Unnamed: {at}" for at in used]  # as pandas names them
     require_in_file(content.file, columns, names)
     return {name: used[names.index(name)] for name in (names if columns is None else columns)}
 
 
 def _cells(content: Content, layout: CsvShape) -> RecordBatches:
-    """As strings, without the empty rows that spreadsheets write."""
+    """Yields the rows with every cell as a string, without the empty rows of spreadsheets."""
     for line, block in csv_records.blocks(content, layout):
         for batch in _parse(block, line, layout).to_batches():
             if batch.num_columns > 1:
-                is_filled = functools.reduce(pc.or_, (pc.not_equal(it, "") for it in batch.columns))
+                is_filled = functools.reduce(
+                    pc.or_, (pc.not_equal(column, "") for column in batch.columns)
+                )
                 batch = batch.filter(is_filled) if is_filled.false_count else batch
             yield batch
 
 
 def _parse(block: bytes, first_line: int, layout: CsvShape) -> pa.Table:
+    """Parses a block of records as strings. A wrong number of fields raises BadLine."""
     uneven = []
 
     def on_uneven(row: Any) -> str:
@@ -156,6 +169,7 @@ def _parse(block: bytes, first_line: int, layout: CsvShape) -> pa.Table:
 
 
 def _refuse_token_lists(content: Content, layout: CsvShape, batch: pa.RecordBatch) -> None:
+    """Raises DataError if a text column seems to hold lists of token ids, such as "[1, 2]"."""
     texts = [field.name for field in batch.schema if field.type == pa.string()]
     lists = [
         name

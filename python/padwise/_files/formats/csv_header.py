@@ -1,4 +1,4 @@
-"""What the first rows of a CSV file show: its separator, and whether a title tops the header."""
+"""Finds a CSV file's separator from its first rows, and detects a title above the header."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ from itertools import islice
 from padwise._files.formats.lines import BadLine, Line
 from padwise._schema.names import is_named_as_text
 
-#: For a file of one column, where a comma is text.
+#: The separator for a file of one column, in which a comma is just text.
 NO_SEPARATOR = "\x1f"
 TITLE = "seems to be a title; delete what stands above the header"
 TITLE_OR_UNNAMED = f"{TITLE}, or give each column a name"
@@ -22,9 +22,18 @@ Sample = list[list[str]]
 
 
 def separator_and_names(text: str, declared: str, line: int) -> tuple[str, list[str]]:
-    """`text` starts with the header, in `line`. `declared` is Excel's `sep=`, or empty."""
-    samples = {it: _sample(text, it) for it in declared + _USUAL_SEPARATORS + NO_SEPARATOR}
-    splitting = {it: rows for it, rows in samples.items() if rows and len(rows[0]) > 1}
+    """Returns the separator and the column names of a CSV file.
+
+    `text` starts with the header, whose line number is `line`. `declared` is the separator that
+    Excel's `sep=` line gives, or is empty.
+    """
+    samples = {
+        candidate: _sample(text, candidate)
+        for candidate in declared + _USUAL_SEPARATORS + NO_SEPARATOR
+    }
+    splitting = {
+        candidate: rows for candidate, rows in samples.items() if rows and len(rows[0]) > 1
+    }
     if splitting:
         separator = declared if declared in splitting else _best_separator(splitting, line)
         if _is_second_row_the_header(samples[separator]):
@@ -43,16 +52,20 @@ def _sample(text: str, separator: str) -> Sample:
 
 
 def _best_separator(samples: dict[str, Sample], line: int) -> str:
-    """The one that splits most rows as it does the header, and cuts through no quoted name."""
+    """Returns the separator that gives the most rows as many fields as the header.
+
+    In a tie, one that cuts through no quoted name wins, and then the tab. A tie that remains raises
+    BadLine.
+    """
     scores = {
         separator: (
             sum(len(row) == len(rows[0]) for row in rows),
             not any('"' in name for name in rows[0]),
-            separator == "\t",  # which no name holds
+            separator == "\t",  # A name is unlikely to hold a tab.
         )
         for separator, rows in samples.items()
     }
-    best, *tied = (it for it in scores if scores[it] == max(scores.values()))
+    best, *tied = (separator for separator in scores if scores[separator] == max(scores.values()))
     if tied:
         raise BadLine(
             Line(line),
@@ -63,7 +76,7 @@ def _best_separator(samples: dict[str, Sample], line: int) -> str:
 
 
 def _has_table_below(rows: Sample) -> bool:
-    """Whether most rows from near the top on have the same number of fields, and more than one."""
+    """Returns whether most rows from near the top on have the same number of fields, above one."""
     widths = list(map(len, rows))
     start = next((at for at, width in enumerate(widths) if width > 1), None)
     if start is None:
@@ -74,7 +87,10 @@ def _has_table_below(rows: Sample) -> bool:
 
 
 def _is_second_row_the_header(rows: Sample) -> bool:
-    """For a title that a spreadsheet has padded to the width of its table."""
+    """Returns whether the first row seems to be a title, and the second row the real header.
+
+    This catches a title that a spreadsheet has padded with separators to the width of its table.
+    """
     alike = (row for row in rows if len(row) == len(rows[0]) and any(row))
     stripped = ([cell.strip() for cell in column] for column in zip(*alike, strict=True))
     columns = [column for column in stripped if any(column[1:])]
@@ -90,5 +106,7 @@ def _is_second_row_the_header(rows: Sample) -> bool:
         return second_names_text or not first_names_text
     if first_names_text:
         return False
-    heads_numbers = any(it[2:] and all(map(_NUMBER.fullmatch, it[2:])) for it in columns)
+    heads_numbers = any(
+        column[2:] and all(map(_NUMBER.fullmatch, column[2:])) for column in columns
+    )
     return heads_numbers and (not names[0] or second_names_text)

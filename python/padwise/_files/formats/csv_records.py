@@ -20,13 +20,18 @@ from padwise._files.formats.lines import (
 from padwise._files.storage.content import Content
 
 _SAMPLE_BYTES = 2**16
-# Blank rows, and the line by which Excel is told the separator.
+#: What may precede the header: blank rows, and the `sep=` line that tells Excel the separator.
 _PREAMBLE = re.compile(
     rb'(?:(?:"?sep=(?P<separator>[\t !#-~])"?)?[ \t,;|]*(?:\r\n|\n|\r))*', re.IGNORECASE
 )
 
 
 class BadQuote(BadLine):
+    """A quote is not closed, or text follows a closing quote.
+
+    `is_last` says that the unclosed quote is in the last line, so the file may be cut off.
+    """
+
     def __init__(self, line: int, is_last: bool) -> None:
         problem = 'has a quote that is not closed, or text after one; within quotes, write " as ""'
         super().__init__(Line(line), f"{problem}{', or is it cut off?' if is_last else ''}")
@@ -35,17 +40,19 @@ class BadQuote(BadLine):
 
 @dataclass(frozen=True)
 class CsvShape:
+    """What it takes to parse the records of a CSV file, as its first lines show."""
+
     separator: str
     names: list[str]
     header_line: int
-    #: The bytes up to the first row.
+    #: The offset in bytes of the first row below the header.
     start: int
     has_quotes: bool = True
 
 
 def shape_of(content: Content) -> CsvShape:
     head = content.stream().read(_SAMPLE_BYTES)
-    # The header is all that must be whole. Other bad bytes are found when their rows are read.
+    # Only the header must be valid UTF-8 here. Other bad bytes are found when their rows are read.
     decoded(head.partition(b"\n")[0].partition(b"\r")[0], 1)
     preamble = _PREAMBLE.match(head, len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8))
     assert preamble
@@ -60,6 +67,7 @@ def shape_of(content: Content) -> CsvShape:
 
 
 def _record(separator: str, has_quotes: bool = True) -> bytes:
+    """Returns a regular expression that matches one record with its line break."""
     if not has_quotes:
         return rb"[^\r\n]*+(?:\r\n|\n|\r(?!\Z))"
     between = re.escape(separator.encode())
@@ -68,11 +76,11 @@ def _record(separator: str, has_quotes: bool = True) -> bytes:
 
 
 def blocks(content: Content, layout: CsvShape) -> Iterator[tuple[int, bytes]]:
-    """The records below the header, about a MiB at a time, with the number of the first line."""
+    """Yields the records below the header, about a MiB at a time, with the first line's number."""
     records = re.compile(rb"(?>%b)*" % _record(layout.separator, layout.has_quotes))
     stream = content.stream()
     line, pending = 1 + count_lines(stream.read(layout.start)), b""
-    # Doubling keeps the repeated work on a long record linear.
+    # Doubling the size of each read keeps the repeated matching of a long record linear.
     while (chunk := stream.read(max(BLOCK_BYTES, len(pending)))) or pending:
         text = pending + (chunk or b"\n")
         found = records.match(text)

@@ -1,4 +1,4 @@
-"""Token ids end to end: raw, after llm.c's header, or as a NumPy array."""
+"""Flat files of token ids: raw, after the header of llm.c, or as a NumPy array."""
 
 import math
 import struct
@@ -18,10 +18,11 @@ from padwise._schema.names import INPUT_IDS
 from padwise._util import Integers
 from padwise._util.messages import option, warn
 
-#: By magic and version. The count of tokens follows, and zeros up to 256 numbers.
+#: The token type of an llm.c file, by the magic number and version that start its header. The
+#: number of tokens follows them, and zeros pad the header to 256 int32 values.
 _LLM_C = {struct.pack("<ii", 20240520, 1): "uint16", struct.pack("<ii", 20240801, 7): "uint32"}
 _LLM_C_HEADER = 1024
-#: Starts that are too long to be tokens by chance.
+#: The first bytes of other formats. Each is too long to occur in token ids by chance.
 _NOT_TOKENS = {
     b"MMIDIDX\0\0": "Megatron's index",
     b"ARROW1": "an Arrow file",
@@ -50,7 +51,7 @@ class FlatTokens(Format):
         schema = pa.schema([(INPUT_IDS, pa.large_list(values.type))])
 
         def batches() -> RecordBatches:
-            """Finding the rows reads the file, which those who want only the schema need not."""
+            """Finds the rows lazily, so that a caller that wants only the schema scans nothing."""
             rows = pa.LargeListArray.from_arrays(_offsets(file, tokens, layout), values)
             yield pa.record_batch([rows], schema=schema)
 
@@ -61,6 +62,7 @@ class FlatTokens(Format):
 
 
 def _tokens(file: File, stored: pa.Buffer, given: str | None) -> NDArray[Any]:
+    """Returns the ids in `stored` without a copy. `given` is the dtype that the user gave."""
     head = stored[: 2**16].to_pybytes()
     for magic, what in _NOT_TOKENS.items():
         if head.startswith(magic):
@@ -88,7 +90,10 @@ def _tokens(file: File, stored: pa.Buffer, given: str | None) -> NDArray[Any]:
 
 
 def _header(file: File, head: bytes) -> tuple[int, str | None, tuple[int, ...] | None]:
-    """Its size, and the type and shape that it gives."""
+    """Returns the size of the header, and the dtype and shape that it gives.
+
+    A file without a header gives `(0, None, None)`.
+    """
     if dtype_name := _LLM_C.get(head[:8]):
         return _LLM_C_HEADER, dtype_name, (int.from_bytes(head[8:12], "little"),)
     if any(head[:4] == known[:4] for known in _LLM_C):
@@ -96,7 +101,7 @@ def _header(file: File, head: bytes) -> tuple[int, str | None, tuple[int, ...] |
     if not head.startswith(npy.MAGIC_PREFIX):
         return 0, None, None
     try:
-        # NumPy's mapping holds a descriptor open, so it serves only to read the header.
+        # NumPy's mapping holds a file descriptor open, so it is used only to read the header.
         array = np.load(file.name, mmap_mode="r")
     except (ValueError, SyntaxError, TokenError) as error:
         raise cut_off(file, str(error)) from error
@@ -111,6 +116,12 @@ def _header(file: File, head: bytes) -> tuple[int, str | None, tuple[int, ...] |
 
 
 def _offsets(file: File, tokens: NDArray[Any], layout: TokenLayout) -> Integers:
+    """Returns the offsets at which each row starts and the last one ends.
+
+    A row ends after each separator or, if no separator is given, with each row of a 2-D array. Rows
+    longer than `layout.length` are then cut: with a length of 4, 10 tokens become rows of 4, 4 and
+    2.
+    """
     ends = [np.array([0, tokens.size])]
     if layout.separator is not None:
         ends.append(_after_separators(file, tokens.reshape(-1), layout.separator))
@@ -131,6 +142,7 @@ def _offsets(file: File, tokens: NDArray[Any], layout: TokenLayout) -> Integers:
 
 
 def _after_separators(file: File, tokens: NDArray[Any], separator: int) -> Integers:
+    """Returns the index that follows each occurrence of `separator` in `tokens`."""
     if separator > np.iinfo(tokens.dtype).max:
         raise ValueError(f"the separator {separator} does not fit {file.name}, of {tokens.dtype}")
     found = [

@@ -30,7 +30,11 @@ _A_TABLE = (
 
 
 class _Json(Format):
-    """Each block of rows has types of its own, so a schema is only what is known before any."""
+    """What JSON Lines and JSON documents share.
+
+    Each block of rows has types of its own. The schema that `read` returns is therefore only what
+    is known before any row is read: the chosen columns, with the null type.
+    """
 
     @abstractmethod
     def _blocks(self, content: Content) -> Iterator[Iterable[JsonRow]]: ...
@@ -69,13 +73,13 @@ class _Json(Format):
                 (f"the rows from {start}", block.schema)
                 for block, start in zip(blocks, starts, strict=False)
             )
-            # Casting also refuses to round an integer.
+            # The cast also raises if an integer would be rounded by becoming a float.
             return schema, iter([conform(block, schema) for block in blocks])
         except DataError as error:
             raise DataError(f"{content.file.name}: {error}") from None
 
     def schema(self, content: Content) -> pa.Schema:
-        """A guess from the first rows, with null for an unknown type."""
+        """Returns a schema guessed from the first rows, with null for an unknown type."""
         self._check_start(content, None)
         with naming_lines(content, 0):
             return json_rows.guess_schema(list(next(self._blocks(content), ())))
@@ -86,6 +90,7 @@ class _Json(Format):
             return [name for _, row in islice(rows, 1) for name in row]
 
     def _check_start(self, content: Content, columns: ColumnChoice) -> None:
+        """Raises DataError if the file is a pandas table or its first blocks lack a column."""
         rows = chain.from_iterable(islice(self._blocks(content), _BLOCKS_TO_FIND_A_COLUMN))
         with naming_lines(content, 0):
             if _may_be_a_table(content):
@@ -95,7 +100,8 @@ class _Json(Format):
                 rows = chain(first, rows)
             if columns is None:
                 return
-            # A key that some rows lack is null there. One that never appears is a mistake.
+            # A key that only some rows lack is null in those rows. A key that never appears is a
+            # mistake.
             keys: dict[str, None] = {}
             for _, row in rows:
                 keys.update(dict.fromkeys(row))
@@ -128,11 +134,12 @@ class JsonLines(_Json):
     def recognizes(self, content: Content) -> bool:
         if text := first_text(content):
             return text.startswith("{")
-        # No other format has an empty form, but a failed copy of any is empty too.
+        # A blank file can only be JSON Lines, but a failed copy of any format is empty too. So the
+        # file must be named as JSON, or hold a fair amount of white space.
         return len(content.head) >= 16 or _is_named(content, _NAMED_AS_JSON)
 
     def is_certain(self, content: Content) -> bool:
-        # Blank lines are rows of a text file.
+        # A .txt file that has only blank lines is text, in which those lines are rows.
         is_text = filenames.text_extension(content.file.name, content.file.url) == "txt"
         return super().is_certain(content) and not (is_text and not any(self._blocks(content)))
 
@@ -156,12 +163,15 @@ class JsonLines(_Json):
 
 
 def _is_named(content: Content, extension: re.Pattern[str]) -> bool:
-    """A URL may have its extension before its query, or at the end of that."""
+    """Returns whether the file has the extension, in a URL either before or after the query."""
     return any(map(extension.search, (content.file.name, content.file.url)))
 
 
 def _may_be_a_table(content: Content) -> bool:
-    """By default, pandas writes a whole frame as one object of objects."""
+    """Returns whether the file starts like the default output of pandas' `to_json`.
+
+    That output holds a whole frame as one object of objects, such as `{"text":{"0":"a","1":"b"}}`.
+    """
     if _is_named(content, _NAMED_AS_LINES):
         # The name says that the object is a row, unless it is spelled exactly as pandas would.
         return re.fullmatch(rb'\{"[^"]*":\{"[^\n]*', content.head) is not None
@@ -169,6 +179,7 @@ def _may_be_a_table(content: Content) -> bool:
 
 
 def _is_keyed_by_row_number(value: dict[str, Any]) -> bool:
-    if not all(isinstance(each, dict) and each for each in value.values()):
+    """Returns whether `value` is an object of objects whose outer or inner keys are all numbers."""
+    if not all(isinstance(inner, dict) and inner for inner in value.values()):
         return False
     return all(map(str.isdecimal, value)) or all(map(str.isdecimal, chain(*value.values())))

@@ -1,4 +1,4 @@
-"""JSON has one kind of number, and some writers spell the id 1 as 1.0."""
+"""Restores integer columns. JSON has one kind of number, and some writers spell 1 as 1.0."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,7 +17,10 @@ _EXACT_FLOATS = 2**53
 
 
 def with_integer_ids(batch: pa.RecordBatch, rows: list[JsonRow]) -> pa.RecordBatch:
-    """`batch`, with whole floats as integers wherever integers were meant."""
+    """Returns `batch` with columns of whole floats cast to integers where integers were meant.
+
+    Integers were meant if the column holds ids, or if `rows` spell any of its values as an integer.
+    """
     columns = classify_by_fixed_names(batch.schema)
     arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
     for column in columns.values():
@@ -38,7 +41,7 @@ def with_integer_ids(batch: pa.RecordBatch, rows: list[JsonRow]) -> pa.RecordBat
 
 
 def keeping_integers(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """A column that held integers still does where a block has only whole floats."""
+    """Yields the batches, with whole floats as integers in a column that held integers before."""
     integers: set[str] = set()
     for batch in batches:
         arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -62,7 +65,7 @@ def _as_integers(array: pa.Array, depth: int) -> pa.Array:
 
 
 def has_inexact_floats(array: pa.Array) -> bool:
-    """Whether there is a float so large that it could be a rounded integer."""
+    """Returns whether `array` holds a float so large that it could be a rounded integer."""
     if pa.types.is_list(array.type):
         return has_inexact_floats(array.flatten())
     if pa.types.is_struct(array.type):
@@ -79,9 +82,11 @@ def _is_whole(array: pa.Array) -> bool:
 
 
 def _holds_ids(column: Column, batch: pa.RecordBatch) -> bool:
+    """Returns whether a column holds token ids or other per-token integers."""
     if column.key != (LABELS,) or not column.leaf.depth:
         return column.role in ("tokens", "per_token")
-    # Float labels are multi-label targets if they have a fixed length of their own.
+    # Lists of float labels are multi-label targets if they all have one length, and that length is
+    # not the length of the input ids.
     lengths = list_lengths(batch[column.name])
     if len(np.unique(lengths[lengths > 0])) > 1:
         return True

@@ -24,10 +24,11 @@ _SAMPLE_ROWS = 8
 
 
 class _Unfit(Exception):
-    """Says why values cannot be one Arrow column."""
+    """Raised when values cannot form one Arrow column. The message says why."""
 
 
 def from_lines(first: int, lines: list[bytes], columns: Sequence[str] | None) -> pa.RecordBatch:
+    """Returns the batch for a block of JSON Lines. `first` is the number of its first line."""
     rows = parse_lines(first, lines)
     sample = list(islice(rows, _SAMPLE_ROWS))
     if len(lines) > len(sample) == _SAMPLE_ROWS:
@@ -51,9 +52,12 @@ def guess_schema(rows: list[JsonRow]) -> pa.Schema:
 
 
 def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordBatch | None:
-    """None unless pyarrow finds exactly what Python would."""
+    """Parses `lines` with pyarrow, or returns None if Python's parser might give another result.
+
+    `chosen` says that the user chose the columns, so that other keys may be ignored.
+    """
     # pyarrow cannot ignore the other columns without also ignoring new keys within a struct.
-    has_struct = any(pa.types.is_struct(kind) for each in schema for kind, _ in _types(each.type))
+    has_struct = any(pa.types.is_struct(kind) for field in schema for kind, _ in _types(field.type))
     text = b"\n".join(lines)
     try:
         table = pyarrow.json.read_json(
@@ -67,7 +71,8 @@ def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordB
         table.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
-    # pyarrow also takes several objects on a line, and older versions a bare null.
+    # pyarrow also accepts several objects on a line, and its older versions accept a bare null.
+    # Each row must come from a line of its own that starts an object.
     starts = b"".join(line.lstrip()[:1] for line in lines)
     if starts != b"{" * table.num_rows:
         return None
@@ -76,6 +81,7 @@ def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordB
 
 
 def _keys(rows: list[JsonRow]) -> list[str]:
+    """Returns the keys of all rows, in the order in which they first appear."""
     keys: dict[str, Any] = {}
     for line, row in rows:
         if not row.keys() <= keys.keys():
@@ -91,12 +97,13 @@ def _keys(rows: list[JsonRow]) -> list[str]:
 
 
 def _column(name: str, rows: list[JsonRow]) -> pa.Array:
+    """Returns one column of `rows`, or raises BadLine for the first row that does not fit it."""
     values = [row.get(name) for _, row in rows]
     try:
         return _convert(values)
     except _Unfit as error:
         problem = error
-    # Halving finds the first row that does not go with those before it.
+    # A binary search finds the first row that does not go with those before it.
     fits, fails = 0, len(values)
     while fails - fits > 1:
         middle = (fits + fails) // 2
@@ -131,8 +138,11 @@ def _convert(values: list[Any]) -> pa.Array:
 
 
 def _has_bool_among_floats(values: list[Any], kind: pa.DataType) -> bool:
-    """pyarrow turns one that follows a float into 1.0 or 0.0."""
-    if not any(pa.types.is_floating(each) for each, _ in _types(kind)):
+    """Returns whether true or false occurs where `kind` has floats.
+
+    pyarrow would silently turn a boolean that follows a float into 1.0 or 0.0.
+    """
+    if not any(pa.types.is_floating(inner) for inner, _ in _types(kind)):
         return False
     if pa.types.is_floating(kind):
         return bool in map(type, values)
@@ -146,7 +156,7 @@ def _has_bool_among_floats(values: list[Any], kind: pa.DataType) -> bool:
 
 
 def _types(root: pa.DataType) -> Iterator[tuple[pa.DataType, int]]:
-    """Every type within `root`, and how many levels down it is."""
+    """Yields `root` and every type within it, each with its depth below `root`."""
     pending = [(root, 0)]
     while pending:
         kind, depth = pending.pop()

@@ -27,11 +27,15 @@ JsonRow = tuple[Line, dict[str, Any]]
 
 
 def _encoding(content: Content) -> str:
-    """JSON starts with ASCII, so its zero bytes give the encoding away even with no mark."""
+    """Returns the encoding of a JSON file.
+
+    JSON starts with ASCII, so its zero bytes reveal the encoding even without a byte-order mark.
+    """
     return json.detect_encoding(content.head)
 
 
 def first_text(content: Content) -> str:
+    """Returns the start of the file as text, without a byte-order mark or leading white space."""
     return content.head.decode(_encoding(content), "replace").lstrip("\ufeff \t\r\n")
 
 
@@ -40,7 +44,7 @@ def is_utf8(content: Content) -> bool:
 
 
 def chunks(content: Content) -> Iterator[bytes]:
-    """The whole text, as UTF-8."""
+    """Returns the whole text in chunks, converted to UTF-8 if it has another encoding."""
     stored = stored_chunks(content)
     if is_utf8(content):
         return stored
@@ -49,7 +53,7 @@ def chunks(content: Content) -> Iterator[bytes]:
 
 
 def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
-    """Whole lines, a chunk's worth at a time, with the number of the first."""
+    """Yields whole lines, about a chunk at a time, each list with the number of its first line."""
     number = 1
     pending = bytearray()
     for chunk in text:
@@ -68,7 +72,8 @@ def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
 
 def parse_lines(first: int, lines: list[bytes]) -> Iterator[JsonRow]:
     for number, line in enumerate(lines, first):
-        # Joined files have byte-order marks within. Bad bytes matter only in a column that is read.
+        # Concatenated files have byte-order marks in the middle. Bytes that are not UTF-8 are kept
+        # as surrogates, because they matter only in a column that is read.
         text = line.decode("utf-8", "surrogateescape").lstrip("\ufeff")
         if text.strip():
             try:
@@ -78,7 +83,7 @@ def parse_lines(first: int, lines: list[bytes]) -> Iterator[JsonRow]:
 
 
 def parse_document(text: Iterator[bytes]) -> Iterator[list[JsonRow]]:
-    """The rows of one array, or of indented objects one after another, in bounded memory."""
+    """Yields blocks of rows from one array or a series of indented objects, in bounded memory."""
     scanner = _Scanner(codecs.iterdecode(text, "utf-8-sig", "surrogateescape"))
     rows: list[JsonRow] = []
     start = 0
@@ -92,6 +97,8 @@ def parse_document(text: Iterator[bytes]) -> Iterator[list[JsonRow]]:
 
 
 class _Scanner:
+    """Parses the rows of a JSON document one at a time, from text that arrives in pieces."""
+
     def __init__(self, pieces: Iterator[str]) -> None:
         self.consumed = 0
         self._pieces = pieces
@@ -129,7 +136,8 @@ class _Scanner:
                 if held > MAX_LINE_BYTES:
                     raise BadLine(line, f"starts a row that is not valid or {TOO_LONG}") from None
                 within = self._text.count("\n", self._at, error.pos)
-                # The row may only be incomplete. Doubling keeps the repeated work linear.
+                # The row may just be incomplete, so more text is read. Doubling the text each time
+                # keeps the repeated parsing linear.
                 if not self._extend(min(held, MAX_LINE_BYTES - held)):
                     raise BadLine(Line(line.number + within, line.row), _describe(error)) from None
             except (ValueError, RecursionError) as error:
@@ -138,7 +146,7 @@ class _Scanner:
         return line, row
 
     def _peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Skips white space and returns the next character, or an empty string at the end."""
         while True:
             space = _SPACE.match(self._text, self._at)
             assert space
@@ -147,6 +155,7 @@ class _Scanner:
                 return self._text[self._at : self._at + 1]
 
     def _skip(self, character: str) -> bool:
+        """Consumes `character` if it comes next, and returns whether it did."""
         found = self._peek() == character
         self._advance(self._at + found)
         return found
@@ -157,7 +166,7 @@ class _Scanner:
         self._at = end
 
     def _extend(self, beyond: int) -> bool:
-        """Reads more than `beyond` characters if there are so many. False if there were none."""
+        """Reads more than `beyond` characters, or all that are left. Returns False if none were."""
         pieces, added = [self._text[self._at :]], 0
         while added <= beyond and (piece := next(self._pieces, "")):
             pieces.append(piece)
@@ -179,7 +188,8 @@ def _as_row(value: Any) -> dict[str, Any]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
-        # The dict keeps first occurrences in order, so the two part ways at the first repeat.
+        # The dict keeps first occurrences in order, so its keys and `pairs` first differ at the
+        # first repeated key.
         repeat = next(
             key for (key, _), kept in zip(pairs, [*row, None], strict=False) if key != kept
         )
@@ -191,6 +201,7 @@ _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
 
 
 def _describe(error: Exception) -> str:
+    """Returns the problem and its remedy for a parse error, worded to follow a line number."""
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if isinstance(error, _NotARow):

@@ -1,4 +1,4 @@
-"""What the formats that are made of lines share: byte ranges, limits, and errors by line."""
+"""What the line-based formats share: byte ranges, size limits, and errors that name a line."""
 
 import io
 from collections.abc import Iterator
@@ -19,19 +19,25 @@ _BYTES_WORTH_COUNTING = 2**30
 
 
 class Line(NamedTuple):
+    """The position of a row in a file, for an error message."""
+
+    #: The line number, counted from 1 at the point where the reading began.
     number: int
-    """Counted from 1, where the reading began."""
+    #: The index of the row in a JSON document, counted from 0. A whole array may be on one line, so
+    #: the line number is not enough there.
     row: int | None = None
-    """Counted from 0, in an array. A whole array may be on one line."""
 
 
 class BadLine(Exception):
+    """A problem in one line. `naming_lines` turns it into a DataError that names the file."""
+
     def __init__(self, line: Line, problem: str) -> None:
         self.line = line
         self.problem = problem
 
 
 def byte_ranges(file: File, format: str, smallest: int) -> list[Part]:
+    """Cuts a file into parts of about equal size in bytes, without regard to line breaks."""
     step = max(part_size(file), smallest)
     if file.size <= step:
         return [Part(file, file.size, first_row=0)]
@@ -44,12 +50,17 @@ def byte_ranges(file: File, format: str, smallest: int) -> list[Part]:
 
 
 def stored_chunks(content: Content) -> Iterator[bytes]:
+    """Returns the whole file in chunks, decompressed but not decoded."""
     stream = content.stream()
     return iter(lambda: stream.read(BLOCK_BYTES), b"")
 
 
 def chunks_within(content: Content, span: range) -> Iterator[bytes]:
-    """The lines that start within `span`. Adjacent spans thus share out every line once."""
+    """Yields, in chunks, the bytes of the lines that start within `span`.
+
+    The last line is read to its end, even beyond the span. Adjacent spans thus get every line
+    exactly once.
+    """
     stream = content.stored()
     position = max(span.start - 1, 0)
     stream.seek(position)
@@ -91,6 +102,11 @@ def decoded(block: bytes, first_line: int, encoding: str = "utf-8") -> str:
 
 @contextmanager
 def naming_lines(content: Content, start: int) -> Iterator[None]:
+    """Turns a BadLine into a DataError that names the file and the line.
+
+    `start` is the byte at which the reading began. The lines before it are counted and added to the
+    line number, unless that would mean reading too much.
+    """
     try:
         yield
     except BadLine as bad:

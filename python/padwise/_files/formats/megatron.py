@@ -1,7 +1,8 @@
-"""Megatron's indexed files, one row a sequence.
+"""Megatron's indexed datasets, in which each sequence becomes a row.
 
-The `.idx` has a header, the int32 length of each sequence, its int64 place in the `.bin` in bytes,
-the int64 first sequence of each document, and perhaps an int8 mode for each sequence.
+The `.idx` file holds a header, the int32 length of each sequence, the int64 byte offset of each
+sequence in the `.bin` file, the int64 index of each document's first sequence, and optionally an
+int8 mode for each sequence.
 """
 
 import struct
@@ -18,7 +19,8 @@ from padwise._schema.names import INPUT_IDS
 from padwise._util import Integers
 
 _MAGIC = b"MMIDIDX\0\0"
-#: The magic, the version, the type, the sequences and the documents.
+#: The header holds the magic bytes, the version, the code of the token type, the number of
+#: sequences and the number of documents.
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
 
@@ -64,6 +66,8 @@ class Megatron(Format):
 
 
 class _Pair:
+    """An open `.idx` file and its `.bin` file, which are checked against each other."""
+
     def __init__(self, content: Content, columns: ColumnChoice) -> None:
         self._file = file = content.file
         require_in_file(file, columns, [INPUT_IDS])
@@ -83,24 +87,29 @@ class _Pair:
         size = _HEADER.size + 12 * self.rows + 8 * documents
         if file.size not in (size, size + self.rows):
             raise cut_off(file, f"it has {file.size:,} bytes, and its header says {size:,}")
-        # The two ends tell most mismatches, before any row is used.
+        # Checking the first and the last sequence finds most mismatches before any row is used.
         if self.pointer(0) != 0:
             raise self._mismatch("its tokens do not start with the first sequence")
         self._offsets(range(self.rows)[-1:])
 
     def pointer(self, row: int) -> int:
+        """Returns the byte offset of `row` in the `.bin`, or that file's size past the last row."""
         return int(self._pointers(range(row, row + 1))[0]) if row < self.rows else self.size
 
     def _pointers(self, rows: range) -> Integers:
         return self._read(_HEADER.size + 4 * self.rows, "<i8", rows)
 
     def _read(self, start: int, dtype: str, rows: range) -> Integers:
+        """Returns the entries for `rows` of the array that begins at byte `start` of the index."""
         width = np.dtype(dtype).itemsize
         self._index.seek(start + width * rows.start)
         return np.frombuffer(self._index.read(width * len(rows)), dtype).astype(np.int64)
 
     def _offsets(self, rows: range) -> Integers:
-        """Where each row starts, and the last one ends, in tokens. Each must follow the last."""
+        """Returns the offsets, in tokens, at which each row starts and the last one ends.
+
+        Raises DataError unless each row starts where the one before it ends.
+        """
         width = self._dtype.itemsize
         lengths = self._read(_HEADER.size, "<i4", rows)
         pointers = np.append(self._pointers(rows), self.pointer(rows.stop))
@@ -123,7 +132,7 @@ class _Pair:
         )
 
     def batches(self, span: range, most_bytes: int) -> RecordBatches:
-        """Each has at most `most_bytes` of tokens, or one row."""
+        """Yields the rows of `span` in batches of at most `most_bytes` of tokens, or of one row."""
         width = self._dtype.itemsize
         for first in span[::_ROWS_CHECKED_AT_ONCE]:
             offsets = self._offsets(range(first, min(first + _ROWS_CHECKED_AT_ONCE, span.stop)))

@@ -12,7 +12,9 @@ from padwise._files.storage.blocks import LARGEST_REQUEST
 from padwise._files.storage.content import Content
 
 _BATCH_BYTES = 4 * 2**20
-_BATCH_ROWS = 16_384  # the footer understates strings that a dictionary holds
+#: The most rows in a batch. A limit in bytes is not enough, because the footer understates the size
+#: of dictionary-encoded strings.
+_BATCH_ROWS = 16_384
 
 
 class Parquet(Format):
@@ -62,17 +64,21 @@ def _open(content: Content, columns: ColumnChoice) -> pq.ParquetFile:
 def _announce(
     content: Content, metadata: pq.FileMetaData, columns: ColumnChoice, groups: range
 ) -> None:
+    """Tells a remote file which bytes the row groups `groups`, and those after them, will read."""
+
     def extents(index: int) -> list[range]:
         return list(map(_extent, _chunks(metadata.row_group(index), columns)))
 
     own = list(map(extents, groups))
     later = chain.from_iterable(map(extents, range(groups.stop, metadata.num_row_groups)))
-    # A row group's columns are read side by side, but small ones share a block.
-    readers = (min(len(it), 1 + sum(map(len, it)) // LARGEST_REQUEST) for it in own)
+    # A row group's columns are read side by side, so each counts as a reader. Small columns share a
+    # block, and count as one.
+    readers = (min(len(spans), 1 + sum(map(len, spans)) // LARGEST_REQUEST) for spans in own)
     content.expect(list(chain.from_iterable(own)), later, max(readers, default=1))
 
 
 def _extent(chunk: pq.ColumnChunkMetaData) -> range:
+    """Returns the bytes of the file that a column chunk takes, with its dictionary page."""
     start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
     return range(start, start + chunk.total_compressed_size)
 
@@ -87,12 +93,13 @@ def _batches(
         rows = 0
         for batch in reader.iter_batches(size, [index], names, use_threads=False):
             rows += batch.num_rows
-            # A name with a dot also fetches the struct field that it could mean.
+            # For a name such as "a.b", pyarrow also fetches the field b of a struct a.
             yield batch if names is None else batch.select(names)
         require_rows(content.file, group.num_rows, rows)
 
 
 def _batch_rows(group: pq.RowGroupMetaData, columns: ColumnChoice) -> int:
+    """Returns how many rows of a row group make about `_BATCH_BYTES` once they are decoded."""
     chunks = _chunks(group, columns)
     decoded = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
     return int(max(1, min(group.num_rows * _BATCH_BYTES // max(decoded, 1), _BATCH_ROWS)))
@@ -101,6 +108,7 @@ def _batch_rows(group: pq.RowGroupMetaData, columns: ColumnChoice) -> int:
 def _chunks(
     group: pq.RowGroupMetaData, columns: ColumnChoice = None
 ) -> Iterator[pq.ColumnChunkMetaData]:
+    """Returns a row group's column chunks that belong to `columns`, nested fields included."""
     prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
     chunks = map(group.column, range(group.num_columns))
     return (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))

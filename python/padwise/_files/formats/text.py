@@ -66,7 +66,7 @@ def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """
     pending = bytearray()
     for chunk in chunks:
-        # A carriage return at the very end may be half of a line break.
+        # A carriage return at the very end of a chunk may be the first half of a CRLF.
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
         if end or len(pending) > MAX_LINE_BYTES + BLOCK_BYTES:
             yield b"".join((pending, chunk[:end]))

@@ -22,12 +22,13 @@ _UNREADABLE = {
 
 
 def is_foreign(content: Content) -> bool:
-    """Whether it is known not to be the text that its name promises."""
+    """Returns whether the first bytes show an unreadable format, whatever the file's name says."""
     is_binary = b"\0" in content.head and content.head.startswith(tuple(_UNREADABLE))
     return is_binary or content.head.startswith(_LFS_POINTER)
 
 
 def lists_in_csv(line: str) -> str:
+    """Returns the problem and its remedy for a CSV file of lists whose first line is `line`."""
     return (
         f"looks like CSV (line 1 is {line[:60]!r}), where a list is only a string; "
         f"parse the lists, with json.loads for instance, and {_REWRITE}"
@@ -35,6 +36,7 @@ def lists_in_csv(line: str) -> str:
 
 
 def unreadable(content: Content) -> DataError:
+    """Returns the error for a file in no readable format, with a guess at what the file is."""
     name = content.file.name
     flat = option("open it with padwise.Dataset.from_tokens", "give --row-end or --row-length")
     for magic, what in _UNREADABLE.items():

@@ -1,1 +1,1 @@
-"""Where the bytes of a file are: on a disk or behind a URL, compressed or not."""
+"""Access to the bytes of a file, whether it is local or remote, and compressed or not."""

@@ -26,7 +26,7 @@ _FAILURES = pa.ArrowException, OSError, MemoryError, EOFError, UnicodeError, lzm
 _CODECS = {
     b"\x1f\x8b": "gzip",
     b"\x28\xb5\x2f\xfd": "zstd",
-    b"\x50\x2a\x4d\x18": "zstd",  # pzstd starts with a skippable frame
+    b"\x50\x2a\x4d\x18": "zstd",  # The output of pzstd starts with a skippable frame.
     b"\x04\x22\x4d\x18": "lz4",
     b"BZh": "bz2",
     b"\xfd7zXZ\x00": "xz",
@@ -34,7 +34,7 @@ _CODECS = {
 
 
 class Content:
-    """Opens a file any number of times. Leaving `opened` closes it all."""
+    """Opens one file any number of times. All handles close when the `opened` block ends."""
 
     def __init__(self, file: File, retry: Retry, stack: ExitStack) -> None:
         self.file = file
@@ -47,7 +47,10 @@ class Content:
 
     @cached_property
     def codec(self) -> str | None:
-        head = b"" if self.file.layout else self._stored_head  # Tokens can spell anything.
+        """The name of the file's compression format, or None if it is not compressed."""
+        # A flat token file is never taken as compressed, since its ids can look like any magic
+        # bytes.
+        head = b"" if self.file.layout else self._stored_head
         return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
 
     @cached_property
@@ -62,7 +65,7 @@ class Content:
         return self._stack.enter_context(opened(self.file.sidecar, self._retry))
 
     def stream(self) -> pa.NativeFile:
-        """To read from start to end."""
+        """Returns the decompressed bytes, to be read from start to end."""
         stream = self.stored()
         if not self.file.is_local:
             stream = pa.BufferedInputStream(stream, LARGEST_REQUEST)
@@ -71,18 +74,21 @@ class Content:
         return pa.CompressedInputStream(stream, self.codec) if self.codec else stream
 
     def seekable(self) -> pa.NativeFile:
-        """To read in any order."""
+        """Returns the decompressed bytes, to be read in any order. This may take a copy on disk."""
         return self._local(self._decompressed) if self.codec else self.stored()
 
     def mapped(self) -> pa.NativeFile:
-        """To read without copying. What is read keeps the mapping alive, but no descriptor."""
+        """Returns a local file's stored bytes, memory-mapped so that reads make no copy.
+
+        A buffer that is read keeps the mapping alive, but holds no file descriptor open.
+        """
         with pa.memory_map(self.file.name) as mapping:
             buffer = mapping.read_buffer()
         require_unchanged(self.file)
         return pa.BufferReader(buffer)
 
     def stored(self) -> pa.NativeFile:
-        """The bytes as they are stored, in any order."""
+        """Returns the bytes as they are stored, not decompressed, to be read in any order."""
         if self.file.is_local:
             handle = self._local(self.file.name)
             require_unchanged(self.file)
@@ -92,7 +98,7 @@ class Content:
         return pa.PythonFile(remote.RemoteFile(self.connection), "r")
 
     def expect(self, ranges: Sequence[range], later: Iterable[range], readers: int = 1) -> None:
-        """Announces reads, so that those of a remote file take few requests."""
+        """Announces reads, so that a remote file takes few requests. See `Blocks.expect`."""
         if self.connection and not self.codec:
             self.connection.blocks.expect(ranges, later, readers)
 
@@ -123,7 +129,11 @@ class Content:
 
 
 class _Xz(io.RawIOBase):
-    """Joined xz streams. `LZMAFile` stops without an error at padding, or at a damaged one."""
+    """Decompresses one xz stream, or several that are concatenated.
+
+    `LZMAFile` is not used, because it stops without an error at padding between streams, and at a
+    later stream that is damaged.
+    """
 
     def __init__(self, stored: pa.NativeFile) -> None:
         self._chunks = iter(lambda: stored.read(_BUFFER_BYTES), b"")
@@ -137,7 +147,7 @@ class _Xz(io.RawIOBase):
             stored = b""
             if self._decoder.eof:
                 rest = chain([self._decoder.unused_data], self._chunks)
-                if not (stored := next(filter(None, (each.lstrip(b"\0") for each in rest)), b"")):
+                if not (stored := next(filter(None, (chunk.lstrip(b"\0") for chunk in rest)), b"")):
                     return 0
                 self._decoder = lzma.LZMADecompressor()
             elif self._decoder.needs_input and not (stored := next(self._chunks, b"")):
@@ -148,6 +158,7 @@ class _Xz(io.RawIOBase):
 
 
 def require_unchanged(file: File) -> None:
+    """Raises DataError if a local file's size or modification time changed since it was found."""
     status = os.stat(file.name)
     if (status.st_size, status.st_mtime_ns) != (file.size, file.modified):
         raise DataError(f"{file.name} has changed since it was opened; open it again")
@@ -155,7 +166,10 @@ def require_unchanged(file: File) -> None:
 
 @contextmanager
 def opened(file: File, retry: Retry) -> Iterator[Content]:
-    """Within this, a failure to decode is a DataError, and a failure to read an OSError."""
+    """Opens a file for the length of a `with` block, and translates the errors raised there.
+
+    A failure to decode becomes a DataError, and a failure to read is an OSError.
+    """
     with ExitStack() as stack:
         content = Content(file, retry, stack)
         try:
@@ -164,8 +178,10 @@ def opened(file: File, retry: Retry) -> Iterator[Content]:
             if failure := content.connection and content.connection.failure:
                 raise failure from failure.__cause__
             # pyarrow also raises a bare OSError, with no errno, for bytes that it cannot decode.
-            is_systems = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
-            if is_systems and getattr(error, "errno", None) != errno.ENOMEM:
+            is_os_failure = isinstance(error, OSError) and (
+                error.errno or type(error) is not OSError
+            )
+            if is_os_failure and getattr(error, "errno", None) != errno.ENOMEM:
                 raise
             if file.is_local:
                 require_unchanged(file)

@@ -1,4 +1,7 @@
-"""Tells a damaged file from a sound one that meets a limit. pyarrow says which only in words."""
+"""Tells a damaged file from a sound one that meets a limit, such as a lack of memory.
+
+pyarrow shows the difference only in the text of its errors.
+"""
 
 import errno
 import re
@@ -13,11 +16,12 @@ from padwise._files.file import File, cut_off
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|alloc of size|bad_alloc|cannot allocate|allocation error"
 )
-#: Only a damaged length asks for this many bytes at once.
+#: An allocation of this many bytes can only come from a damaged length field.
 _ABSURD_SIZE = 2**40
 
 
 def explained(file: File, error: BaseException) -> Exception:
+    """Returns the error to show the user for `error`, which was raised while reading `file`."""
     detail = str(error).strip().partition("\n")[0]
     words = detail.lower()
     if "memory mapping file failed" in words:
@@ -44,7 +48,7 @@ def explained(file: File, error: BaseException) -> Exception:
 
 
 def most_mappings() -> int | None:
-    """How many memory mappings the system allows a process, if it says."""
+    """Returns how many memory mappings the system allows a process, or None if it does not say."""
     with suppress(OSError, ValueError):
         return int(Path("/proc/sys/vm/max_map_count").read_text())
     return None

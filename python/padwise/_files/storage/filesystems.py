@@ -33,7 +33,7 @@ _S3_OPTIONS = {
 
 
 def locate(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The file system that serves `url`, and the path within it."""
+    """Returns the file system that serves `url`, and the path within that file system."""
     options = {key: value for key, value in options.items() if key != CHECK_VERSION}
     scheme, _, path = url.partition("://")
     if scheme in ("s3", "s3a"):
@@ -53,7 +53,8 @@ def _http(url: str, options: Mapping[str, Any]) -> Any:
     # Sizes and ranges must count the stored bytes, not a compressed reply.
     headers = {**options.get("headers", {}), "Accept-Encoding": "identity"}
     own_client = options.get("client_kwargs") or {}
-    # Trusting the environment also reads ~/.netrc, which aiohttp refuses beside this header.
+    # With `trust_env`, aiohttp also reads ~/.netrc, and refuses to combine those credentials with
+    # an Authorization header.
     is_authorized = "authorization" in map(
         str.lower, [*headers, *(own_client.get("headers") or ())]
     )
@@ -72,7 +73,10 @@ def _http(url: str, options: Mapping[str, Any]) -> Any:
 
 
 def _encoded(url: str) -> str:
-    """Escapes what a request cannot hold, and nothing else: a signature covers the spelling."""
+    """Returns `url` with only those characters escaped that a request cannot hold.
+
+    Everything else keeps its spelling, because the signature of a signed URL depends on it.
+    """
     from yarl import URL
 
     origin, path, query = _HTTP_URL.findall(url)[0]
@@ -81,7 +85,7 @@ def _encoded(url: str) -> str:
 
 
 def _proxy(url: str) -> str | None:
-    """The one that the environment names for `url`."""
+    """Returns the proxy that the environment names for `url`, if any."""
     from urllib.request import getproxies, proxy_bypass
 
     parts = urlsplit(url)
@@ -92,7 +96,7 @@ def _proxy(url: str) -> str | None:
 
 
 class _Settings(tuple[tuple[str, Any], ...]):
-    """Hashable even when a value, such as `proxy_options`, is a dict."""
+    """S3 options that are hashable even when a value, such as `proxy_options`, is a dict."""
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -100,7 +104,11 @@ class _Settings(tuple[tuple[str, Any], ...]):
 
 @functools.lru_cache(maxsize=16)
 def _s3(process: int, bucket: str, settings: _Settings) -> Any:
-    """Cached by process, because a forked child must not share its parent's connections."""
+    """Returns the file system for an S3 bucket.
+
+    `process` is part of the cache key, because a forked child must not share its parent's
+    connections.
+    """
     from fsspec.implementations.arrow import ArrowFSWrapper
     from pyarrow import fs
 
@@ -114,7 +122,8 @@ def _s3(process: int, bucket: str, settings: _Settings) -> Any:
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         if options.get("endpoint_override"):
             options["region"] = region
-        elif region or options.get("proxy_options"):  # which the global look-up would go round
+        elif region or options.get("proxy_options"):
+            # `resolve_s3_region` asks the global endpoint, and would bypass this region or proxy.
             options["region"] = _bucket_region(bucket, {**options, "region": region or "us-east-1"})
         else:
             options["region"] = fs.resolve_s3_region(bucket)
@@ -122,12 +131,13 @@ def _s3(process: int, bucket: str, settings: _Settings) -> Any:
 
 
 def _bucket_region(bucket: str, options: Mapping[str, Any]) -> Any:
-    """The region in `options`, unless its own endpoint says that the bucket is elsewhere."""
+    """Returns the region in `options`, unless its endpoint names another one for the bucket."""
     from pyarrow import fs
 
     try:
         fs.S3FileSystem(**options).get_file_info(bucket)
-    except OSError as error:  # Any other failure is left to the request that matters.
+    except OSError as error:
+        # Any failure but a wrong region is ignored here. The request for the data will report it.
         if elsewhere := re.search(r"bucket is located in '([\w-]+)'", str(error)):
             return elsewhere[1]
     return options["region"]
@@ -142,11 +152,14 @@ class HubCommits:
         self._commits: dict[tuple[str, str, str], str | None] = {}
 
     def route(self, url: str) -> Route:
-        if self._filesystem is None:  # A cached one would remember what was missing.
+        """Returns a route that pins `url` to a commit, or a plain route if there is no commit."""
+        if self._filesystem is None:
+            # A cached file system would remember which paths were missing earlier.
             options = {**self._options, "skip_instance_cache": True}
             self._filesystem = fsspec.filesystem("hf", **options)
         found = self._filesystem.resolve_path(url)
-        if not hasattr(found, "revision"):  # a bucket, which has no commits
+        if not hasattr(found, "revision"):
+            # The URL names a bucket, which has no commits.
             self._forget_listings()
             return Route()
         branch = found.repo_type, found.repo_id, found.revision

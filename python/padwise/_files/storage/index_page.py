@@ -1,17 +1,18 @@
-"""The files that a web server's page for a folder links to."""
+"""Finds the files of a folder on a web server, from the links on the folder's index page."""
 
 import re
 from html.parser import HTMLParser
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
-# Other links to the page itself only sort it, or change its look.
+#: The query keys that select another page of an index. Other links from a page to itself only sort
+#: it or change its look.
 _PAGING_KEY = re.compile(r"(?i)^pg?$|page|offset|start|skip|marker|cursor|after|next|continu")
 _PAGING_TEXT = re.compile(r"(?i)\W*(next|more|older)( page)?\W*")
 
 
 class Child(NamedTuple):
-    #: As the page spells it.
+    #: The child's name as the page spells it, with any URL escapes.
     base: str
     is_folder: bool
     query: str
@@ -19,12 +20,13 @@ class Child(NamedTuple):
 
 class Index(NamedTuple):
     children: list[Child]
-    #: Whether it links to further pages, or to what lies deeper than its children.
+    #: Whether `children` may be incomplete, because the page links to further pages, or into a
+    #: subfolder that it does not list.
     is_partial: bool
 
 
 def parse_index(folder: str, page: bytes) -> Index:
-    """`folder` is the URL of the page, and ends with a slash."""
+    """Returns the children that `page` links to. `folder` is its URL, and ends with a slash."""
     links = _Links()
     links.feed(page.decode(errors="replace"))
     here = urlsplit(folder)
@@ -47,7 +49,8 @@ def parse_index(folder: str, page: bytes) -> Index:
             is_partial |= any(_PAGING_KEY.search(key) and value != "0" for key, value in pairs)
         elif below and len(below) > 1:
             subfolders.add(below[0])
-        # Of several links to a file, those with a query are ways to view it.
+        # If a file has several links, one without a query wins, since the others are ways to view
+        # the file.
         elif below and (below[0] not in children or not link.query):
             base = link.path.rstrip("/").rpartition("/")[2]
             children[below[0]] = Child(base, link.path.endswith("/"), link.query)
@@ -59,9 +62,11 @@ def _steps(path: str) -> list[str]:
 
 
 class _Links(HTMLParser):
+    """Collects the links of an HTML page."""
+
     def __init__(self) -> None:
         super().__init__()
-        #: Each target, and whether it is marked as the next page.
+        #: The target of each link, and whether the link is marked as leading to the next page.
         self.found: list[tuple[str, bool]] = []
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
@@ -73,4 +78,6 @@ class _Links(HTMLParser):
     def handle_data(self, data: str) -> None:
         if self.found and self.lasttag == "a" and _PAGING_TEXT.fullmatch(data):
             target = self.found[-1][0]
-            self.found[-1] = target, not target.rstrip("/").endswith(data.strip(" /"))  # or a name
+            # A link with a text such as "next" leads to the next page, unless that text is just the
+            # name of the file or folder that it points to.
+            self.found[-1] = target, not target.rstrip("/").endswith(data.strip(" /"))

@@ -1,4 +1,4 @@
-"""Reads of a remote file that outlast a failing network, and never mix two versions of it."""
+"""Reads a remote file, retrying after network failures and never mixing two versions of it."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -13,32 +13,40 @@ from padwise._files.storage.blocks import LARGEST_REQUEST, Blocks
 from padwise._files.storage.filesystems import CHECK_VERSION, locate
 from padwise._files.storage.retry import Replaced, Retry
 
-# What stores call a digest of the content. A time in seconds would miss a quick second write.
+#: The keys under which stores report a digest of the content. The modification time is not used,
+#: because a time in seconds would miss a quick second write.
 _DIGESTS = ("etag", "blob_id", "md5hash", "content-md5", "digest")
 
 
 def digests(info: Mapping[str, Any]) -> list[str]:
-    return sorted(str(it) for key, it in info.items() if it and key.lower() in _DIGESTS)
+    """Returns the digests of a file's content that fsspec's `info` holds."""
+    return sorted(str(value) for key, value in info.items() if value and key.lower() in _DIGESTS)
 
 
 @contextmanager
 def _open(file: File, **how: Any) -> Iterator[Any]:
-    """Also holds the file system, since that of an archive closes its files when it goes."""
+    """Opens a remote file with fsspec, and keeps its file system alive meanwhile.
+
+    The file system of an archive closes its files when it is garbage collected.
+    """
     filesystem, path = locate(file.url, file.storage_options)
     if is_http(file.name):
-        # Given a size, fsspec does not ask for it. aiohttp shows each reply to this callback.
+        # Passing the size saves fsspec a request for it. aiohttp calls `raise_for_status` with each
+        # reply, which lets `_check_reply` see the headers.
         how.update(size=file.size or 1, raise_for_status=functools.partial(_check_reply, file))
     with filesystem.open(path, "rb", **how) as handle:
         yield handle
 
 
 async def _check_reply(file: File, reply: Any) -> None:
+    """Raises if an HTTP reply is an error, or comes from another version of the file."""
     headers = reply.headers
     if reply.status == 416:
         raise Replaced("its size has changed; open it again")
     reply.raise_for_status()
     size = headers.get("Content-Range", "").rpartition("/")[2]
-    # A server that makes its replies up says that each was modified just now.
+    # A server that generates its replies says that each was modified just now. Such a time does not
+    # identify a version.
     time = headers.get("Last-Modified") != headers.get("Date") and headers.get("Last-Modified")
     tag = headers.get("ETag", "").removeprefix("W/")
     try:
@@ -49,17 +57,28 @@ async def _check_reply(file: File, reply: Any) -> None:
 
 
 def _needs_asking(file: File) -> bool:
+    """Returns whether it takes a request of its own to learn the file's version.
+
+    An HTTP reply carries the version, and a file that is pinned to a commit cannot change.
+    """
     return not (file.is_local or is_http(file.name) or file.route.is_pinned)
 
 
 def note_version(file: File, retry: Retry) -> None:
-    """So that all workers expect the same. Over HTTP, asking for a range has done this."""
+    """Records the file's version in its route, so that all workers expect the same one.
+
+    Over HTTP there is nothing to do, because `serves_ranges` has already recorded it.
+    """
     if _needs_asking(file):
         retry.run(file.name, lambda: _check_store(file))
 
 
 def _check_store(file: File) -> None:
-    """For stores whose replies cannot be seen. Asked after a read, it also vouches for that."""
+    """Asks the store for the file's size and version, and raises Replaced if either changed.
+
+    This serves stores whose replies to reads cannot be inspected. A check after a read shows that
+    the bytes came from the expected version.
+    """
     filesystem, path = locate(file.url, file.storage_options)
     if file.name.startswith(("s3://", "s3a://")):
         with filesystem.fs.open_input_file(path) as handle:
@@ -71,6 +90,7 @@ def _check_store(file: File) -> None:
 
 
 def _require_same(file: File, size: int, version: str | None) -> None:
+    """Raises Replaced if the size or version has changed. The first version seen is recorded."""
     if size != file.size:
         raise Replaced("its size has changed; open it again")
     if not file.storage_options.get(CHECK_VERSION, True):
@@ -83,7 +103,7 @@ def _require_same(file: File, size: int, version: str | None) -> None:
 
 
 def serves_ranges(file: File) -> bool:
-    """Whether the HTTP server can send the end of the file alone."""
+    """Returns whether the HTTP server sends byte ranges, by asking for the file's last byte."""
     with _open(file, cache_type="none") as handle:
         try:
             handle.seek(file.size - 1)
@@ -115,8 +135,9 @@ class Connection:
     def __init__(self, file: File, retry: Retry) -> None:
         self.file = file
         self.blocks = Blocks(file, self._fetch)
+        #: The error of the last failed fetch. It is kept because pyarrow's C++ readers may report
+        #: it as damage to the file.
         self.failure: Exception | None = None
-        """Kept because a reader in C++ may report it as damage to the file."""
         self._retry = retry
         self._handle: Any = None
         self._opened = ExitStack()
@@ -160,7 +181,7 @@ class Connection:
 
 
 class RemoteFile(fsspec.spec.AbstractBufferedFile):  # type: ignore[misc]
-    """A connection as the file object that pyarrow reads."""
+    """Wraps a connection in a file object that pyarrow can read."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(None, connection.file.name, cache_type="none", size=connection.file.size)

@@ -18,42 +18,46 @@ from padwise._util.pickling import Pickled, PublicObject
 T = TypeVar("T")
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.2, 10.0
-#: Quotas are counted by the minute, so a throttle gets this many times as long to pass.
+#: Delays are this many times as long when the server throttles requests, because quotas are counted
+#: by the minute.
 _THROTTLE_FACTOR = 10
 _LONGEST_RETRY_AFTER = 3600
-#: What NFS and FUSE mounts report while their server is away.
+#: The transient errors that NFS and FUSE mounts report while their server is unreachable.
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 
 _log = logging.getLogger("padwise")
 
 
 class Replaced(Exception):
-    """Says what has changed of a remote file."""
+    """Raised when a remote file has changed. The message says what is different."""
 
 
 class ReadFailed(PublicObject, OSError):  # type: ignore[misc]
-    """The bytes did not arrive, which says nothing about whether they are good."""
+    """The bytes of a file did not arrive. This does not mean that the file is damaged."""
 
     _pickled = Pickled("failed read", "args")
 
 
 @dataclass(frozen=True)
 class Retry:
-    """How often to try again, and the event that ends the waiting."""
+    """How many times to retry a failed read, and an event that cancels the read and its waits."""
 
     times: int = 0
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def run(self, url: str, request: Callable[[], T]) -> T:
+        """Returns `request()`, retrying with growing delays. `url` is the name for messages."""
         failures = 0
         while True:
             self.check(url)
             try:
                 return request()
-            except (TypeError, ImportError):  # wrong options, or a file system is not installed
+            except (TypeError, ImportError):
+                # The options are wrong or a file system is not installed, so a retry cannot help.
                 raise
             except Exception as error:
-                # fsspec reports every failed HTTP look-up as a missing file, with the cause.
+                # fsspec reports every failed HTTP look-up as a missing file, and chains the real
+                # error as its cause.
                 cause = (isinstance(error, FileNotFoundError) and error.__cause__) or error
             if refusal := _refusal(url, cause):
                 raise refusal from _unless_secret(cause)
@@ -68,7 +72,10 @@ class Retry:
             self._pause(url, problem, failures, max(delay, asked))
 
     def again(self, path: str, read: Callable[[], Iterable[T]]) -> Iterator[T]:
-        """The items of `read()`, begun anew and skipped ahead if a mounted file system falters."""
+        """Yields the items of `read()`, retrying after a transient error of a mounted file system.
+
+        A retry calls `read` again, and skips the items that were already yielded.
+        """
         done = failures = 0
         while True:
             try:
@@ -91,6 +98,7 @@ class Retry:
         self.cancelled.wait(seconds)
 
     def check(self, url: str) -> None:
+        """Raises ReadFailed if the read has been cancelled."""
         if self.cancelled.is_set():
             raise ReadFailed(f"reading {url} was cancelled")
 
@@ -100,7 +108,10 @@ def _delay(failures: int) -> float:
 
 
 def _reply(error: BaseException) -> tuple[int | None, Any]:
-    """The status and the headers. aiohttp's errors hold them, and the Hub's hold a response."""
+    """Returns the HTTP status and headers of an error, or None and no headers if it has none.
+
+    aiohttp's errors hold them directly, and the Hub's errors hold them in a response.
+    """
     reply = error if getattr(error, "response", None) is None else error.response  # type: ignore[attr-defined]
     status = getattr(reply, "status", None) or getattr(reply, "status_code", None)
     return status, getattr(reply, "headers", None) or {}
@@ -111,12 +122,15 @@ def _is_throttle(error: BaseException) -> bool:
 
 
 def _is_final(error: BaseException) -> bool:
-    """A bad URL or certificate, or a server that has stopped sending ranges."""
+    """Returns whether a retry cannot help.
+
+    A ValueError means a bad URL or certificate, or a server that has stopped sending ranges.
+    """
     return isinstance(error, ValueError)
 
 
 def _retry_after(error: BaseException) -> float:
-    """The seconds that the server asks for, as a number or a date."""
+    """Returns the seconds to wait that Retry-After gives as a number or a date, or else 0."""
     value = _reply(error)[1].get("Retry-After", "")
     with suppress(ValueError):
         return max(0.0, float(value))
@@ -126,7 +140,7 @@ def _retry_after(error: BaseException) -> float:
 
 
 def _refusal(url: str, error: BaseException) -> OSError | None:
-    """The error to raise if the server's answer is final."""
+    """Returns the error to raise if the file is replaced, missing or forbidden, or else None."""
     status = _reply(error)[0]
     if isinstance(error, Replaced):
         return ReadFailed(f"{url} was replaced: {error}")
@@ -146,6 +160,9 @@ def _described(error: BaseException) -> str:
 
 
 def _unless_secret(error: BaseException) -> BaseException | None:
-    """A cause is printed with the traceback, and with it any URL that it names."""
+    """Returns `error` for use as a cause, or None if its traceback would show a secret.
+
+    Python prints a cause with the traceback, including any URL that the cause names.
+    """
     printed = "".join(traceback.format_exception(error))
     return error if without_secrets(printed) == printed else None

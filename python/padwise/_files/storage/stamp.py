@@ -1,4 +1,4 @@
-"""What stands for a file's content: in the key of a cache, and in a manifest."""
+"""Short strings that stand for a file's content, in the key of a cache and in a manifest."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ _BYTES_HASHED_AT_ONCE = 4 * 2**20
 
 
 def stamp(file: File) -> str:
-    """It changes whenever the content may have."""
+    """Returns a string for a cache key, which changes whenever the file's content may have."""
     sidecar = file.sidecar and stamp(file.sidecar)
     return json.dumps(
         [file.name + file.route.query, file.size, _version(file, Retry(file.retries)), sidecar]
@@ -25,9 +25,11 @@ def stamp(file: File) -> str:
 
 
 def _version(file: File, retry: Retry) -> object:
+    """Returns a local file's times, or else the store's digests, or else a hash of the bytes."""
     if file.is_local:
         require_unchanged(file)
-        # `cp -p`, rsync and archives set the time of modification, but cannot set that of change.
+        # `cp -p`, rsync and archives set the modification time, but cannot set the change time
+        # (ctime).
         return file.modified, os.stat(file.name).st_ctime_ns
     if digests := remote.digests(Store.of(file, retry).ask("info", file.name)):
         return digests
@@ -38,7 +40,7 @@ def _version(file: File, retry: Retry) -> object:
 
 
 def checksum(file: File) -> str:
-    """What a manifest records of a shard."""
+    """Returns the hash of the stored bytes that a manifest records for a shard."""
     digest = xxhash.xxh3_64()
     for block in _stored_blocks(file, Retry(file.retries)):
         digest.update(block)

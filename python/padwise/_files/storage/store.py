@@ -1,6 +1,6 @@
-"""Looking at folders, local or remote, through one small interface.
+"""One small interface for listing folders and looking up files, local or remote.
 
-fsspec's own `find` and `glob` pass over a folder that they fail to list, so they are not used.
+fsspec's own `find` and `glob` are not used, because they skip a folder that they fail to list.
 """
 
 import errno
@@ -23,8 +23,10 @@ from padwise._util.messages import Warnings
 
 @dataclass(frozen=True)
 class Entry:
+    """A file or a folder in a store."""
+
+    #: An absolute path or a URL.
     name: str
-    """An absolute path or a URL."""
     is_folder: bool
     size: int | None = None
 
@@ -37,12 +39,13 @@ class Entry:
         return self.name.rpartition("/")[0]
 
     def below(self, folder: str) -> str:
+        """Returns the entry's path relative to `folder`, with any URL escapes undone."""
         return readable(self.name, self.name.removeprefix(f"{folder}/"))
 
 
 @dataclass(frozen=True)
 class Store:
-    """For one search of one source. It lists each folder once."""
+    """Looks up files and folders during one search of one source. It lists each folder once."""
 
     options: Mapping[str, Any]
     retry: Retry
@@ -55,7 +58,7 @@ class Store:
         return cls(file.storage_options, retry, file.route)
 
     def entry(self, name: str) -> Entry | None:
-        """What is at `name`, if anything."""
+        """Returns the file or folder at `name`, or None if there is none."""
         if not is_url(name):
             return _local_entry(name)
         try:
@@ -73,24 +76,26 @@ class Store:
         if folder not in self.listings:
             if not is_url(folder):
                 with os.scandir(f"{folder}/") as found:
-                    entries = [Entry(f"{folder}/{each.name}", each.is_dir()) for each in found]
+                    entries = [Entry(f"{folder}/{child.name}", child.is_dir()) for child in found]
             else:
                 entries = self._linked(folder) if is_http(folder) else self._listed(folder)
             self.listings[folder] = entries
         return self.listings[folder]
 
     def _linked(self, folder: str) -> list[Entry]:
+        """Returns the children of an HTTP folder from its index page, and notes their queries."""
         index = parse_index(f"{folder}/", self.contents(f"{folder}/"))
         if index.is_partial:
             self.warn(
                 f"the index of {folder} has several pages, or links past its subfolders, and only "
                 "its own files are read; pass the URLs of all files as a list"
             )
-        signed = (it for it in index.children if it.query and not it.is_folder)
-        self.route.own_queries.update({f"{folder}/{it.base}": it.query for it in signed})
-        return [Entry(f"{folder}/{it.base}", it.is_folder) for it in index.children]
+        signed = (child for child in index.children if child.query and not child.is_folder)
+        self.route.own_queries.update({f"{folder}/{child.base}": child.query for child in signed})
+        return [Entry(f"{folder}/{child.base}", child.is_folder) for child in index.children]
 
     def _listed(self, folder: str) -> list[Entry]:
+        """Returns the children of a remote folder from its file system's listing."""
         own_path = locate(self.route.url(folder), self.options)[1].rstrip("/")
         entries: dict[str, Entry] = {}
         for info in self.ask("ls", folder, detail=True, fresh=True):
@@ -108,7 +113,7 @@ class Store:
             return handle.read()
 
     def file(self, entry: Entry, saved_size: int | None = None) -> File:
-        """`saved_size` stands in where a server does not say."""
+        """Returns the `File` for `entry`. `saved_size` is used if an HTTP server gives no size."""
         if not is_url(entry.name):
             status = os.stat(entry.name)
             if not stat.S_ISREG(status.st_mode):
@@ -129,6 +134,11 @@ class Store:
         return replace(file, seekable=self.retry.run(file.name, lambda: remote.serves_ranges(file)))
 
     def ask(self, method: str, name: str, fresh: bool = False, **arguments: Any) -> Any:
+        """Calls a method of the remote file system on `name`, with retries.
+
+        With `fresh`, the file system first forgets what it has cached about that path.
+        """
+
         def request() -> Any:
             filesystem, path = locate(self.route.url(name), self.options)
             if fresh and not self.route.is_pinned:  # File systems remember their listings.
@@ -146,7 +156,7 @@ def _local_entry(name: str) -> Entry | None:
     try:
         return Entry(name, stat.S_ISDIR(os.stat(name).st_mode))
     except OSError as error:
-        # The last is how Windows answers for a name with a wildcard.
+        # Windows answers with EINVAL for a name that holds a wildcard.
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):
             return None
         raise
