@@ -29,7 +29,7 @@ from padwise._loader.loader import Loader
 from padwise._loader.sampler import BatchSampler
 from padwise._stream.mix import mix
 from padwise._stream.stream import Stream
-from padwise._util.pickling import _rebuild  # noqa: F401  # every pickle names it
+from padwise._util.pickling import _rebuild  # noqa: F401  # Pickles refer to it here.
 
 __all__ = [
     "Batch",
@@ -55,7 +55,7 @@ _old_pickles.install()
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    """The integrations load on first use, since they need optional packages."""
+    """Imports `padwise.hf` or `padwise.ray` on first use, since they need optional packages."""
     if name in ("hf", "ray"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """The Rust core. Every call that reads more than a row releases the GIL.
 
-An error about a row is a `RowError`.
+An error about one row is raised as a `RowError`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ _Packing: TypeAlias = tuple[_Integers, _Integers, _Integers | None, _Integers]
 
 @final
 class Column:
-    """Numbers, or lists of them, over the buffers of `chunks`."""
+    """A column of numbers, or of lists of them, that reads the buffers of `chunks` in place."""
 
     def __new__(cls, name: str, chunks: Sequence[pa.Array]) -> Self: ...
     @property
@@ -24,7 +24,11 @@ class Column:
 
 @final
 class Recipe:
-    """`spec` has the shape of `Recipe` in rust/core/src/recipe.rs, with a key for each output."""
+    """The core's instructions for making a batch.
+
+    `spec` has the shape of `Recipe` in rust/core/src/recipe.rs. `keys` has the key in the batch of
+    each output.
+    """
 
     def __new__(
         cls,
@@ -36,11 +40,16 @@ class Recipe:
 
 @final
 class KnownSchema:
+    """A recipe, and where its columns are in the record batches of one schema."""
+
     @staticmethod
     def of(
         batch: pa.RecordBatch, recipe: Recipe, columns: Sequence[tuple[str, int]], owner: object
     ) -> KnownSchema | None:
-        """`columns` has the name and the index of each that the recipe reads."""
+        """Ties `recipe` to the schema of `batch`, for use by `collate_known`.
+
+        `columns` has the name and the index of each column that the recipe reads.
+        """
 
 def collate_known(
     known: list[KnownSchema],
@@ -48,11 +57,19 @@ def collate_known(
     indices: Iterable[Any] | None,
     seed: int,
 ) -> tuple[Any, list[int] | None, Any] | None:
-    """As `View.collate`, with the schema's owner. None for another schema, no rows or any fault."""
+    """Collates record batches whose schema is one of those in `known`, in a single call.
+
+    Returns what `View.collate` does, followed by the `owner` of that schema. Returns None if the
+    schema is not known, if there are no rows, or if the data has any fault.
+    """
 
 @final
 class View:
-    """`packs` is (offsets, rows, starts, sizes, separators). All arrays are int64."""
+    """An order over the rows of a source, or over packs of them.
+
+    `packs` is (offsets, rows, starts, sizes, separators), as in the core's `Packs`. All arrays are
+    int64.
+    """
 
     def __new__(
         cls,
@@ -62,24 +79,29 @@ class View:
     ) -> Self: ...
     def __len__(self) -> int: ...
     def lend(self, column: Column) -> Column:
-        """The column in this view's order, for `collate` of another view of the same length."""
+        """Returns `column` in this view's order, for `collate` of another view of equal length."""
 
-    def positions(self, indices: Iterable[Any]) -> _Integers: ...
+    def positions(self, indices: Iterable[Any]) -> _Integers:
+        """Returns the position of each index, and raises if one is out of range."""
     def collate(
         self, recipe: Recipe, columns: tuple[Column, ...], indices: Iterable[Any], seed: int
     ) -> tuple[Any, list[int] | None]:
-        """The batch, and the numbers of the recipe's checks that found something."""
+        """Returns the batch, and the numbers of the recipe's checks that found something."""
 
     def export(
         self, columns: tuple[Column, ...], spec: Mapping[str, object], indices: Iterable[Any]
     ) -> tuple[NDArray[Any], _Integers, _Integers, _Integers]:
-        """Values, offsets, piece lengths and their offsets, for an `Export` of the core."""
+        """Returns the rows as the values, offsets, piece lengths and piece offsets of lists.
 
-    def numbers(self, column: Column, floats: bool, position: int) -> list[Any]: ...
+        `spec` has the shape of the core's `Export`.
+        """
+
+    def numbers(self, column: Column, floats: bool, position: int) -> list[Any]:
+        """Returns the values of one row as a flat list of Python floats or ints."""
     def lengths(self, column: Column, depth: int, allow_nulls: bool) -> _Integers: ...
 
 class Handle:
-    """The base of a light row. `_values` is None until `_open`."""
+    """The base class of a light row. `_values` is None until `_open` has been called."""
 
     _view: Any
     _position: int
@@ -87,26 +109,32 @@ class Handle:
     _changed: bool
 
     def __new__(cls, view: object, position: int) -> Self: ...
-    def _open(self, names: dict[str, Any], unread: object) -> dict[str, Any]: ...
+    def _open(self, names: dict[str, Any], unread: object) -> dict[str, Any]:
+        """Creates and returns `_values`, in which each of `names` starts out as `unread`."""
     def _remember(self, name: str, value: object) -> None:
-        """Sets a value as it was read, so that `_changed` can tell if it is changed later."""
+        """Stores a value that was just read, so that `_changed` can tell if it changes later."""
 
 @final
 class HandlePool:
+    """Hands out the handles of one view, and reuses those that nobody holds any more."""
+
     def __new__(cls, view: View, new_handle: Callable[[int], Handle]) -> Self: ...
     def handles(self, indices: Iterable[Any]) -> list[Any]: ...
 
 @final
 class Engine:
-    """A tokenizer, from its `to_str()`. One that cannot be loaded is a `ValueError`."""
+    """A tokenizer, loaded from its `to_str()`. JSON that cannot be loaded raises `ValueError`."""
 
     def __new__(cls, json: str) -> Self: ...
     @property
-    def id_count(self) -> int: ...
+    def id_count(self) -> int:
+        """Returns one more than the highest id."""
     @property
     def is_byte_level(self) -> bool: ...
-    def record(self, trusted: str, doubted: str) -> None: ...
-    def word_lengths(self, text: str) -> list[int] | None: ...
+    def record(self, trusted: str, doubted: str) -> None:
+        """Records which of the unchecked characters the engine can be trusted with."""
+    def word_lengths(self, text: str) -> list[int] | None:
+        """Returns the number of bytes in each of the words that `text` is split into."""
     def encode(
         self,
         options: Mapping[str, object],
@@ -115,32 +143,57 @@ class Engine:
         spans: Sequence[Sequence[tuple[int, int]]] | None,
         narrow: bool,
     ) -> tuple[NDArray[Any], NDArray[np.uint8], NDArray[np.int32], list[int], str]:
-        """`Options` in and `Encoded` out, of rust/text/src/engine.rs. Narrow ids are uint16."""
+        """Tokenizes the rows, and returns the fields of `Encoded` in rust/text/src/engine.rs.
+
+        `options` has the shape of `Options` in that file. With `narrow`, the ids are uint16.
+        """
 
 def unpack(rows: object) -> tuple[Any, Iterable[int]] | None:
-    """For a list of unchanged rows of one view, that view and indices that only it can read."""
+    """Returns the view of `rows` and their indices, if they are unchanged light rows of one view.
+
+    The indices are an opaque object, to be passed to the methods of that view.
+    """
 
 def read_cells(
     name: str, cells: Sequence[object], simplify: Callable[[Any], object], max_depth: int
 ) -> list[tuple[NDArray[Any] | None, _Integers]] | None:
-    """By depth, the offsets or values and where the nulls are. None if they are not numbers."""
+    """Reads a column of Python values into buffers, or returns None if they are not numbers.
 
-def mix(parts: Sequence[int]) -> int: ...
+    The result has a pair for each depth: the offsets of its lists (or at the last depth, the
+    values), and the positions of its nulls.
+    """
+
+def mix(parts: Sequence[int]) -> int:
+    """Returns one seed that depends on all of `parts` and on their order."""
+
 def permutation(len: int, seed: int) -> _Integers: ...
 def line_widths(lengths: _Integers, padding: Mapping[str, object]) -> _Integers: ...
 def cut_batches(
     costs: Sequence[object], order: _Order, rows: int | None, tokens: int | None
 ) -> _Integers:
-    """Each cost has the attributes `widths`, `multiple`, `joined` and `axes`."""
+    """Returns the bounds within `order` of batches that are as long as `rows` and `tokens` allow.
 
-def shuffled_by_size(sizes: _Integers, count: int, seed: int) -> NDArray[np.uint32]: ...
-def gather_runs(order: _Order, bounds: _Integers, chosen: _Integers) -> _Order: ...
+    Each cost has the attributes `widths`, `multiple`, `joined` and `axes`.
+    """
+
+def shuffled_by_size(sizes: _Integers, count: int, seed: int) -> NDArray[np.uint32]:
+    """Returns the first `count` rows of a random order, sorted by size. Ties keep that order."""
+
+def gather_runs(order: _Order, bounds: _Integers, chosen: _Integers) -> _Order:
+    """Joins the runs `chosen` of `order`. Run `i` is `order[bounds[i]:bounds[i + 1]]`."""
+
 def interleave(
     sizes: Sequence[NDArray[np.uint32]], weights: Sequence[float], taken: Sequence[int], limit: int
-) -> tuple[NDArray[np.uint16], list[int]]: ...
+) -> tuple[NDArray[np.uint16], list[int]]:
+    """Returns which source gives each row of a mix, and how many rows each source gives."""
+
 def take_in_turn(
     turns: NDArray[np.uint16], rows: Sequence[NDArray[np.uint32]], firsts: Sequence[int]
-) -> _Integers: ...
-def group_by_length(lengths: _Integers, fixed: float, per_pair: float) -> _Integers: ...
+) -> _Integers:
+    """Returns for each turn the next of that source's `rows`, plus its entry in `firsts`."""
+
+def group_by_length(lengths: _Integers, fixed: float, per_pair: float) -> _Integers:
+    """Returns the bounds of the cheapest way to cut ascending `lengths` into padded batches."""
+
 def concat(lengths: _Integers, length: int, drop_last: bool, skip: int) -> _Packing: ...
 def best_fit(lengths: _Integers, length: int, overflow: str, seed: int) -> _Packing: ...

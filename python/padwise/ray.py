@@ -14,11 +14,11 @@ __all__ = ["Collator"]
 
 
 class Collator(PublicObject, ArrowBatchCollateFn):  # type: ignore[misc]
-    """A `collate_fn` for `iter_torch_batches`, which has Ray hand it Arrow tables.
+    """A `collate_fn` for `iter_torch_batches`, to which Ray hands its batches as Arrow tables.
 
     Args:
-        tokenizer: Gives the pad id, the two sides and the length to truncate to.
-        options: Those of `padwise.Collator`.
+        tokenizer: Gives the pad id, the sides to pad and truncate, and the length to truncate to.
+        options: The options of `padwise.Collator`.
 
     Example:
         >>> import pyarrow as pa
@@ -34,22 +34,26 @@ class Collator(PublicObject, ArrowBatchCollateFn):  # type: ignore[misc]
         self._collator = collator.Collator(tokenizer, **options)
 
     def __call__(self, batch: pa.Table) -> Batch:
-        if not any(map(_is_rays, batch.schema.types)):
+        if not any(map(_is_ray_type, batch.schema.types)):
             return self._collator(batch)
         return self._collator({name: _as_lists(batch[name]) for name in batch.column_names})
 
 
-def _is_rays(kind: pa.DataType) -> bool:
+def _is_ray_type(kind: pa.DataType) -> bool:
     return str(getattr(kind, "extension_name", "")).startswith("ray.")
 
 
 def _as_lists(column: pa.ChunkedArray) -> Any:
-    """Ray stores NumPy arrays in types of its own, which keep their shapes apart from them."""
-    if not _is_rays(column.type):
+    """Returns a column of one of Ray's own types in a form that `padwise.Collator` can read.
+
+    Ray stores NumPy arrays in extension types that keep the shapes apart from the flat values.
+    Columns of other types are returned unchanged.
+    """
+    if not _is_ray_type(column.type):
         return column
     shape = getattr(column.type, "shape", None)
     if shape is None:
-        return column.to_pylist()  # Pickled objects.
+        return column.to_pylist()  # The column holds pickled objects.
     if len(shape) != 1:
         return [row for chunk in column.chunks for row in chunk.to_numpy(zero_copy_only=False)]
     flat = pa.chunked_array([chunk.storage for chunk in column.chunks], column.type.storage_type)

@@ -1,4 +1,4 @@
-"""What a schema's metadata says of its columns, and how that follows them to a new schema."""
+"""Reads a schema's metadata, and carries it over to the schemas that are derived from it."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -10,11 +10,13 @@ _KEY = b"padwise.separator"
 
 
 def separator_ids(schema: pa.Schema) -> list[int]:
+    """Returns the token ids that packing put between documents, as the metadata records them."""
     stored = (schema.metadata or {}).get(_KEY, b"")
-    return [int(each) for each in stored.split(b",") if each.isdigit()]
+    return [int(number) for number in stored.split(b",") if number.isdigit()]
 
 
 def with_separators(schema: pa.Schema, more: Iterable[int]) -> pa.Schema:
+    """Returns `schema` with the ids `more` added to the separators that its metadata records."""
     own = separator_ids(schema)
     ids = dict.fromkeys([*own, *more])
     if len(ids) == len(own):
@@ -23,7 +25,7 @@ def with_separators(schema: pa.Schema, more: Iterable[int]) -> pa.Schema:
 
 
 def is_same_schema(schema: pa.Schema, other: pa.Schema) -> bool:
-    """Equal in their fields, and in their separators."""
+    """Returns whether the schemas have equal fields and record the same separators."""
     return bool(schema == other) and separator_ids(schema) == separator_ids(other)
 
 
@@ -31,12 +33,18 @@ _HUGGING_FACE, _PANDAS = b"huggingface", b"pandas"
 
 
 def without_pandas(schema: pa.Schema) -> dict[bytes, bytes]:
-    """The metadata, less what pandas noted of a frame, which other rows or columns make untrue."""
+    """Returns the schema's metadata without the entry that pandas wrote.
+
+    That entry describes the original frame, so it is wrong once the rows or columns change.
+    """
     return {key: value for key, value in (schema.metadata or {}).items() if key != _PANDAS}
 
 
 def projected_schema(schema: pa.Schema, names: Mapping[str, str]) -> pa.Schema:
-    """The columns `names`, each under its new name. A `ClassLabel` stays one."""
+    """Returns a schema of the columns in `names`, which maps each old name to a new one.
+
+    The Hugging Face features in the metadata are renamed too, so a `ClassLabel` stays one.
+    """
     metadata = without_pandas(schema)
     with suppress(TypeError, KeyError, ValueError):
         described = json.loads(metadata[_HUGGING_FACE])

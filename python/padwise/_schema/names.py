@@ -1,4 +1,4 @@
-"""The names of columns that mean something. No other module spells any of them."""
+"""The column names that have a meaning to padwise. No other module spells any of them."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -11,7 +11,7 @@ from padwise._schema.types import Leaf
 from padwise._util.messages import columns_option, option, warn
 
 IGNORED_LABEL = -100
-#: The word of a special token, and of padding.
+#: Special tokens and padding belong to no word, so they have this value in `word_ids`.
 NO_WORD = -1
 
 TEXT = "text"
@@ -26,30 +26,32 @@ LABEL_ALIASES = ("label", "label_ids")
 SEQ_LENGTHS = "seq_lengths"
 COMPLETION_MASK = "completion_mask"
 ASSISTANT_MASKS = "assistant_masks"
-#: Under a causal objective, a token is a target only where these are not 0.
+#: Under a causal objective, a token is a target only where these columns are not 0.
 TARGET_GATES = (COMPLETION_MASK, ASSISTANT_MASKS)
-#: Models index with these, so whole-number floats in them are taken as integers.
+#: Models use these columns as indices, so whole-number floats in them are taken as integers.
 INDEX_COMPANIONS = (TOKEN_TYPE_IDS, POSITION_IDS)
 BBOX = "bbox"
 SEGMENT_IDS = "segment_ids"
 WORD_IDS = "word_ids"
-#: Unlike companions, these names also serve for other things, so they count only where they fit.
+#: These columns usually have a value for each token. Unlike `COMPANIONS`, their names are also used
+#: for other things, so a name counts only where the column's type and lengths fit the ids.
 PER_TOKEN = (BBOX, SEGMENT_IDS, WORD_IDS)
 INPUT_VALUES = "input_values"
 
-# What a packed batch adds.
+# A packed batch has these additional keys.
 CU_SEQ_LENS = ("cu_seq_lens_q", "cu_seq_lens_k")
 MAX_LENGTHS = ("max_length_q", "max_length_k")
 SEQ_IDX = "seq_idx"
 USE_CACHE = "use_cache"
 
-# What only the stock collators of transformers and TRL know.
+# Only the stock collators of transformers and TRL use these names.
 DECODER_INPUT_IDS = "decoder_input_ids"
 PROMPT_IDS = "prompt_ids"
 COMPLETION_IDS = ("chosen_ids", "rejected_ids")
 REFERENCE_LOGPS = ("ref_chosen_logps", "ref_rejected_logps")
 
-#: With the prefix or suffix of some ids, these have a value for each of those tokens.
+#: A companion has a value for each token of the ids column whose prefix or suffix it shares.
+#: For example, `query_attention_mask` is a companion of `query_input_ids`.
 COMPANIONS = (
     ATTENTION_MASK,
     TOKEN_TYPE_IDS,
@@ -69,12 +71,19 @@ def is_named_as_labels(name: str) -> bool:
 
 
 def suffix_of(name: str, known: str) -> str:
-    """What follows `known` in a name such as `input_ids_chosen`, with its underscore."""
+    """Returns what follows `known` in `name`, or "" unless `name` starts with `known` and "_".
+
+    For the name `input_ids_chosen` and the known name `input_ids`, that is `_chosen`.
+    """
     return name.removeprefix(known) if name.startswith(known + "_") else ""
 
 
 def shares_affix(name: str, ids: str) -> bool:
-    """Whether `name` starts and ends as the name of these ids does around `input_ids`."""
+    """Returns whether `name` has the prefix and suffix that the name `ids` has around `input_ids`.
+
+    For example, `query_labels` matches `query_input_ids`. If `ids` does not contain `input_ids`,
+    all of it is the prefix: `tokens_weights` matches `tokens`.
+    """
     prefix, found, suffix = ids.partition(INPUT_IDS)
     return (
         name.startswith(prefix) and name.endswith(suffix) if found else name.startswith(ids + "_")
@@ -82,7 +91,10 @@ def shares_affix(name: str, ids: str) -> bool:
 
 
 def fewest_feature_axes(name: str) -> int | None:
-    """If it is a name for features, the axes that a row needs to be taken for them."""
+    """Returns how many axes a row needs for a column of this name to count as features.
+
+    The result is None unless the name is a usual one for images, audio or the shapes of images.
+    """
     if _IMAGES_AND_AUDIO.fullmatch(name):
         return 2
     return 1 if _IMAGE_SHAPES.fullmatch(name) else None
@@ -98,7 +110,11 @@ def is_named_as_tokens(name: str) -> bool:
 
 
 def check_tokenized(leaves: Sequence[Leaf], expects_tokens: bool) -> None:
-    """Refuses data that holds text but nothing to pad."""
+    """Raises `DataError` if the data holds text but no lists of numbers to pad.
+
+    A column with a usual name for text, such as `prompt`, always counts as text. Any other string
+    column counts if `expects_tokens` is set, or if no column holds numbers.
+    """
     if any(leaf.is_numeric and leaf.depth for leaf in leaves):
         return
     expects_tokens = expects_tokens or not any(leaf.is_numeric for leaf in leaves)
@@ -121,7 +137,11 @@ def _how_to_tokenize(leaf: Leaf) -> str:
 
 
 def check_not_rows(leaves: Sequence[Leaf]) -> None:
-    """Refuses what a list of row dicts turns into when each is read as a dict of columns."""
+    """Raises `DataError` if the columns seem to come from a list of rows.
+
+    `Dataset` reads each dict in a list as a dict of columns. A row such as `{"input_ids": [5, 6]}`
+    then turns into a column of single numbers.
+    """
     flat = [leaf for leaf in leaves if leaf.path[-1].endswith(INPUT_IDS) and not leaf.depth]
     if flat or not any(leaf.depth for leaf in leaves):
         raise DataError(
@@ -131,7 +151,10 @@ def check_not_rows(leaves: Sequence[Leaf]) -> None:
 
 
 def check_not_row(schema: pa.Schema) -> None:
-    """Read as a dict of columns, a row would turn into one row for each of its tokens."""
+    """Raises `DataError` if a stream's source function seems to have given a row, not a batch.
+
+    Read as a dict of columns, a row would turn into one row for each of its tokens.
+    """
     for field in schema:
         if field.name.endswith(INPUT_IDS) and pa.types.is_integer(field.type):
             raise DataError(
@@ -143,7 +166,10 @@ def check_not_row(schema: pa.Schema) -> None:
 def warn_of_lost_boundaries(
     present: Collection[str], wanted: Collection[str] | None, choice: str | None = None
 ) -> None:
-    """For a user's choice of columns."""
+    """Warns if the columns that the user chose, `wanted`, leave out the `seq_lengths` of packs.
+
+    `choice` is what the message calls that selection. By default, it names the `columns` option.
+    """
     if wanted is not None and SEQ_LENGTHS in present and SEQ_LENGTHS not in wanted:
         warn(
             f"{choice or columns_option()} leaves out {SEQ_LENGTHS!r}, so the documents of a pack "
@@ -153,7 +179,7 @@ def warn_of_lost_boundaries(
 
 
 def columns_to_read(schema: pa.Schema, wanted: Iterable[str] | None) -> list[str]:
-    """The names to read: `wanted`, or all but those that pandas made of a frame's index."""
+    """Returns the names in `wanted`, or by default all but those of a pandas frame's index."""
     if wanted is not None:
         return require_columns(schema.names, wanted)
     index = _pandas_index(schema)
@@ -163,7 +189,7 @@ def columns_to_read(schema: pa.Schema, wanted: Iterable[str] | None) -> list[str
 def with_chosen_columns(
     batches: list[pa.RecordBatch], wanted: Iterable[str] | None
 ) -> list[pa.RecordBatch]:
-    """Batches of one schema, with only the columns to read."""
+    """Returns `batches`, which share one schema, with only the `columns_to_read`."""
     if not batches:
         return batches
     schema = batches[0].schema
@@ -182,14 +208,18 @@ def _pandas_index(schema: pa.Schema) -> list[object]:
 
 
 def in_any_case(present: list[str], name: str) -> str:
-    """`name` as the data spells it, where only one column can be meant."""
-    alike = [each for each in present if each.strip().casefold() == name.casefold()]
+    """Returns `name` as the data spells it, ignoring case and spaces around a column's name.
+
+    An exact match comes first. Without one, a `DataError` is raised unless just one column matches.
+    """
+    alike = [column for column in present if column.strip().casefold() == name.casefold()]
     return (
         alike[0] if len(alike) == 1 and name not in present else require_columns(present, [name])[0]
     )
 
 
 def require_columns(present: Iterable[str], wanted: Iterable[str]) -> list[str]:
+    """Returns `wanted` as a list, or raises `DataError` for a name that is not in `present`."""
     present, wanted = list(present), list(wanted)
     for name in wanted:
         if name not in present:

@@ -41,37 +41,42 @@ GIVEN_ROLES: tuple[GivenRole, ...] = get_args(GivenRole)
 Role = (
     GivenRole
     | Literal[
-        "mask",  # padded with 0
-        "values",  # padded with 0, with a mask
+        "mask",  # The column is padded with 0.
+        "values",  # The column is padded with 0, and gets a mask.
         "stacked",
-        "objects",  # a Python list
+        "objects",  # The column becomes a Python list.
     ]
 )
+#: The basis says why a column has its role.
 Basis = Literal[
     "option",
     "name",
-    "fit",  # a name that applies only where the column fits the role
+    "fit",  # The column has a name that applies only where the column fits the role.
     "guess",
 ]
-#: `Axis` in rust/core/src/recipe.rs.
+#: The size of one level of features. This mirrors `Axis` in rust/core/src/recipe.rs.
 Axis = int | Literal["longest", "equal"]
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column's role, and what else decides how the column is collated."""
+
     leaf: Leaf
-    #: Where it goes in a batch.
+    #: The path under which the column appears in a batch.
     key: Path
     role: Role
     basis: Basis = "name"
-    #: The innermost levels, which belong to one token.
+    #: The sizes of the innermost levels of lists, which belong to one token.
     features: tuple[Axis, ...] = ()
-    #: The name of the mask that it gets, and whether that has the axes of the features too.
+    #: The name of the mask that is made for this column, if it gets one.
     mask: str | None = None
+    #: Whether that mask has the axes of the features too, and not just one value for each token.
     masks_features: bool = False
-    #: For labels and what is per token: the key of its ids, if they exist.
+    #: The key of the ids that labels or per-token values belong to, if those ids exist.
     ids: Path | None = None
-    #: For what is per token by name: that name, without prefix or suffix.
+    #: The known name that makes this a per-token column, without prefix or suffix. For
+    #: `query_attention_mask`, that is `attention_mask`.
     companion: str | None = None
 
     @property
@@ -80,7 +85,7 @@ class Column:
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        """The names by which an option can refer to it, the most exact first."""
+        """Returns the names by which an option can refer to this column, the most exact first."""
         return self.name, ".".join(self.key), self.leaf.path[-1], self.key[-1]
 
     @property
@@ -89,7 +94,7 @@ class Column:
 
     @property
     def is_text(self) -> bool:
-        """Whether it is known to hold token ids."""
+        """Returns whether the column is known to hold token ids, and not just guessed to."""
         return self.role == "tokens" and self.basis != "guess"
 
     @property
@@ -102,30 +107,41 @@ class Column:
 
     @property
     def needs_lengths_of_ids(self) -> bool:
-        """Whether it has its role only while its lengths are those of its ids."""
+        """Returns whether the column keeps its role only while its lengths match its ids'."""
         return self.role == "per_token" and self.basis == "fit"
 
     @property
     def null(self) -> int | None:
-        """What a null stands for, if it is an ordinary value of this column."""
+        """Returns the value that a null stands for, or None unless nulls are ordinary here."""
         return NO_WORD if self.companion == WORD_IDS else None
 
     @property
     def token_depth(self) -> int:
-        """The level of lists whose members are tokens: 0 unless lists nest."""
+        """Returns the level of lists whose members are tokens.
+
+        That is 0 if a row is a list of ids, and 1 if it is a list of passages of ids.
+        """
         return self.leaf.depth - len(self.features) - 1
 
     def companion_key(self, name: str) -> Path:
-        """The key of this token column's companion `name`."""
+        """Returns the key of this token column's companion `name`.
+
+        The `attention_mask` of `query_input_ids` has the key `("query_attention_mask",)`.
+        """
         own = self.key[-1]
         prefix = own.removesuffix(INPUT_IDS) if own.endswith(INPUT_IDS) else ""
         return (*self.key[:-1], prefix + name)
 
     def accompanied_by(self, other: "Column") -> bool:
-        """Also true of `attention_mask` and the like, if the ids go by another name."""
+        """Returns whether `other` has the key of one of this token column's companions.
+
+        If the name of the ids does not end in `input_ids`, their companions have no prefix. So a
+        plain `attention_mask` accompanies a column named `tokens`.
+        """
         return other.key in map(self.companion_key, COMPANIONS)
 
     def default_pad(self, token: int | None, token_type: int) -> int | None:
+        """Returns the value to pad with, given the pad values for ids and for token types."""
         if self.role == "tokens":
             return token
         if self.role in ("features", "concat"):
@@ -164,7 +180,7 @@ def classify(
 def classify_by_fixed_names(
     schema: pa.Schema, *, roles: Mapping[str, GivenRole] | None = None, stack: Collection[str] = ()
 ) -> dict[Path, Column]:
-    """Works as `classify`, but ignores the names that apply only where a column fits, as `bbox`."""
+    """Works like `classify`, but ignores names such as `bbox` that count only if a column fits."""
     columns = _by_options_and_names(schema, roles or {}, stack)
     return {key: _with_ids(column, columns) for key, column in columns.items()}
 
@@ -172,6 +188,7 @@ def classify_by_fixed_names(
 def _by_options_and_names(
     schema: pa.Schema, roles: Mapping[str, GivenRole], stack: Collection[str]
 ) -> dict[Path, Column]:
+    """Returns the columns with the roles that the options give them, or else `_by_name`."""
     found = {leaf.path: leaf for leaf in leaves(schema)}
     named = (_by_name(leaf, key, found) for key, leaf in _keyed(found))
     columns = {column.key: column for column in named}
@@ -187,6 +204,10 @@ def _by_options_and_names(
 
 
 def _keyed(found: Mapping[Path, Leaf]) -> Iterable[tuple[Path, Leaf]]:
+    """Pairs each leaf with its key in a batch.
+
+    The key is the leaf's path, except that `label` or `label_ids` becomes `labels` if that is free.
+    """
     keys = {path: path for path in found}
     taken = {path[:end] for path in found for end in range(1, len(path) + 1)}
     for alias in LABEL_ALIASES:
@@ -198,16 +219,21 @@ def _keyed(found: Mapping[Path, Leaf]) -> Iterable[tuple[Path, Leaf]]:
 
 
 def _prefixed_ids(key: Path, name: str, found: Collection[Path]) -> Path | None:
+    """Returns the key of the ids that have the prefix which `key` has before `name`, if any do.
+
+    For the key `query_labels` and the name `labels`, those ids are `query_input_ids`.
+    """
     ids = (*key[:-1], key[-1].removesuffix(name) + INPUT_IDS)
     return ids if key[-1].endswith(name) and ids in found else None
 
 
 def _companion(key: Path, found: Collection[Path]) -> str | None:
+    """Returns the name in `COMPANIONS` that `key` ends in, if ids with the same prefix exist."""
     return next((name for name in COMPANIONS if _prefixed_ids(key, name, found)), None)
 
 
 def _by_name(leaf: Leaf, key: Path, found: Collection[Path]) -> Column:
-    """By the names that always apply, and else by type."""
+    """Returns the column with the role that its name always implies, or else one for its type."""
     name, companion = key[-1], _companion(key, found)
     is_labels = is_named_as_labels(name)
     if leaf.kind == "null" and (name.endswith(INPUT_IDS) or companion):
@@ -237,7 +263,7 @@ def _by_name(leaf: Leaf, key: Path, found: Collection[Path]) -> Column:
 
 
 def _as_lists(leaf: Leaf) -> Leaf:
-    """A column of nothing but nulls has no type of its own."""
+    """Returns a column of nothing but nulls as one of lists, since it has no type of its own."""
     return Leaf.of(leaf.path, pa.list_(pa.null()))
 
 
@@ -247,6 +273,10 @@ def _mask_of_ids(name: str) -> str:
 
 
 def _fixed_features(leaf: Leaf, name: str) -> tuple[Axis, ...]:
+    """Returns the sizes of the innermost fixed-size lists, which belong to a single token.
+
+    The outermost level is never one of them. Offsets count as pairs unless their type fixes a size.
+    """
     inner = list(leaf.sizes[1:])
     if inner and name.endswith(OFFSET_MAPPING):
         return (inner[-1] or 2,)
@@ -257,11 +287,15 @@ def _fixed_features(leaf: Leaf, name: str) -> tuple[Axis, ...]:
 
 
 def axes_below(leaf: Leaf, depth: int, variable: Axis = "longest") -> tuple[Axis, ...]:
-    """The levels within the lists at `depth`, as features."""
+    """Returns the size of each level of lists inside the level `depth`, as feature axes.
+
+    A level whose size the type does not fix gets `variable`.
+    """
     return tuple(variable if size is None else size for size in leaf.sizes[depth + 1 :])
 
 
 def _given(column: Column, role: GivenRole) -> Column:
+    """Returns `column` with the role that the `roles` option gives it."""
     leaf = _as_lists(column.leaf) if column.leaf.kind == "null" else column.leaf.unflattened()
     name = column.key[-1]
     given = Column(leaf, column.key, role, "option")
@@ -280,10 +314,12 @@ def _given(column: Column, role: GivenRole) -> Column:
 
 
 def _may_fit(column: Column) -> bool:
+    """Returns whether the column's role is so far only a default, which its name may override."""
     return column.leaf.is_numeric and (column.basis == "guess" or column.role == "mask")
 
 
 def _as_suffixed_ids(column: Column, columns: Columns) -> Column | None:
+    """Returns a column such as `input_ids_chosen` as token ids, or None if it is no such column."""
     suffix = suffix_of(column.key[-1], INPUT_IDS)
     if not (suffix and column.basis == "guess" and column.leaf.kind == "int"):
         return None
@@ -295,7 +331,11 @@ def _as_suffixed_ids(column: Column, columns: Columns) -> Column | None:
 
 
 def _known_beside_ids(column: Column, columns: Columns) -> tuple[str, Column] | None:
-    """The name that `column` is known by, and the ids that it then belongs to."""
+    """Returns the known name that `column` has, and the ids that it belongs to by that name.
+
+    For `labels_chosen`, those are `labels` and the column `input_ids_chosen`. The result is None if
+    the name is not known or there are no such ids.
+    """
     parent, own = column.key[:-1], column.key[-1]
     if own in PER_TOKEN:
         ids = ids_for(column, columns)
@@ -308,6 +348,7 @@ def _known_beside_ids(column: Column, columns: Columns) -> tuple[str, Column] | 
 
 
 def _beside_ids(column: Column, columns: Columns, misfits: Collection[str]) -> Column | None:
+    """Returns `column` as labels or per-token values, if its name and type fit some ids."""
     if not (_may_fit(column) and (known := _known_beside_ids(column, columns))):
         return None
     (name, ids), leaf = known, column.leaf
@@ -322,7 +363,7 @@ def _beside_ids(column: Column, columns: Columns, misfits: Collection[str]) -> C
         return None
     if column.name in misfits:
         return None
-    # It keeps the mask that its type gives it, in that shape.
+    # The column keeps the mask that its type gave it, and that mask keeps its shape.
     return replace(
         column,
         role="per_token",
@@ -335,11 +376,12 @@ def _beside_ids(column: Column, columns: Columns, misfits: Collection[str]) -> C
 
 
 def _as_features(column: Column, columns: Columns) -> Column | None:
+    """Returns `column` as features if it is named like images or audio, and the data has text."""
     if not (_is_features_by_name(column) and column.is_padded):
         return None
-    # Beside no text, the text options can only be meant for this column.
-    others = (it for it in columns.values() if not _is_features_by_name(it))
-    if not any(it.role in ("tokens", "labels") for it in others):
+    # If the data has no tokens or labels, the options for text can only be meant for this column.
+    others = (other for other in columns.values() if not _is_features_by_name(other))
+    if not any(other.role in ("tokens", "labels") for other in others):
         return None
     return replace(column, role="features", basis="fit")
 
@@ -350,7 +392,11 @@ def _is_features_by_name(column: Column) -> bool:
 
 
 def _with_ids(column: Column, columns: Columns) -> Column:
-    """Finds the ids of a column whose further axes are features, and so which axes those are."""
+    """Returns `column` with its ids, and with the axes beyond those of the ids as its features.
+
+    This applies to token types, and to a column that `roles` names as "labels" or "per_token".
+    Other columns are returned unchanged.
+    """
     is_given = column.basis == "option" and column.role != "stacked"
     is_tabular = column.companion == TOKEN_TYPE_IDS  # TAPAS has seven types for each token.
     if not ((is_given and column.role in ("labels", "per_token")) or is_tabular):
@@ -376,21 +422,28 @@ def _with_ids(column: Column, columns: Columns) -> Column:
 
 
 def ids_for(column: Column, columns: Columns) -> Column | None:
-    """The ids that `column` goes with: by a shared prefix or suffix, or as the only ones near."""
-    tokens = [it for it in columns.values() if it.role == "tokens" and it.key != (SEQ_LENGTHS,)]
-    tokens = [it for it in tokens if it.is_text] or tokens
+    """Returns the token column that `column` belongs to, or None if that is not clear.
+
+    The search goes outwards from the column's own struct, to the first level that has token
+    columns. There it takes the one that shares a prefix or suffix with `column`, or the only one.
+    """
+    tokens = [ids for ids in columns.values() if ids.role == "tokens" and ids.key != (SEQ_LENGTHS,)]
+    tokens = [ids for ids in tokens if ids.is_text] or tokens
     for end in reversed(range(len(column.key))):
-        near = [it for it in tokens if it.key[:-1] == column.key[:end]]
-        alike = [it for it in near if shares_affix(column.key[-1], it.key[-1])]
+        near = [ids for ids in tokens if ids.key[:-1] == column.key[:end]]
+        alike = [ids for ids in near if shares_affix(column.key[-1], ids.key[-1])]
         if alike:
-            return max(alike, key=lambda it: len(it.key[-1]))
+            return max(alike, key=lambda ids: len(ids.key[-1]))
         if near:
             return near[0] if len(near) == 1 else None
     return None
 
 
 def check_types(columns: Columns) -> None:
-    """Refuses a column that its name claims but its type rules out."""
+    """Raises `DataError` for lists that nest too deep, or for a type that a name rules out.
+
+    For example, a column named `input_ids` must hold lists of numbers.
+    """
     for column in columns.values():
         leaf = column.leaf
         if leaf.is_numeric and leaf.depth > MAX_DEPTH:
@@ -411,17 +464,25 @@ def check_types(columns: Columns) -> None:
 
 
 def main_column(columns: Columns) -> Column:
-    """`input_ids`, else the first token column, of those that `roles` names if it names any."""
-    tokens = [it for it in columns.values() if it.role == "tokens" and it.key != (SEQ_LENGTHS,)]
-    # Without any, integer features serve, as they would under another name.
-    features = (it for it in columns.values() if (it.role, it.basis) == ("features", "fit"))
-    tokens = tokens or [it for it in features if it.mask and it.leaf.kind == "int"]
+    """Returns the token column that stands for a row, as when a row's length is needed.
+
+    That is `input_ids` if it exists, else the first token column that `roles` names, else the first
+    token column. A column outside a struct comes before one inside.
+    """
+    tokens = [ids for ids in columns.values() if ids.role == "tokens" and ids.key != (SEQ_LENGTHS,)]
+    # If there is no token column, integer features serve as one, as they would under another name.
+    features = (
+        column for column in columns.values() if (column.role, column.basis) == ("features", "fit")
+    )
+    tokens = tokens or [column for column in features if column.mask and column.leaf.kind == "int"]
     if not tokens:
         check_types(columns)
-        check_tokenized([it.leaf for it in columns.values()], expects_tokens=True)
+        check_tokenized([column.leaf for column in columns.values()], expects_tokens=True)
         names = ", ".join(repr(column.name) for column in columns.values()) or "none"
         raise DataError(f"no column holds lists of token ids; the columns are: {names}")
-    return min(tokens, key=lambda it: (it.key != (INPUT_IDS,), it.basis != "option", len(it.key)))
+    return min(
+        tokens, key=lambda ids: (ids.key != (INPUT_IDS,), ids.basis != "option", len(ids.key))
+    )
 
 
 def named_or_main(columns: Columns, name: str | None) -> Column:

@@ -20,12 +20,16 @@ Kind = Literal["int", "float", "bool", "null", "text", "other"]
 
 @dataclass(frozen=True)
 class Leaf:
-    """A column that is no struct. `path` leads to it through the structs around it."""
+    """A column or struct member that has no members itself.
+
+    `path` leads to it through the structs around it.
+    """
 
     path: Path
     type: pa.DataType
-    #: One entry for each level of lists: its size where the type fixes it.
+    #: The size of each level of lists, outermost first, or None where the type does not fix it.
     sizes: tuple[int | None, ...]
+    #: The type of the values inside all the lists.
     values: pa.DataType
 
     @classmethod
@@ -39,7 +43,10 @@ class Leaf:
         return cls(path, type, tuple(sizes), values)
 
     def unflattened(self) -> "Leaf":
-        """With the axes of a fixed-shape tensor, which is stored flat, unless they are permuted."""
+        """Returns this leaf with one level for each axis, if it is a fixed-shape tensor.
+
+        Such a tensor is stored as one flat list. A tensor whose axes are permuted stays flat.
+        """
         if not isinstance(self.type, pa.FixedShapeTensorType):
             return self
         axes, shape = self.type.permutation or [], tuple(self.type.shape)
@@ -72,6 +79,7 @@ class Leaf:
 
 
 def leaves(fields: Iterable[pa.Field], parent: Path = ()) -> Iterator[Leaf]:
+    """Yields a leaf for each field, and for a struct, the leaves of its members instead."""
     seen = set()
     for field in fields:
         path, inner = (*parent, field.name), storage_type(field.type)
@@ -93,7 +101,7 @@ def storage_array(array: pa.Array) -> pa.Array:
 
 
 def unflattened(tensors: pa.Array, shape: Sequence[Any]) -> pa.Array:
-    """Fixed-shape tensors as lists of lists, over the same values."""
+    """Returns fixed-shape tensors as nested fixed-size lists, without copying their values."""
     flat = storage_array(tensors)
     array, rows = flat.values, flat.offset + len(flat)
     for axis in range(len(shape) - 1, 0, -1):
@@ -117,7 +125,7 @@ def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
 
 
 def list_lengths(array: pa.Array) -> Integers:
-    """The length of each list, and 0 for a null."""
+    """Returns the length of each list, and 0 for a null."""
     array = storage_array(array)
     if types.is_null(array.type):
         return np.zeros(len(array), np.int64)
@@ -128,7 +136,7 @@ def list_lengths(array: pa.Array) -> Integers:
 def list_array(
     type: pa.DataType, offsets: Integers, values: pa.Array, nulls: pa.Array | None = None
 ) -> pa.Array:
-    """A list or large list array."""
+    """Returns an array of `type`, which is a list or large list type."""
     if types.is_list(type):
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, type, mask=nulls)
     return pa.LargeListArray.from_arrays(offsets, values, type, mask=nulls)

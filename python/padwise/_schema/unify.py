@@ -14,9 +14,10 @@ from padwise._util.messages import columns_option
 
 
 def plain_type(type: pa.DataType) -> pa.DataType:
-    """`type` without views and encodings.
+    """Returns `type` without view types, dictionary encoding and run-end encoding.
 
-    Their slices drag whole buffers along, and Parquet and `datasets` cannot store all of them.
+    A slice of such an array keeps whole buffers alive, and Parquet and `datasets` cannot store all
+    of these types.
     """
     if types.is_dictionary(type) or types.is_run_end_encoded(type):
         return plain_type(type.value_type)
@@ -39,7 +40,10 @@ def _plain_field(field: pa.Field) -> pa.Field:
 
 
 def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-    """The plain schema that holds the rows of all `schemas`, each given with its origin."""
+    """Returns a schema of plain types that can hold the rows of all `schemas`.
+
+    Each schema comes with its origin, such as a file's name, for use in error messages.
+    """
     first_origin, last, unified = "", None, None
     classes = _Classes()
     for origin, schema in schemas:
@@ -70,7 +74,7 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
 
 
 class CommonSchema:
-    """The schema that holds all that was added so far, for rows that arrive bit by bit."""
+    """A schema that widens as chunks arrive, so that it can hold the rows of all of them."""
 
     def __init__(self, schema: pa.Schema | None = None) -> None:
         self.schema = schema
@@ -86,7 +90,7 @@ class CommonSchema:
 
 
 class _Classes:
-    """Refuses a column whose numbers stand for other classes than they did before."""
+    """Refuses a `ClassLabel` column whose class names differ from those in an earlier schema."""
 
     def __init__(self) -> None:
         self._first: dict[str, tuple[str, list[str]]] = {}
@@ -102,18 +106,26 @@ class _Classes:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The names of each Hugging Face `ClassLabel` column, or list of them."""
+    """Returns the class names of each Hugging Face `ClassLabel` column, also inside a list."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         found = {name: features.get(name, {}) for name in schema.names}
-        found = {name: it.get("feature", it) for name, it in found.items() if isinstance(it, dict)}
-        return {name: it["names"] for name, it in found.items() if it.get("_type") == "ClassLabel"}
+        found = {
+            name: feature.get("feature", feature)
+            for name, feature in found.items()
+            if isinstance(feature, dict)
+        }
+        return {
+            name: feature["names"]
+            for name, feature in found.items()
+            if feature.get("_type") == "ClassLabel"
+        }
     except (TypeError, KeyError, AttributeError, ValueError):
         return {}
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """`batch` with the columns and types of `schema`, which `unify` made."""
+    """Returns `batch` with the columns and types of `schema`, which `unify_schemas` made."""
     if not schema.names:
         return batch
     columns = [cast_array(batch[field.name], field.type, field.name) for field in schema]
@@ -121,13 +133,16 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def with_same_columns(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
-    """The batches, each with the columns of all."""
+    """Returns the batches, each with null columns added for those that only the others have."""
     names = list(dict.fromkeys(name for batch in batches for name in batch.schema.names))
     return [with_null_columns(batch, names) for batch in batches]
 
 
 def with_null_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
-    """A column that `batch` lacks is null, as a key is that a block of JSON rows lacks."""
+    """Returns `batch` with the columns `names`, filling those that it lacks with nulls.
+
+    A column may be missing because no row in a block of JSON has that key, for example.
+    """
     present = batch.schema.names
     if present == names:
         return batch
@@ -136,7 +151,10 @@ def with_null_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch
 
 
 def cast_array(array: pa.Array, type: pa.DataType, name: str) -> pa.Array:
-    """Like `array.cast`, which gets views and encodings wrong or does not know them."""
+    """Casts like `array.cast`, but also handles the views and encodings that pyarrow cannot.
+
+    pyarrow casts some of those wrongly, and does not support others.
+    """
     try:
         return _cast(array, type)
     except pa.ArrowException as error:
@@ -157,7 +175,7 @@ def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
         runs = np.searchsorted(array.run_ends, rows, "right")
         first, count = array.find_physical_offset(), array.find_physical_length()
         return _cast(array.values.slice(first, count), type).take(runs - first)
-    # The kernels below trust offsets.
+    # The pyarrow kernels below do not check offsets, so bad ones must be caught first.
     array.validate(full=True)
     nulls = array.is_null() if array.null_count else None
     if types.is_struct(array.type) and types.is_struct(type):

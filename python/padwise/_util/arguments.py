@@ -1,4 +1,4 @@
-"""Checks on arguments, so that a bad one fails where it was given and in the same words."""
+"""Checks on arguments, so that a bad one fails where it was given, with consistent wording."""
 
 import operator
 import re
@@ -27,7 +27,7 @@ def optional_integer(name: str, value: Any, minimum: int = 0) -> int | None:
 
 
 def shard(num_shards: Any, index: Any) -> tuple[int, int]:
-    """The index, and the number of shards that it is one of."""
+    """Checks the arguments of a `shard` method, and returns them as `(index, num_shards)`."""
     num_shards, index = integer("num_shards", num_shards, 1), integer("index", index, -INT64_MAX)
     if not 0 <= index < num_shards:
         raise IndexError(f"shard {index} is out of range for {num_shards} shards")
@@ -35,7 +35,7 @@ def shard(num_shards: Any, index: Any) -> tuple[int, int]:
 
 
 def random_seed(value: Any) -> int:
-    """Any seed that torch accepts, as an unsigned 64-bit number."""
+    """Accepts any seed that torch does, and returns it as an unsigned 64-bit number."""
     return integer("seed", value, -(2**63), 2**64 - 1) % 2**64
 
 
@@ -52,7 +52,7 @@ def choice(name: str, value: T, allowed: tuple[Any, ...]) -> T:
 
 
 def check_keywords(given: Mapping[str, object], keywords: type) -> None:
-    """Refuses any option that the `TypedDict` named `keywords` does not list."""
+    """Raises `TypeError` for a key of `given` that the `TypedDict` class `keywords` lacks."""
     if unknown := given.keys() - keywords.__annotations__.keys():
         raise TypeError(
             f"there is no option {min(unknown)!r}; "
@@ -61,9 +61,9 @@ def check_keywords(given: Mapping[str, object], keywords: type) -> None:
 
 
 def column_names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
-    """The distinct names in order. One string is one name."""
+    """Returns the distinct names in `value`, in order. A single string counts as one name."""
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(each, str) for each in names):
+    if not all(isinstance(column, str) for column in names):
         raise TypeError(f"{name} must be a list of column names, not {value!r}")
     return tuple(dict.fromkeys(names))
 
@@ -72,7 +72,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 
 
 def parse_size(size: int | str, name: str = "size") -> int:
-    """Bytes, from a number or from text such as "500MB" or "1.5 GiB"."""
+    """Returns a number of bytes, given as a number or as text such as "500MB" or "1.5 GiB"."""
     if not isinstance(size, str):
         return integer(name, size, minimum=1)
     match = _SIZE.fullmatch(size)

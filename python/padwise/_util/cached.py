@@ -1,7 +1,7 @@
-"""`functools.cached_property`, as Python 3.12 has it.
+"""A `cached_property` without a lock, like that of `functools` in Python 3.12.
 
-In 3.11 all instances share one lock. Threads then download files one at a time, and a forked child
-hangs if another thread held that lock.
+In Python 3.11, all instances of a class share one lock for the property. Threads would then
+download files one at a time, and a forked child would hang if another thread held that lock.
 """
 
 from collections.abc import Callable

@@ -15,6 +15,7 @@ _given: ContextVar[set[str] | None] = ContextVar("given", default=None)
 
 @contextmanager
 def naming_flags() -> Iterator[None]:
+    """Makes messages name command-line flags in place of Python keywords, within the block."""
     global _on_command_line
     _on_command_line = True
     try:
@@ -24,6 +25,7 @@ def naming_flags() -> Iterator[None]:
 
 
 def option(keyword: str, flag: str) -> str:
+    """Returns an option's name for a message: `flag` on the command line, and else `keyword`."""
     return flag if _on_command_line else keyword
 
 
@@ -32,12 +34,18 @@ def columns_option() -> str:
 
 
 def escaped(text: str) -> str:
-    """Returns `text` on one line, with escapes for whatever could move the cursor or hide."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Returns `text` on one line, with unprintable characters escaped.
+
+    In a terminal, such characters could move the cursor or hide text.
+    """
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def warn(message: str) -> None:
-    """At the line that called padwise, however deep within it this is."""
+    """Warns at the line that called padwise, however deep within padwise the warning arises.
+
+    Within `Warnings.covering`, a message that was given already is skipped.
+    """
     given = _given.get()
     if given is not None and message in given:
         return
@@ -50,7 +58,7 @@ def warn(message: str) -> None:
 
 
 class Warnings:
-    """Gives each warning once, for a collator, a pass or a call."""
+    """Remembers the warnings of one collator, pass or call, so that each is given only once."""
 
     def __init__(self) -> None:
         self.given: set[str] = set()
@@ -62,7 +70,7 @@ class Warnings:
 
     @contextmanager
     def covering(self) -> Iterator[None]:
-        """Also counts the warnings that any code gives within the block."""
+        """Makes every call of `warn` within the block give its message only once, like `once`."""
         token = _given.set(self.given)
         try:
             yield
@@ -76,6 +84,7 @@ T = TypeVar("T", bound=Sized)
 def with_progress(
     batches: Iterable[T], label: str, rows: int | None, is_shown: bool = True
 ) -> Generator[T, None, None]:
+    """Yields `batches`, and counts their rows on a progress bar if `is_shown` is set."""
     if not is_shown:
         yield from batches
         return

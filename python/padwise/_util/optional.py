@@ -10,11 +10,11 @@ from typing import Any
 
 
 def is_a(value: object, module: str, class_name: str) -> bool:
-    """Like `isinstance`, but imports nothing: a module that is not loaded has no instances."""
+    """Works like `isinstance` without importing: a module that is not loaded has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
-#: `make test-oldest` runs on these.
+#: These are the oldest supported versions, on which `make test-oldest` runs.
 OLDEST = {"datasets": "3.2", "transformers": "4.57"}
 
 
@@ -23,11 +23,15 @@ def installed_version(library: str) -> str:
 
 
 def is_older_than(library: str, version: str) -> bool:
+    """Returns whether `library` has a lower major and minor version than `version`."""
     return _release(installed_version(library)) < _release(version)
 
 
 def require_version(library: str, feature: str) -> None:
-    """A TypeError, as for anything else that an integration does not know."""
+    """Raises `TypeError` if `library` is older than the oldest version that padwise supports.
+
+    The integrations raise `TypeError` for anything else that they do not know, too.
+    """
     if is_older_than(library, OLDEST[library]):
         raise TypeError(
             f"{feature} has not been matched with {library} {installed_version(library)}; "
@@ -40,7 +44,7 @@ def _release(version: str) -> list[int]:
 
 
 def initialized_distributed() -> Any:
-    """`torch.distributed`, if it has a process group."""
+    """Returns `torch.distributed` if it has a process group, and else None."""
     module = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
@@ -49,6 +53,6 @@ ACCELERATE_LOADERS = "accelerate.data_loader"
 
 
 def calls_from(*modules: str) -> Iterator[FrameType]:
-    """The calls under way in `modules`, the latest first."""
+    """Yields the frames on the current stack that belong to `modules`, the innermost first."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return (frame for frame in frames if frame.f_globals.get("__name__") in modules)

@@ -33,8 +33,9 @@ _classes: dict[str, type["Picklable"]] = {}
 class Pickled:
     """Declares the kind of a class, and the attributes that it stores besides those of its bases.
 
-    The key of an attribute is its name without the leading underscore, or else its keyword. The
-    kind of a class in an optional module starts with that module's name, as in "ray.collator".
+    An attribute is stored under its name without the leading underscore, or under the keyword that
+    it is passed with: `"_view"` and `view="_rows"` both give the key "view". The kind of a class in
+    an optional module starts with that module's name, as in "ray.collator".
     """
 
     def __init__(self, kind: str, /, *attributes: str, **renamed: str) -> None:
@@ -55,12 +56,14 @@ class Picklable:
     _upgrade: ClassVar[Callable[["Picklable", State], State]]
 
     def _to_data(self) -> dict[str, Any]:
+        """Returns the values to store, by their keys in the pickle."""
         return {key: getattr(self, name) for key, name in self._pickled.attributes.items()}
 
     def _from_data(self, data: dict[str, Any]) -> None:
+        """Sets the attributes from `data`. One that `data` lacks keeps its class's default."""
         for key, name in self._pickled.attributes.items():
             if key in data:
-                object.__setattr__(self, name, data[key])  # which a frozen dataclass allows too
+                object.__setattr__(self, name, data[key])  # This works on frozen dataclasses too.
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_users_subclass = "_pickled" not in vars(type(self))
@@ -94,6 +97,7 @@ class PublicObject(Picklable):
 
 
 def class_of(kind: str) -> type[Picklable]:
+    """Returns the class that declares `kind`, first importing its module if that is optional."""
     optional_module, dot, _ = kind.partition(".")
     if dot:
         importlib.import_module(f"padwise.{optional_module}")

@@ -1,4 +1,4 @@
-"""Work done ahead of its consumer, in order, on threads that end when the consumer leaves."""
+"""Threads that work ahead of a consumer, keep results in order, and end when it leaves."""
 
 import atexit
 import os
@@ -10,7 +10,8 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
-# Imported for its exit handler, which shuts S3 down and so must run after the one below.
+# This import registers pyarrow's exit handler, which shuts S3 down. That must happen after
+# `_stop_all`, and exit handlers run in the reverse order of their registration.
 import pyarrow.fs  # noqa: F401
 
 T = TypeVar("T")
@@ -18,7 +19,8 @@ T = TypeVar("T")
 # A thread inside a user's function or a blocking read cannot be interrupted, only waited for.
 _SECONDS_TO_STOP = 0.25
 _SECONDS_TO_STOP_AT_EXIT = 2.0
-# Ctrl-C does not end a wait if it arrives just before, or on another thread.
+# Ctrl-C does not end a wait if it arrives just before the wait, or on another thread. So the
+# consumer wakes up this often.
 _SECONDS_TO_SEE_A_SIGNAL = 0.5
 
 
@@ -33,7 +35,8 @@ class ThreadGroup:
         self.cancelled = threading.Event()
         self._process = os.getpid()
         self._threads: dict[threading.Thread, threading.Condition] = {}
-        self._lock = threading.RLock()  # re-entrant, since garbage collection can call `stop`
+        #: The lock is re-entrant, since garbage collection can call `stop` while it is held.
+        self._lock = threading.RLock()
         _groups.add(self)
 
     def __enter__(self) -> Self:
@@ -44,22 +47,30 @@ class ThreadGroup:
 
     @property
     def is_inherited(self) -> bool:
-        """A forked child has none of the threads, and their locks may stay held for good."""
+        """Returns whether this process is a forked child of the one that made the group.
+
+        The child has none of the threads, and the locks that they held may never be released.
+        """
         return self._process != os.getpid()
 
     def start(self, work: Callable[[], None], sleeps_on: threading.Condition) -> None:
+        """Runs `work` on a new thread. `stop` wakes that thread by notifying `sleeps_on`."""
         thread = threading.Thread(target=work, name="padwise", daemon=True)
         with self._lock:
             self.check()
-            self._threads = {t: c for t, c in self._threads.items() if t.is_alive()}
+            self._threads = {
+                other: condition for other, condition in self._threads.items() if other.is_alive()
+            }
             self._threads[thread] = sleeps_on
             thread.start()
 
     def check(self) -> None:
+        """Raises `Stopped` if the group has been stopped."""
         if self.cancelled.is_set():
             raise Stopped("this pass over the data has been stopped")
 
     def stop(self, deadline: float) -> None:
+        """Tells the threads to stop, and waits for them until `time.monotonic()` is `deadline`."""
         if self.is_inherited:
             return
         self.cancelled.set()
@@ -78,7 +89,10 @@ _groups: weakref.WeakSet[ThreadGroup] = weakref.WeakSet()
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that comes back from native code while Python shuts down can abort the process."""
+    """Stops every group at exit.
+
+    A thread that returns from native code while Python shuts down can abort the process.
+    """
     deadline = time.monotonic() + _SECONDS_TO_STOP_AT_EXIT
     for group in list(_groups):
         group.stop(deadline)
@@ -86,7 +100,10 @@ def _stop_all() -> None:
 
 @dataclass(slots=True)
 class _Slot:
-    """The place of one result in the order. With `done` and no `weight`, there are no more."""
+    """Holds one result, at its position in the order.
+
+    A slot that is `done` but has no `weight` marks the end: the items ran out, or `error` is set.
+    """
 
     done: bool = False
     value: Any = None
@@ -95,10 +112,11 @@ class _Slot:
 
 
 class Prefetcher(Generic[T]):
-    """`map(function, items)`, begun at once and kept ahead until `limit` is waiting.
+    """Computes `map(function, items)` on threads, ahead of the consumer.
 
-    `weigh` says how much of the limit a result uses, at least 1. An exception from either `items`
-    or `function` is raised to the consumer, after the results that came before it.
+    The threads start at once, and pause while the results that wait for the consumer weigh `limit`
+    or more. `weigh` returns the weight of a result, which must be at least 1. An exception from
+    either `items` or `function` is raised to the consumer, after the results that came before it.
     """
 
     def __init__(
@@ -146,6 +164,7 @@ class Prefetcher(Generic[T]):
             self._items.close()
 
     def _fill_one(self) -> bool:
+        """Computes the next item's result into a new slot. Returns False once the work is over."""
         slot = _Slot()
         try:
             with self._taking:
@@ -166,6 +185,7 @@ class Prefetcher(Generic[T]):
         return True
 
     def _reserve(self, slot: _Slot) -> bool:
+        """Waits for room under the limit and queues `slot`. Returns False if the work is over."""
         with self._changed:
             while not (self._ended or self._group.cancelled.is_set()):
                 if self._waiting < self._limit:

@@ -1,4 +1,4 @@
-"""The one walk over the nested containers that hold a batch or a model's outputs."""
+"""Maps a function over the nested containers that hold a batch or a model's outputs."""
 
 import copy
 import dataclasses

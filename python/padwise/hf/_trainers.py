@@ -1,7 +1,8 @@
-"""`speed_up`. The only module that uses private parts of `transformers.Trainer`.
+"""Implements `speed_up`. This is the only module that uses private parts of `Trainer`.
 
-A trainer makes every `DataLoader` in `_get_dataloader`, so that is all that is replaced. Its
-datasets and its collator stay what they were, for TRL, callbacks and model cards to use.
+A `transformers.Trainer` makes every `DataLoader` in `_get_dataloader`, so only that method is
+replaced. The trainer keeps its own datasets and collator, for TRL, callbacks and model cards to
+use.
 """
 
 import copy
@@ -42,16 +43,16 @@ _SAMPLING_BY_LENGTH = ("group_by_length", "batch_rebalance")
 def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
     """Makes a `Trainer` fetch and collate on the Arrow path, with the same batches, and returns it.
 
-    This also holds for datasets that are passed to `evaluate` or `predict` later.
+    Datasets that are passed to `evaluate` or `predict` later take the Arrow path too.
 
     Args:
         trainer: A `Trainer` or `Seq2SeqTrainer`, or TRL's `SFTTrainer` or `DPOTrainer`.
-        skip_padding: Whether its models also stop computing on padding.
+        skip_padding: Whether the trainer's models also stop computing on padding.
 
     Raises:
         TypeError: If the trainer, its collator or the type of a dataset is not known.
-        ValueError: If a dataset cannot be read as the trainer would, say for its transform.
-            The trainer is unchanged after either.
+        ValueError: If a dataset cannot be read as the trainer would read it, for example because
+            it has a transform. The trainer is unchanged after either error.
 
     Example:
         >>> from datasets import Dataset
@@ -73,7 +74,7 @@ def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
             error.add_note("padwise.hf.skip_padding(trainer.model) works with any trainer")
         raise
     if skip_padding:
-        from padwise.hf._skipping import _in_trainer  # which imports torch
+        from padwise.hf._skipping import _in_trainer  # This imports torch.
 
         _in_trainer.install(trainer)
     attributes = vars(trainer)
@@ -85,8 +86,10 @@ def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
 
 
 def _check(trainer: object) -> None:
+    """Raises if the trainer, its collator or a dataset cannot be sped up, and changes nothing."""
     _check_loads_plainly(trainer)
-    # The trainer caches its signature when it first removes columns.
+    # The checks run on a copy, because a trainer caches its model's signature when it first removes
+    # columns.
     trial: Any = copy.copy(trainer)
     _collator(trial)
     evaluated = trial.eval_dataset
@@ -97,6 +100,7 @@ def _check(trainer: object) -> None:
 
 
 def _check_loads_plainly(trainer: object) -> None:
+    """Raises `TypeError` unless `trainer` is a `Trainer` that loads data by the stock methods."""
     import transformers
 
     require_version("transformers", "speed_up")
@@ -118,9 +122,10 @@ def _check_loads_plainly(trainer: object) -> None:
 
 
 class _DataLoaderMaker(Picklable):
-    """`_get_dataloader` as a method of one trainer.
+    """The replacement for the `_get_dataloader` method of one trainer.
 
-    It holds the trainer weakly: in a cycle, the model and the workers would outlive `del trainer`.
+    It holds the trainer by a weak reference. A strong one would form a cycle, and the model and the
+    workers would outlive `del trainer`.
     """
 
     _pickled = Pickled("hf.loader maker", "keeps_random_masks")
@@ -128,7 +133,8 @@ class _DataLoaderMaker(Picklable):
     def __init__(self, trainer: object, keeps_random_masks: bool = False) -> None:
         self._trainer = weakref.ref(trainer)
         self.keeps_random_masks = keeps_random_masks
-        #: A seeded stock collator goes on drawing from loader to loader, and does not start over.
+        #: The random state for each collator seed, shared by all loaders. A seeded stock collator
+        #: does not start over with each new loader, so its converted forms must not either.
         self._seeds: dict[int | None, Seeds] = {}
 
     def _to_data(self) -> dict[str, Any]:
@@ -138,14 +144,18 @@ class _DataLoaderMaker(Picklable):
         _DataLoaderMaker.__init__(self, **data)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A shallow copy of the trainer shares this object. Its sampler tells which one calls.
+        # A shallow copy of the trainer shares this object. `sampler_fn` is a bound method, so it
+        # tells which of the trainers is calling.
         caller = getattr(kwargs.get("sampler_fn"), "__self__", None)
         trainer = caller if getattr(caller, "_get_dataloader", None) is self else self._trainer()
         return _get_dataloader(trainer, self._seeds, self.keeps_random_masks, *args, **kwargs)
 
 
 class _WhileUnchanged:
-    """The converted collator, unless a callback has changed the stock one since."""
+    """Calls the converted collator as long as the stock one has the settings that were converted.
+
+    If a callback changes the stock collator or its tokenizer, this warns and calls the stock one.
+    """
 
     def __init__(self, stock: Any, converted: Any) -> None:
         self._stock, self._converted = stock, converted
@@ -179,11 +189,15 @@ def _get_dataloader(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Calls the stock `_get_dataloader` with padwise's dataset and collator, where it can.
+
+    With `keeps_random_masks`, a stock collator that masks tokens at random stays in use.
+    """
     stock = collator = trainer.data_collator
     try:
         rows, dataset, collator = _open(trainer, dataset, description)
     except (TypeError, ValueError) as error:
-        # Something that came after `speed_up`. The trainer may still be able to use it.
+        # This dataset or collator came after `speed_up`. The trainer may still be able to use it.
         warn(f"padwise leaves the {description.lower()} set on the slow path: {error}")
     else:
         if collator._seeds and keeps_random_masks:
@@ -210,7 +224,7 @@ def _collator(trainer: Any) -> Collator:
 
 
 def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dataset, Collator]:
-    """The dataset as the trainer would use it, the same on the Arrow path, and its collator."""
+    """Returns the dataset as the trainer would use it, its padwise `Dataset`, and the collator."""
     collator = _collator(trainer)
     if isinstance(dataset, Dataset):
         rows = fast = dataset
@@ -231,6 +245,7 @@ def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dat
 
 
 def _check_format(rows: Any, fast: Dataset, collator: Collator) -> None:
+    """Raises `ValueError` if the format of a `datasets.Dataset` would change the batches."""
     form = rows.format
     changes_rows = form["type"] not in (None, "torch", "numpy") or bool(form["format_kwargs"])
     if form["type"] and isinstance(collator, Default):
@@ -243,7 +258,10 @@ def _check_format(rows: Any, fast: Dataset, collator: Collator) -> None:
 
 
 def _retypes_label(format_type: str, field: Any) -> bool:
-    """Whether the default collator makes other labels of tensors or arrays than of lists."""
+    """Returns whether a dataset's format changes the default collator's labels for `field`.
+
+    That collator picks the labels' dtype by different rules for tensors, arrays and Python values.
+    """
     if field.name not in LABEL_ALIASES:
         return False
     leaf, usual_depth = Leaf.of((field.name,), field.type), LABEL_ALIASES.index(field.name)
@@ -253,6 +271,7 @@ def _retypes_label(format_type: str, field: Any) -> bool:
 
 
 def _warn_of_removed(removed: set[str], collator: Collator) -> None:
+    """Warns if the trainer has removed a column that the user's `padwise.Collator` would use."""
     gates = TARGET_GATES if collator._options.objective == "causal" else ()
     if needed := sorted(removed & {SEQ_LENGTHS, *gates}):
         warn(
@@ -262,7 +281,7 @@ def _warn_of_removed(removed: set[str], collator: Collator) -> None:
 
 
 def _try_out(collator: Collator, dataset: Dataset, has_fixed_width: bool) -> None:
-    """Raises now what would be raised in the middle of training, where that is cheap to know."""
+    """Raises now the errors that would come in the middle of training, where that is cheap."""
     view = view_of(dataset)
     collator._recipe(view)
     if has_fixed_width and len(view):
@@ -279,7 +298,7 @@ def _samples_by_length(args: Any) -> bool:
 
 
 def _sampler(trainer: Any, sampler_fn: Callable[[Any], Any], rows: Any, fast: Dataset) -> Any:
-    """The trainer's own sampler, made without the pass over all rows that measures them."""
+    """Returns the trainer's own sampler, but spares it the pass over all rows to measure them."""
     processor, stored = trainer.processing_class, trainer.args.length_column_name
     ids = INPUT_IDS if processor is None else processor.model_input_names[0]
     leaves = view_of(fast).fields
@@ -295,7 +314,7 @@ def _sampler(trainer: Any, sampler_fn: Callable[[Any], Any], rows: Any, fast: Da
 
 
 class _Lengths:
-    """Stands in for a dataset, to a sampler that asks only for `len(row[column])`."""
+    """Stands in for a dataset, for a sampler that only asks for `len(row[column])`."""
 
     def __init__(self, column: str, lengths: Sequence[int]) -> None:
         self._column, self._lengths = column, lengths

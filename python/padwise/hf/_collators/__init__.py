@@ -23,23 +23,25 @@ _CLASSES: dict[tuple[str, str], type[Converted]] = {
     ("trl.trainer.sft_trainer", "DataCollatorForLanguageModeling"): trl.ForSupervision,
     ("trl.trainer.dpo_trainer", "DataCollatorForPreference"): trl.ForPreference,
 }
-#: The default collator also comes as functions. With each, the tensors that it returns.
+#: The default collator also comes as functions. This maps each one to its `return_tensors`.
 _FUNCTIONS = {
     "default_data_collator": "pt",
     "torch_default_data_collator": "pt",
     "numpy_default_data_collator": "np",
 }
-#: The second applies only to TensorFlow's tensors, which are refused.
+#: Any stock collator may have these options. `tf_experimental_compile` applies only to TensorFlow's
+#: tensors, which are refused.
 _ALWAYS_KNOWN = ("return_tensors", "tf_experimental_compile")
-#: A release without one of these behaves as its default does.
+#: A stock collator may lack these options. It then behaves as if they had their default values.
 _LATER_OPTIONS = ("position_ids_start", "return_position_ids")
 
 
 def convert(collator: Any) -> Collator:
-    """A `collate_fn` that gives the batches of a stock collator of `transformers` or TRL.
+    """Returns a `collate_fn` with the same batches as a stock `transformers` or TRL collator.
 
     Args:
-        collator: Its settings and its tokenizer's are read now. Later changes are not followed.
+        collator: The stock collator. Its settings and its tokenizer's are read now, so later
+            changes to them have no effect.
 
     Raises:
         TypeError: If `collator` is of any other class, a subclass included, or of a release
@@ -73,12 +75,19 @@ def convert(collator: Any) -> Collator:
 
 
 def _loaded(module: str, name: str) -> object:
-    """Imports nothing: a collator's module is loaded already, and TRL may not be installed."""
+    """Returns the attribute `name` of `module` if that is loaded, and else `NotImplemented`.
+
+    Nothing is imported: a collator's own module is loaded already, and TRL may not be installed.
+    """
     return getattr(sys.modules.get(module), name, NotImplemented)
 
 
 def _check_is_plain(collator: Any, converted: type[Converted]) -> None:
-    """Another release's options, or a replaced method, would change batches unnoticed."""
+    """Raises `TypeError` if `collator` has unknown or missing options, or a replaced method.
+
+    Any of these could make its batches differ from the converted collator's without anyone
+    noticing.
+    """
     kind, known = type(collator), (*converted.settings, *_ALWAYS_KNOWN)
     for name, option in inspect.signature(kind).parameters.items():
         if name not in known and option.kind not in (option.VAR_POSITIONAL, option.VAR_KEYWORD):

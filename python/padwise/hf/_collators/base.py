@@ -1,4 +1,4 @@
-"""What converted collators share: they build their recipes by a stock collator's rules."""
+"""The base of the converted collators, which build their recipes by a stock collator's rules."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Unpack
@@ -28,7 +28,7 @@ class StockBuilder(Builder):
         self.unset = _unset_columns(view)
 
     def leaf(self, name: str, depth: int | None = None) -> Leaf:
-        """The column `name`, which must hold numbers, in `depth` levels of lists if given."""
+        """Returns the column `name`, which must hold numbers, in `depth` list levels if given."""
         require_columns(self.found, [name])
         leaf = self.found[name]
         if self.packs and name not in self.packs.names:
@@ -53,7 +53,11 @@ class StockBuilder(Builder):
         dtype: str | None = None,
         pad: int = 0,
     ) -> int:
-        """Makes a column an output. By default it gets the type that its Python values would."""
+        """Adds the column `name` to `group` as an output, and returns its index as an input.
+
+        The output is named `to` if that is given. By default, it gets the dtype that torch or NumPy
+        would give the column's values as Python numbers.
+        """
         index = group.read(self.leaf(name, depth))
         if dtype is None:
             floats = "float32" if self.options.return_tensors == "pt" else "float64"
@@ -64,36 +68,40 @@ class StockBuilder(Builder):
         return index
 
     def stack(self, name: str, *, to: str | None = None, dtype: str | None = None) -> None:
+        """Adds the column `name` as an output whose rows are stacked without padding."""
         self.copy(self.group(None), name, to=to, dtype=dtype)
 
 
 def _unset_columns(view: View) -> frozenset[str]:
-    """The columns that are None in every row. Some stock collators pass over them."""
+    """Returns the columns that are None in every row, which some stock collators skip."""
     return frozenset(filter(view.is_unset, view.fields if len(view) else ()))
 
 
 class Converted(Collator):
-    """Takes the settings of a stock collator once, and then does without it."""
+    """A collator that copies a stock collator's settings once, and does not call it for batches."""
 
     _pickled = Pickled("hf.converted", "_ids", "_padding")
 
-    #: The options of the stock collator that are understood, other than `return_tensors`.
+    #: The options of the stock collator that this class understands, other than `return_tensors`.
     settings: ClassVar[tuple[str, ...]] = ()
     #: Whether the stock collator can return NumPy arrays.
     supports_numpy: ClassVar[bool] = True
 
     #: Stock collators draw the same masks on every rank, which tensor parallelism relies on.
     _masks_by_rank = False
+    #: The recipe also depends on which columns are all None, which a schema does not show.
     _knows_by_schema = False
-    #: The column that decides the grid, and how it is padded.
+    #: The name of the column that decides the grid.
     _ids = INPUT_IDS
+    #: How that column is padded, or None if it is not.
     _padding: Padding | None = None
 
     def __init__(self, stock: Any, **options: Unpack[Keywords]) -> None:
         options["return_tensors"] = stock.return_tensors
         if stock.return_tensors == "np" and not self.supports_numpy:
             raise ValueError(f'{type(stock).__name__} does not support return_tensors="np"')
-        options["pad_value"] = 0  # Unused, but then the tokenizer need not have one.
+        # This value is never used. It is set so that the tokenizer need not have a pad token.
+        options["pad_value"] = 0
         super().__init__(getattr(stock, "tokenizer", None), **options)
 
     def _add_outputs(self, builder: StockBuilder) -> None:

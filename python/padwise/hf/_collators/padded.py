@@ -71,7 +71,11 @@ class _TokenizerPadded(Converted):
             )
 
     def _pad_to(self, max_length: int | None) -> Padding:
-        """Rows may be longer than `max_length`, if the next multiple has room for them."""
+        """Returns the padding to `max_length`, or to the longest row if that is None.
+
+        The width is rounded up to `pad_to_multiple_of`, so with a multiple of 8 and a `max_length`
+        of 10, a row may have up to 16 tokens.
+        """
         padding: Padding = {"side": self._options.padding_side, "multiple": self._multiple}
         if max_length is None:
             return padding
@@ -82,6 +86,7 @@ class _TokenizerPadded(Converted):
     def _pad(
         self, builder: StockBuilder, without: Collection[str | None] = (), depth: int = 1
     ) -> Group:
+        """Adds what `tokenizer.pad` makes of all columns but `without`, and returns the group."""
         group = builder.group(self._padding)
         builder.copy(group, self._ids, depth=depth, pad=self._pad_id or 0)
         pads = {TOKEN_TYPE_IDS: self._pad_type, SPECIAL_TOKENS_MASK: 1}
@@ -100,6 +105,7 @@ class _TokenizerPadded(Converted):
 
 
 def _check_pads_plainly(tokenizer: Any) -> None:
+    """Raises `TypeError` if the tokenizer overrides `pad` or `_pad`."""
     from transformers import PreTrainedTokenizerBase
 
     for name in ("pad", "_pad"):
@@ -157,7 +163,7 @@ class ForTokenClassification(_TokenizerPadded):
                 )
         self._pad(builder, without=[name])
         if name:
-            # A grid of their own, because a row may have fewer labels than tokens.
+            # The labels get a grid of their own, because a row may have fewer labels than tokens.
             group = builder.group(self._padding or {"side": self._options.padding_side})
             builder.copy(group, name, depth=1, dtype="int64", pad=self._label_pad)
 
@@ -180,7 +186,7 @@ class ForSeq2Seq(_TokenizerPadded):
     def __init__(self, stock: Any) -> None:
         super().__init__(stock)
         self._label_pad = stock.label_pad_token_id
-        # Other models are let go, so that workers do not get a copy.
+        # The model is kept only if it makes decoder inputs, so that workers get no needless copy.
         shifts = hasattr(stock.model, "prepare_decoder_input_ids_from_labels")
         self._model = stock.model if shifts else None
         # Unlike the ids, labels never fall back on the tokenizer's limit.
@@ -214,7 +220,7 @@ class ForMultipleChoice(_TokenizerPadded):
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
         positions = view.positions(indices)
         batch = super()._run(view, positions, seed)
-        # The core would make up the missing choices out of padding.
+        # A row with fewer choices is refused, since the core fills the missing ones with padding.
         choices = view.select(positions).lengths(view.fields[self._ids])
         if len(odd := np.flatnonzero(choices != choices[:1])):
             row = view.describe_position(positions[odd[0]])
@@ -261,6 +267,7 @@ class ForLanguageModeling(_TokenizerPadded):
         self._special_ids = _special_ids(stock.tokenizer) if stock.mlm else []
 
     def _run_on(self, data: Any, indices: Iterable[SupportsIndex] | None) -> Batch:
+        """Also accepts a list of bare id sequences, whose batch gets no attention mask."""
         if not (isinstance(data, list) and data and _is_bare_row(data[0])):
             return super()._run_on(data, indices)
         batch = super()._run_on({INPUT_IDS: data}, indices)
@@ -277,7 +284,7 @@ class ForLanguageModeling(_TokenizerPadded):
             offsets = group.read(builder.leaf(OFFSET_MAPPING, 2), features=(2,))
             words = {"starts": [], "offsets_input": offsets, "split_overlaps": True}
         if SPECIAL_TOKENS_MASK in builder.found:
-            # A stored mask replaces the ids as the test for special tokens.
+            # A stored mask says which tokens are special, so the list of special ids is not used.
             special = group.read(builder.leaf(SPECIAL_TOKENS_MASK, 1))
             group.add_masked_labels(IGNORED_LABEL, [], special, words)
         else:
@@ -285,18 +292,22 @@ class ForLanguageModeling(_TokenizerPadded):
 
     def _finish(self, batch: Batch) -> None:
         if self._options.objective is None:
-            # Real tokens too: an end-of-text token that doubles as padding is never a target.
+            # The stock collator ignores every label that equals the pad id, even for a real token.
+            # So an end-of-text token that doubles as padding is never a target.
             labels = np.asarray(batch[LABELS])
             np.copyto(labels, IGNORED_LABEL, where=labels == self._pad_id)
 
 
 def _special_ids(tokenizer: Any) -> list[int]:
-    """The ids that the stock collator spares. It asks this method, which tokenizers override."""
+    """Returns the ids that the stock collator never masks.
+
+    Like the stock collator, this asks `get_special_tokens_mask`, which tokenizers may override.
+    """
     ids = list(range(max(len(tokenizer), max(tokenizer.all_special_ids) + 1)))
     flags = tokenizer.get_special_tokens_mask(ids, already_has_special_tokens=True)
     return [id for id, is_special in zip(ids, flags, strict=True) if is_special]
 
 
 def _is_bare_row(row: object) -> bool:
-    """Whether `row` is a sequence of ids, and not a dict that holds one."""
+    """Returns whether `row` is a sequence of ids, and not a dict that holds one."""
     return isinstance(row, list | tuple) or getattr(row, "ndim", 0) == 1

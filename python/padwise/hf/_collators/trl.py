@@ -1,7 +1,8 @@
 """TRL's collators for supervised fine-tuning and for preferences.
 
-They change from release to release with no change in their options. So each is tried on a few rows
-beside its converted form, and whatever it builds differently is refused.
+Their batches differ between TRL versions even where their options do not. So each stock collator
+and its converted form are both run on a few sample rows. Options or columns for which their batches
+differ are refused.
 """
 
 from collections.abc import Mapping
@@ -32,10 +33,10 @@ from padwise._util.optional import installed_version
 from padwise._util.pickling import Pickled
 from padwise.hf._collators.base import Converted, StockBuilder
 
-#: TRL repeats the last entry of `cu_seq_lens` until their number is a multiple of this.
+#: TRL repeats the last entry of `cu_seq_lens` until its length is a multiple of this.
 _OFFSETS_MULTIPLE = 16
 _CUT_SIDES: dict[str, Side] = {"keep_start": "right", "keep_end": "left"}
-_WAY_OUT = "keep the stock collator, or install TRL 1.20, which padwise matches"
+_REMEDY = "keep the stock collator, or install TRL 1.20, which padwise matches"
 
 
 class _Trl(Converted):
@@ -43,10 +44,11 @@ class _Trl(Converted):
 
     supports_numpy = False
 
-    #: The columns that every row has, and those that a row may have, as two rows to try.
+    #: Two sample rows of the columns that every row has.
     _usual_columns: ClassVar[Mapping[str, list[Any]]]
+    #: Two sample rows of the columns that a row may have in addition.
     _further_columns: ClassVar[Mapping[str, list[Any]]]
-    #: Those of the further columns that the stock collator treats differently.
+    #: The further columns for which the stock collator builds other batches than this one.
     _unmatched: frozenset[str] = frozenset()
 
     def __init__(self, stock: Any) -> None:
@@ -57,10 +59,15 @@ class _Trl(Converted):
         )
 
     def _match(self, stock: Any) -> None:
+        """Compares this collator with `stock` on the sample rows.
+
+        A difference on the usual columns raises `TypeError`. A further column that causes a
+        difference is only recorded, and `_recipe` refuses data that has it.
+        """
         if keys := self._differences(stock, self._usual_columns):
             raise TypeError(
                 f"cannot convert this {type(stock).__name__}: with these options, TRL "
-                f"{installed_version('trl')} builds other {keys} than padwise; {_WAY_OUT}"
+                f"{installed_version('trl')} builds other {keys} than padwise; {_REMEDY}"
             )
         self._unmatched = frozenset(
             name
@@ -69,11 +76,12 @@ class _Trl(Converted):
         )
 
     def _differences(self, stock: Any, columns: Mapping[str, list[Any]]) -> list[str]:
+        """Returns the keys at which the two collators' batches of `columns` differ."""
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         ours = _described(self(rows))
         try:
             theirs = _described(stock(rows))
-        except Exception:  # It expects other columns.
+        except Exception:  # The stock collator expects other columns.
             theirs = {}
         return sorted(
             key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)
@@ -83,13 +91,16 @@ class _Trl(Converted):
         for name in self._unmatched & view.fields.keys():
             raise DataError(
                 f"with the column {name!r}, this release of TRL builds other batches than padwise; "
-                f"{_WAY_OUT}"
+                f"{_REMEDY}"
             )
         return super()._recipe(view, misfits)
 
 
 def _described(batch: Mapping[str, Any]) -> dict[str, object]:
-    """Floats are left out of the types, since theirs follow `torch.set_default_dtype`."""
+    """Returns `batch` in a form that `==` can compare, with each tensor as its dtype and values.
+
+    All float dtypes count as the same, since they depend on `torch.set_default_dtype`.
+    """
     return {
         key: (value.is_floating_point() or value.dtype, value.tolist())
         if hasattr(value, "is_floating_point")
@@ -142,7 +153,7 @@ class ForSupervision(_Trl):
 
 
 class ForPreference(_Trl):
-    """Gives each prompt with its chosen completion, then each with its rejected one."""
+    """Gives all prompts with their chosen completions, then all with their rejected ones."""
 
     _pickled = Pickled("hf.preference")
 
@@ -168,8 +179,12 @@ class ForPreference(_Trl):
         prompt = builder.leaf(PROMPT_IDS, 1)
         completions = [builder.leaf(name, 1) for name in COMPLETION_IDS]
         group = builder.group(self._padding)
-        ids = group.read_joined([[(prompt, None), (each, None)] for each in completions])
-        is_completion = group.read_joined([[(prompt, 0), (each, 1)] for each in completions])
+        ids = group.read_joined(
+            [[(prompt, None), (completion, None)] for completion in completions]
+        )
+        is_completion = group.read_joined(
+            [[(prompt, 0), (completion, 1)] for completion in completions]
+        )
         group.add((INPUT_IDS,), "values", ids, "int64", self._pad_id)
         group.add((ATTENTION_MASK,), "mask", ids, "int64")
         group.add((COMPLETION_MASK,), "values", is_completion, "int64")

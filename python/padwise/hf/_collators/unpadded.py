@@ -17,7 +17,10 @@ from padwise.hf._collators.base import Converted, StockBuilder
 
 
 def takes_numpy_ints_for_floats() -> bool:
-    """Whether the stock default collator does, in `label` and `label_ids`."""
+    """Returns whether the stock default collator makes floats of labels that are NumPy integers.
+
+    This concerns only the columns `label` and `label_ids`.
+    """
     return is_older_than("transformers", "5.22")
 
 
@@ -50,7 +53,8 @@ class Default(Converted):
                 builder.stack(alias, to=LABELS, dtype="int64" if are_classes else "float32")
                 break
         for name, leaf in found.items():
-            # Only plain strings: JSON is stored as text, but reaches the stock collator decoded.
+            # The stock collator skips strings. Only plain ones count here: JSON is stored as text
+            # too, but reaches the stock collator decoded.
             if name not in LABEL_ALIASES and leaf.type not in (pa.string(), pa.large_string()):
                 builder.stack(name)
 
