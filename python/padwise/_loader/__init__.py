@@ -1,1 +1,1 @@
-"""Which rows meet in a batch, on which rank, built ahead, from a place that can be saved."""
+"""Loading batches: which rows go together, on which rank, and how a pass is saved and resumed."""

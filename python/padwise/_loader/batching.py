@@ -1,4 +1,4 @@
-"""Which rows meet in a batch. `BatchSampler` and `Loader` both plan with this."""
+"""Decides which rows go into each batch, for both `BatchSampler` and `Loader`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from padwise._errors import RowError
 from padwise._util import Integers, arguments
 from padwise._util.pickling import Picklable, Pickled
 
-#: A sorted epoch takes half the memory.
+#: Row positions in batch order. An epoch that is sorted by length holds them in 32 bits, which
+#: takes half the memory.
 Order = Integers | NDArray[np.uint32]
 
 
@@ -32,19 +33,20 @@ class Batches:
 
     @property
     def rows(self) -> Integers:
-        """How many each batch has."""
+        """The number of rows in each batch."""
         return np.diff(self.offsets)
 
     def first(self, count: int) -> "Batches":
         return Batches(self.order, self.offsets[: count + 1])
 
     def take(self, chosen: Integers) -> "Batches":
+        """Returns the batches with the numbers `chosen`, in that order."""
         offsets = np.zeros(len(chosen) + 1, np.int64)
         np.cumsum(self.rows[chosen], out=offsets[1:])
         return Batches(_native.gather_runs(self.order, self.offsets, chosen), offsets)
 
     def shuffled(self, seed: int) -> "Batches":
-        """The same batches in random order."""
+        """Returns the same batches in random order."""
         return self.take(_native.permutation(len(self), seed))
 
     def followed_by(self, other: "Batches") -> "Batches":
@@ -56,6 +58,8 @@ class Batches:
 
 @dataclass(frozen=True)
 class Batching(Picklable):
+    """The options that decide how rows are cut into batches."""
+
     _pickled = Pickled(
         "batching", "batch_size", "max_tokens", "shuffle", "seed", "group_by_length", "drop_last"
     )
@@ -89,7 +93,10 @@ class Batching(Picklable):
         )
 
     def identity(self) -> dict[str, Any]:
-        """Its keys in a state. A new option may appear only where it is in use."""
+        """Returns the options as a loader state stores them.
+
+        A new option may get a key only when it is in use, or saved states would no longer match.
+        """
         return {
             "batch_size": self.batch_size,
             "max_tokens": self.max_tokens,
@@ -104,15 +111,18 @@ class Batching(Picklable):
         return self.max_tokens is not None or self.group_by_length
 
     def rows_kept(self, rows: int) -> int:
-        """Those that are left to batch, where `drop_last` can be applied beforehand."""
+        """Returns how many of `rows` are left to batch, if `drop_last` can be applied up front.
+
+        That needs a fixed batch size: 10 rows in batches of 4 leave 8. Otherwise all are left.
+        """
         if self.drop_last and self.batch_size and self.max_tokens is None:
             return rows - rows % self.batch_size
         return rows
 
     def epoch(self, costs: TokenCosts, epoch: int) -> Batches:
-        """The batches of one epoch, as many as they come to."""
+        """Returns the batches of one epoch. Under `max_tokens`, their number can vary by epoch."""
         rows, seed = len(costs[0].widths), _native.mix([self.seed, epoch, 0])
-        # Dropped before any sorting, or it would be the longest rows in every epoch.
+        # Rows are dropped before any sorting, or the longest rows would be dropped in every epoch.
         kept = self.rows_kept(rows)
         if self.group_by_length:
             batches = self.cut(costs, _native.shuffled_by_size(sort_keys(costs), kept, seed))
@@ -127,7 +137,7 @@ class Batching(Picklable):
     def cut(
         self, costs: TokenCosts, order: Order, describe: Callable[[int], str] = "row {}".format
     ) -> Batches:
-        """Batches of neighbours in `order`, each as large as the limits allow."""
+        """Cuts `order` into batches of consecutive rows, each as large as the limits allow."""
         if self.max_tokens is None:
             starts = np.arange(0, len(order), self.batch_size, dtype=np.int64)
             return Batches(order, np.append(starts, len(order)))
@@ -138,16 +148,18 @@ class Batching(Picklable):
         return Batches(order, offsets)
 
     def group(self, costs: TokenCosts, order: Order) -> Batches:
-        """Batches of like lengths, from the shortest to the longest."""
+        """Sorts the rows in `order` from shortest to longest, and cuts them into batches."""
         return self.cut(costs, order[np.argsort(sort_keys(costs)[order], kind="stable")])
 
     def without_short_end(self, batches: Batches) -> Batches:
+        """Returns `batches` without the last one, if that has fewer than `batch_size` rows."""
         if len(batches) and self.batch_size and len(batches[len(batches) - 1]) < self.batch_size:
             return batches.first(len(batches) - 1)
         return batches
 
 
 def row_sizes(costs: TokenCosts) -> Integers:
+    """Returns the size of each row alone, summed over the columns that count."""
     sizes = costs[0].sizes
     for cost in costs[1:]:
         sizes = sizes + cost.sizes
@@ -155,9 +167,10 @@ def row_sizes(costs: TokenCosts) -> Integers:
 
 
 def sort_keys(costs: TokenCosts) -> Integers:
-    """They rise with a row's size, and are equal only for rows of one shape.
+    """Returns a key for each row that rises with its size, and is equal only for equal shapes.
 
-    So the sorted rows are cut at the same places, however their ties fall.
+    For example, rows of 2 by 6 and of 3 by 4 tokens get different keys. So the sorted rows are cut
+    at the same offsets, however ties are ordered.
     """
     keys = row_sizes(costs)
     axes = [axis for cost in costs for axis in (cost.widths, *cost.axes)]
@@ -167,4 +180,5 @@ def sort_keys(costs: TokenCosts) -> Integers:
 
 
 def _ranks(values: Integers) -> Integers:
+    """Returns the dense rank of each value: `[30, 10, 30]` gives `[1, 0, 1]`."""
     return np.asarray(np.unique(values, return_inverse=True)[1], np.int64)

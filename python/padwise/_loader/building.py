@@ -1,4 +1,4 @@
-"""Builds a pass's batches, in the caller or ahead of it."""
+"""Builds the batches of a pass, either on the caller's thread or ahead of it on another."""
 
 import sys
 import time
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from padwise._loader.device import Delivery
 
-# Passing a batch between threads costs more than a Collator needs to build a small one, so those
-# are passed in bundles. A bundle ends at whichever limit comes first.
+# Passing a batch between threads takes longer than a Collator needs to build a small one, so small
+# batches are passed in bundles. A bundle ends at whichever limit comes first.
 _BUNDLE_SECONDS = 0.0004
 _BUNDLE_BATCHES = 16
 
@@ -42,10 +42,12 @@ class BatchMaker:
     ) -> None:
         self._data, self._collate_fn = data, collate_fn
         self._rank, self._mask_seed = rank, mask_seed
-        # Unless a subclass has its own `__call__`, a Collator can read the view without rows.
+        # Unless a subclass has its own `__call__`, a Collator can read the view directly, and no
+        # row objects have to be made.
         self._is_native = type(collate_fn).__call__ is Collator.__call__
         if self._is_native and collate_fn._options.return_tensors == "pt":
-            import torch  # noqa: F401  # here, since a thread in a long import cannot be stopped
+            # torch is imported on this thread, since a thread in a long import cannot be stopped.
+            import torch  # noqa: F401
         self._delivery: Delivery | None = None
         if device is not None or (not self._is_native and "torch.cuda" in sys.modules):
             from padwise._loader.device import delivery_to
@@ -58,11 +60,13 @@ class BatchMaker:
         return self._is_native and self._delivery is None
 
     def send(self, job: Job) -> Any:
+        """Collates a job, and starts the batch on its way to the device."""
         if self._delivery is None:
             return self._collate(job)
         return self._delivery.send(lambda: self._collate(job))
 
     def receive(self, sent: Any) -> Any:
+        """Returns the finished batch for a result of `send`."""
         return sent if self._delivery is None else self._delivery.receive(sent)
 
     def _collate(self, job: Job) -> Any:
@@ -105,6 +109,7 @@ def mask_seed(
 
 
 def checked_device(device: Any, collate_fn: object) -> "torch.device":
+    """Returns `device` as a `torch.device`, or raises if batches cannot be delivered there."""
     import torch
 
     if isinstance(collate_fn, Collator) and collate_fn._options.return_tensors == "np":
@@ -119,6 +124,7 @@ def checked_device(device: Any, collate_fn: object) -> "torch.device":
 
 
 def in_caller(groups: JobGroups, build: Callable[[Job], Any]) -> Iterator[Built]:
+    """Yields each job's batch with the job, building it on the thread that asks for it."""
     return ((build(job), job) for jobs in groups for job in jobs)
 
 
@@ -129,16 +135,22 @@ def ahead(
     prefetch: int,
     bundled: bool,
 ) -> Iterator[Built]:
+    """Yields each job's batch with the job, while a thread keeps `prefetch` bundles ready."""
     bundles = _bundles(groups, build, _BUNDLE_BATCHES if bundled else 1)
     for bundle in Prefetcher[list[Built]](threads, bundles, limit=prefetch):
         bundle.reverse()
         while bundle:
-            yield bundle.pop()  # so that its memory can be reused as soon as the user drops it
+            # A batch leaves the bundle, so that its memory is free as soon as the user drops it.
+            yield bundle.pop()
 
 
 def _bundles(
     groups: JobGroups, build: Callable[[Job], Any], most: int
 ) -> Generator[list[Built], None, None]:
+    """Builds the jobs, and yields the results in lists of at most `most`.
+
+    A bundle never spans two groups, so that finished batches do not wait for more data.
+    """
     for jobs in groups:
         while True:
             bundle: list[Built] = []
@@ -149,7 +161,7 @@ def _bundles(
                     if len(bundle) == most or time.perf_counter() > deadline:
                         break
             except Exception:
-                yield bundle  # the batches before a bad one are good
+                yield bundle  # The batches before the failed one are still delivered.
                 raise
             if not bundle:
                 break

@@ -1,4 +1,4 @@
-"""Delivery to a device, in two halves: one on the building thread, one on the consumer's."""
+"""Moves batches to a device in two steps: on the building thread, then on the consumer's."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,9 +10,12 @@ from padwise._util.trees import map_tensors
 
 
 def delivery_to(device: torch.device | None, is_foreign: bool) -> "Delivery":
-    """Call this on the consumer's thread, since each thread has its own current GPU.
+    """Returns the delivery for `device`.
 
-    A foreign `collate_fn` may use a GPU itself, and may fill its tensors again for the next batch.
+    Call this on the consumer's thread, since each thread has its own current GPU.
+
+    `is_foreign` says that the `collate_fn` is the user's own code. Such a function may use a GPU
+    itself, and may fill its tensors again for the next batch.
     """
     if device is not None and device.type == "cuda":
         return CudaDelivery(device)
@@ -20,7 +23,7 @@ def delivery_to(device: torch.device | None, is_foreign: bool) -> "Delivery":
 
 
 class Delivery:
-    """Copies in the consumer, since torch allows some devices, such as MPS, only one thread."""
+    """Copies on the consumer's thread, since torch allows only one thread on devices like MPS."""
 
     def __init__(self, device: torch.device | None, is_foreign: bool) -> None:
         self._device = device
@@ -35,11 +38,13 @@ class Delivery:
         return batch
 
     def receive(self, sent: Any) -> Any:
-        return sent if self._device is None else map_tensors(lambda it: it.to(self._device), sent)
+        if self._device is None:
+            return sent
+        return map_tensors(lambda tensor: tensor.to(self._device), sent)
 
 
 class CudaDelivery(Delivery):
-    """Copies from pinned memory on a stream of its own, so that copying overlaps computing."""
+    """Copies from pinned memory on its own CUDA stream, so that copying overlaps computing."""
 
     def __init__(self, device: torch.device) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -52,11 +57,12 @@ class CudaDelivery(Delivery):
 
         def start_copy(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_cpu:
-                streams.add(torch.cuda.current_stream())  # where the `collate_fn` computes it
+                # The `collate_fn` may still be computing this tensor on the current stream.
+                streams.add(torch.cuda.current_stream())
                 tensors.append(tensor.to(self._device))
                 return tensors[-1]
-            # Its maker may refill a tensor that is pinned already. Memory that we pin ourselves,
-            # torch does not reuse until the copy from it is done.
+            # A tensor that is pinned already is cloned, because the `collate_fn` may refill it.
+            # torch does not reuse memory that is pinned here until the copy from it is done.
             pinned = (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
             with torch.cuda.stream(self._stream):
                 tensors.append(pinned.to(self._device, non_blocking=True))
@@ -72,5 +78,6 @@ class CudaDelivery(Delivery):
         for event in events:
             consumer.wait_event(event)
         for tensor in tensors:
-            tensor.record_stream(consumer)  # or a later copy could overwrite it while in use
+            # Without this, a later copy could overwrite the tensor while it is in use.
+            tensor.record_stream(consumer)
         return batch

@@ -16,7 +16,7 @@ from padwise._util.cached import cached_property
 
 
 class Epochs:
-    """The latest plan is kept."""
+    """Plans the batches of any epoch over one set of rows, and caches the latest plan."""
 
     def __init__(self, batching: Batching, costs: TokenCosts) -> None:
         self._batching, self._costs = batching, costs
@@ -24,7 +24,7 @@ class Epochs:
 
     @cached_property
     def count(self) -> int:
-        """The batches in an epoch. Frameworks ask once, so epoch 0 decides for all."""
+        """The number of batches in an epoch. Frameworks ask once, so epoch 0 sets it for all."""
         batching = self._batching
         if batching.batch_size and batching.max_tokens is None:
             return -(-batching.rows_kept(len(self._costs[0].widths)) // batching.batch_size)
@@ -48,24 +48,28 @@ class Epochs:
 
     @property
     def balances_steps(self) -> bool:
+        """Whether the options call for giving the ranks batches of similar cost in each step."""
         return self._batching.group_by_length and self._batching.batch_size is not None
 
     def _fitted(self, batches: Batches, count: int, seed: int) -> Batches:
-        """Exactly `count` batches, each still within the limits."""
+        """Recuts `batches` into exactly `count` batches, each still within the limits."""
         batching = self._batching
         has_all_rows = batches.offsets[-1] == len(self._costs[0].widths)
         if len(batches) > count and batching.drop_last and batching.batch_size and has_all_rows:
-            # The short batch that `drop_last` is for has not come last this time.
+            # In this epoch, the short batch that `drop_last` should drop is not the last one.
             short = np.flatnonzero(batches.rows < batching.batch_size)[-1:]
             batches = batches.take(np.delete(np.arange(len(batches)), short))
         if len(batches) > count:
             batches = self._fewer(batches, count).shuffled(seed)
-        if batches.offsets[-1] < count:  # `drop_last` has left too few rows to split
+        if batches.offsets[-1] < count:  # `drop_last` has left too few rows to split.
             return batching.epoch(self._costs, 0).shuffled(seed)
         return _split(batches, count)
 
     def _fewer(self, batches: Batches, count: int) -> Batches:
-        """At most `count` batches. As few as will do are regrouped, from the end."""
+        """Returns at most `count` batches, by regrouping no more of the last ones than it must.
+
+        The number of regrouped batches is doubled until the result fits.
+        """
         regrouped = len(batches) - count
         while regrouped < len(batches):
             regrouped = min(2 * regrouped, len(batches))
@@ -79,20 +83,25 @@ class Epochs:
         return self._batching.epoch(self._costs, 0)
 
     def _tight(self, rows: Integers) -> Batches:
+        """Cuts `rows` into few batches, by sorting padded rows or by packing joined ones."""
         batching, costs = self._batching, self._costs
         if not any(cost.joined for cost in costs):
             return batching.group(costs, rows)
-        # Rows that are joined waste no padding, only the end of each batch.
+        # Rows that are joined need no padding, so the only waste is at the end of each batch.
         room = max((batching.max_tokens or 0) // costs[0].multiple * costs[0].multiple, 1)
         _, packed, _, _ = _native.best_fit(row_sizes(costs)[rows].clip(1, room), room, "error", 0)
         return batching.cut(costs, rows[packed])
 
     def _in_steps(self, batches: Batches, ranks: int, seed: int) -> Batches:
-        """Each `ranks` batches are of like cost. Those that fill no step come last."""
+        """Reorders the batches into shuffled steps, each of `ranks` batches of similar cost.
+
+        The batches that are left over, too few for a step, come last.
+        """
         longest = row_sizes(self._costs)[batches.order[batches.offsets[1:] - 1]]
         by_cost = np.argsort(longest * batches.rows, kind="stable")
         steps, over = divmod(len(batches), ranks)
-        # From a random place, so that `drop_last` does not drop the same lengths every time.
+        # The leftover batches are taken at a random position in the order of cost, so that
+        # `drop_last` does not drop the same lengths every time.
         at = _native.mix([seed]) % (steps + 1) * ranks
         whole = np.delete(by_cost, slice(at, at + over)).reshape(steps, ranks)
         shuffled = whole[_native.permutation(steps, seed)]
@@ -111,14 +120,18 @@ def _split(batches: Batches, count: int) -> Batches:
 
 
 def batches_from(batches: Batches, start: int) -> Batches:
-    """The batches that hold the rows from `start` on."""
+    """Returns the batches that hold the rows from index `start` of `batches.order` on."""
     return Batches(
         batches.order, np.concatenate([[start], batches.offsets[batches.offsets > start]])
     )
 
 
 def evened(batches: Batches, ranks: int, drop: bool) -> Batches:
-    """A multiple of `ranks` batches, or as near to one as splitting can get."""
+    """Returns a multiple of `ranks` batches, by dropping the last ones or else by splitting.
+
+    For 4 ranks, 10 batches become 8 with `drop`, and 12 without. If there are too few rows to
+    split, the result falls short of a multiple.
+    """
     over = len(batches) % ranks
     if not over:
         return batches
@@ -128,7 +141,10 @@ def evened(batches: Batches, ranks: int, drop: bool) -> Batches:
 
 
 def _split_last(offsets: Integers, count: int, wanted: int) -> Integers:
-    """Makes `wanted` more batches of the last `count`, or of earlier ones where it must."""
+    """Returns offsets with `wanted` more batches, made by splitting the last `count` batches.
+
+    Earlier batches are split too if those have too few rows.
+    """
     sizes = np.diff(offsets)
     divisible = np.flatnonzero(sizes > 1)[::-1]
     enough = np.searchsorted(np.cumsum(sizes[divisible] - 1), wanted) + 1

@@ -16,21 +16,24 @@ Unbuilt = Callable[[], Any]
 
 
 class Resumable(Protocol):
+    """What `UnbuiltBatches` needs of a `Loader`."""
+
     def __len__(self) -> int: ...
     def set_epoch(self, epoch: int) -> None: ...
     def _unbuilt(self) -> Iterator[Unbuilt]: ...
 
 
 class EpochSetter:
-    """`loader.sampler`, where Lightning looks for `set_epoch`."""
+    """The value of `loader.sampler`, on which Lightning looks for `set_epoch`."""
 
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
         self.set_epoch = set_epoch
 
 
 def unannounced_epoch() -> int | None:
-    """The epoch of a framework that is asking for a first batch, and may not have set it.
+    """Returns the epoch of a framework that is asking for a first batch, or None if none is.
 
+    The epoch is read from the call stack, because the framework may not have called `set_epoch`.
     Lightning fetches a batch before it sets the epoch, and loads no state after an epoch's end.
     `accelerate` cannot reach a batch sampler that it has both split over ranks and made to skip.
     """
@@ -44,10 +47,12 @@ def unannounced_epoch() -> int | None:
 
 
 def is_lightning_starting() -> bool:
+    """Returns whether Lightning's fit loop is on the call stack, setting up its data."""
     return any(call.f_code.co_name == "setup_data" for call in calls_from(*_LIGHTNING_LOOPS))
 
 
 def warn_if_lightning_counts() -> None:
+    """Warns, under Lightning, that an epoch which resumes on more ranks will end early."""
     if is_lightning_starting():
         warn(
             "Lightning counts the steps that fewer ranks took against the shorter epoch of these, "
@@ -56,6 +61,7 @@ def warn_if_lightning_counts() -> None:
 
 
 def warn_if_trainer_evaluates() -> None:
+    """Warns, within an evaluation by `Trainer`, that it mishandles batches of unequal size."""
     calls = calls_from("transformers.trainer")
     if any(call.f_code.co_name == "evaluation_loop" for call in calls):
         warn(
@@ -66,17 +72,21 @@ def warn_if_trainer_evaluates() -> None:
 
 
 def is_rebuilding() -> bool:
-    """Whether the attribute that calls this is being read by `accelerate.skip_first_batches`.
+    """Returns whether the calling property is being read by `accelerate.skip_first_batches`.
 
-    That function has no hook. It makes a `DataLoader` of a loader's `dataset`, `batch_sampler` and
-    `collate_fn`, and from the real ones it would lose the rank's share, the masks and the device.
-    So it is given the three below, which only pass on the loader's own batches.
+    That function has no hook. It makes a `DataLoader` from a loader's `dataset`, `batch_sampler`
+    and `collate_fn`, and with the real ones it would lose the rank's share, the masks and the
+    device. So it is given `UnbuiltDataset`, `UnbuiltBatches` and `unchanged`, which only pass on
+    the loader's own batches.
     """
     return sys._getframe(2).f_globals.get("__name__") == ACCELERATE_LOADERS
 
 
 class UnbuiltBatches:
-    """The `batch_sampler`. A batch that is skipped is never built."""
+    """The stand-in `batch_sampler`, which yields a function that builds each batch.
+
+    A batch that is skipped is therefore never built.
+    """
 
     def __init__(self, loader: Resumable) -> None:
         self._loader, self.set_epoch = loader, loader.set_epoch
@@ -93,7 +103,8 @@ class UnbuiltBatches:
         for build in self._loader._unbuilt():
             count += 1
             yield build
-        # Without a `len`, `Trainer` takes every step so far for one of the first epoch.
+        # If a loader has no `len`, `Trainer` assumes that all steps so far were in the first epoch,
+        # and asks to skip that many batches.
         if count < skipped:
             raise ValueError(
                 f"cannot skip {skipped} batches of a pass that has {count}, so rows would repeat; "
@@ -103,7 +114,7 @@ class UnbuiltBatches:
 
 
 class UnbuiltDataset:
-    """The `dataset`."""
+    """The stand-in `dataset`, which builds a batch by calling what `UnbuiltBatches` yielded."""
 
     def __init__(self, data: Sized) -> None:
         self._data = data
@@ -116,12 +127,12 @@ class UnbuiltDataset:
 
 
 def unchanged(batch: T) -> T:
-    """The `collate_fn`."""
+    """Returns `batch` as it is. This is the stand-in `collate_fn`."""
     return batch
 
 
 class _Position:
-    """What `accelerate` reads of the loader that is being iterated."""
+    """The attributes that `accelerate` reads from the loader that is being iterated."""
 
     end_of_dataloader = False
     #: No row is repeated to fill the last step, so `gather_for_metrics` has none to remove.
@@ -137,6 +148,7 @@ def marking_the_end(items: Iterator[T]) -> Iterator[T]:
 
 
 def _marked(items: Iterator[T], gradient_state: Any) -> Iterator[T]:
+    """Yields `items` while reading one ahead, to set `end_of_dataloader` before the last one."""
     position = _Position()
     gradient_state._add_dataloader(position)
     try:
@@ -145,7 +157,7 @@ def _marked(items: Iterator[T], gradient_state: Any) -> Iterator[T]:
             try:
                 following = next(items, None)
             except Exception:
-                yield item  # the batch before a bad one is good
+                yield item  # The batch before the failed one is still delivered.
                 raise
             position.end_of_dataloader = following is None
             yield item

@@ -1,4 +1,4 @@
-"""`infer`: a function over batches of like lengths, with its results back in the rows' order."""
+"""The public `infer`, which runs a function over batches and returns the results in row order."""
 
 import functools
 import os
@@ -51,10 +51,10 @@ def infer(
     path: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Dataset:
-    """`data` in its own order, with what `function` makes of its rows as new columns.
+    """Returns `data` in its own order, with the outputs of `function` as new columns.
 
     Args:
-        data: A `Dataset`. All of it is done in this process, the longest rows first.
+        data: A `Dataset`. All of its rows are run in this process, the longest first.
         function: Takes a batch, without gradients, and returns a mapping of tensors. Those of
             shape `[B]` become numbers, and those of shape `[B, ...]` fixed-size lists.
         collate_fn: Makes a batch of a list of rows. By default, `Collator()`.
@@ -62,7 +62,8 @@ def infer(
         max_tokens: The most tokens in a batch, as for `Loader`.
         per_token: The outputs of shape `[B, L, ...]` to unpad.
         device: Where to deliver the batches.
-        path: A new folder to save the result in and map it from. Without it, it is in memory.
+        path: A new folder in which the result is saved, and from which it is memory-mapped. By
+            default, the result is held in memory.
         progress: Whether to show a progress bar.
 
     Example:
@@ -106,7 +107,11 @@ def infer(
 def _longest_first(
     data: Dataset, collate_fn: object, batch_size: int | None, max_tokens: int | None
 ) -> Batches:
-    """So a batch that is too large for the device fails at once, and its memory is reused."""
+    """Returns batches of similar lengths, with the longest rows first.
+
+    In this order, a batch that is too large for the device fails at once, and later batches can
+    reuse the memory of the first.
+    """
     view = view_of(data)
     batching = Batching.checked(batch_size, max_tokens, False, 0, True, False)
     costs = token_costs(collate_fn, view, None)
@@ -121,6 +126,7 @@ def _results(
     function: Callable[[Any], Any],
     outputs: "_Outputs",
 ) -> Generator[pa.RecordBatch, None, None]:
+    """Yields the outputs of `function` for each batch of `plan`, as Arrow columns."""
     import torch
 
     jobs = (Job(view, plan[number], number, {}) for number in range(len(plan)))
@@ -135,21 +141,26 @@ def _results(
 
 
 def _in_order(data: Dataset, results: list[pa.RecordBatch], plan: Batches) -> Dataset:
+    """Returns `data` with the columns of `results`, whose rows are in the order of `plan`."""
     if not results:
         return data
-    places = np.empty(len(data), np.int64)
-    places[plan.order] = np.arange(len(data))
+    result_rows = np.empty(len(data), np.int64)
+    result_rows[plan.order] = np.arange(len(data))
     return data._derive(
-        with_part(view_of(data), SourceView(Source([Fragment(results)]), places, None))
+        with_part(view_of(data), SourceView(Source([Fragment(results)]), result_rows, None))
     )
 
 
 def _saved(
     data: Dataset, results: Iterable[pa.RecordBatch], plan: Batches, folder: Path, progress: bool
 ) -> Dataset:
+    """Saves `data` with the results in `folder`, and returns the saved dataset.
+
+    The results wait in a temporary file until they can be put in order.
+    """
     with spool_in(folder.parent) as spool:
-        places = [spool.write(batch) for batch in results]
-        _in_order(data, list(map(spool.read, places)), plan).save(folder, progress=progress)
+        spans = [spool.write(batch) for batch in results]
+        _in_order(data, list(map(spool.read, spans)), plan).save(folder, progress=progress)
     return Dataset(folder, cache_dir=data._cache_dir)
 
 
@@ -157,7 +168,7 @@ Unpad = Callable[[Any], pa.Array]
 
 
 class _Outputs:
-    """Every batch must give the columns of the first."""
+    """Converts the function's outputs to Arrow. Every batch must give the columns of the first."""
 
     def __init__(self, view: View, collate_fn: object, per_token: Sequence[str]) -> None:
         self._view, self._per_token = view, per_token
@@ -165,7 +176,10 @@ class _Outputs:
         self._first: dict[str, pa.DataType] | None = None
 
     def reader(self, batch: Any, positions: Integers) -> Callable[[Any], pa.RecordBatch]:
-        """Made before the function sees `batch`, since it may take the mask out."""
+        """Returns a function that converts the outputs for `batch` to Arrow.
+
+        Call this before the user's function sees `batch`, since that may remove the mask.
+        """
         return functools.partial(
             self._read,
             len(positions),
@@ -206,6 +220,10 @@ class _Outputs:
                 )
 
     def _unpadding(self, batch: Any, positions: Integers) -> Unpad:
+        """Returns a function that removes the padding of `batch` from a per-token output.
+
+        It uses the batch's mask if there is one, and otherwise the lengths of the rows.
+        """
         for name in self._mask_names if isinstance(batch, Mapping) else ():
             if name in batch:
                 return functools.partial(unpad, mask=to_numpy(batch[name]).copy())
@@ -220,9 +238,9 @@ class _Outputs:
         width = batch[self._main.key[-1]].shape[1]
         if options.padding_free:
             return functools.partial(_split, lengths=lengths, width=width)
-        places = np.arange(width)
+        indices = np.arange(width)
         return functools.partial(
-            unpad, mask=(places[::-1] if is_left else places) < lengths[:, None]
+            unpad, mask=(indices[::-1] if is_left else indices) < lengths[:, None]
         )
 
     @cached_property
@@ -233,24 +251,25 @@ class _Outputs:
 
     @cached_property
     def _mask_names(self) -> list[str]:
-        """Those that the mask of the main column may have."""
+        """The names that the mask of the main column may have in a batch."""
         renamed = self._collator and setting(self._collator._options.mask_names, self._main, None)
         return [name for name in (renamed, self._main.mask, ATTENTION_MASK) if name]
 
     @cached_property
     def _lengths(self) -> Integers:
-        """What truncation leaves of each row."""
+        """The length of each row after truncation."""
         assert self._collator is not None
         [cost] = self._collator._costs(self._view, None)
         return np.minimum(self._view.token_counts(self._main), cost.widths)
 
 
 def _split(values: Any, lengths: Integers, width: int) -> pa.Array:
-    """The rows of a padding-free batch, which lie end to end in one."""
+    """Returns a list for each row of a padding-free batch, whose rows lie end to end."""
     return lists_of(unpad(values, np.arange(width)[None] < lengths.sum()).flatten(), lengths)
 
 
 def _column(value: Any, rows: int, unpadded: Unpad | None) -> pa.Array:
+    """Converts one output to an Arrow array, and checks that it has `rows` rows."""
     if isinstance(value, pa.Array):
         column = value
     elif not hasattr(value, "shape"):

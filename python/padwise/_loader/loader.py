@@ -44,7 +44,7 @@ class Loader(PublicObject):
         max_tokens: The most tokens in a batch, at the width that the `Collator` pads to.
         shuffle: Put the rows in a new order each epoch.
         seed: With the epoch, fixes the order. It must be the same on every rank.
-        group_by_length: Put like lengths together, and the batches in random order.
+        group_by_length: Put similar lengths together, and the batches in random order.
         length_columns: The columns whose padded sizes are summed for `max_tokens` and for
             grouping. By default, the main token column.
         drop_last: Leave out a last batch of fewer than `batch_size` rows, and a last step that
@@ -84,7 +84,8 @@ class Loader(PublicObject):
 
     _length_columns: tuple[str, ...] | None = None
     _group: Any = None
-    #: Without it, `accelerate` gives the `DataLoader` that it makes a value that needs workers.
+    #: Without this attribute, `accelerate` would give the `DataLoader` that it makes a
+    #: `prefetch_factor` that is only valid with workers.
     prefetch_factor = None
 
     def __init__(
@@ -126,12 +127,13 @@ class Loader(PublicObject):
         self._rank = arguments.optional_integer("rank", rank)
         self._world_size = arguments.optional_integer("world_size", world_size, 1)
         self._even = arguments.flag("even_batches", even_batches)
-        self._must_agree(self._share)  # for its checks
+        self._must_agree(self._share)  # This is called only for the errors and warnings.
 
         self._drawn_seed = building.draw_seed(self.collate_fn)
         self._progress = Progress()
         self._stream_epochs_seen = -1
-        self._schedule  # noqa: B018  # made now, so that bad data fails here
+        # The schedule is made now, so that bad data fails here and not in the first pass.
+        self._schedule  # noqa: B018
 
     @property
     def dataset(self) -> Dataset | Stream:
@@ -152,12 +154,15 @@ class Loader(PublicObject):
 
     @property
     def batch_sampler(self) -> Any:
-        """Only for `accelerate.skip_first_batches`."""
+        """A stand-in that only `accelerate.skip_first_batches` sees. Other callers get None."""
         return frameworks.UnbuiltBatches(self) if frameworks.is_rebuilding() else None
 
     @property
     def sampler(self) -> Any:
-        """Only for Lightning, which may have fetched a batch by the time that it sets the epoch."""
+        """The object on which Lightning calls `set_epoch`.
+
+        Lightning may have fetched a batch by then, so the call only announces the epoch.
+        """
         self._follow_stream_epoch()
         return frameworks.EpochSetter(self._progress.announce)
 
@@ -176,12 +181,15 @@ class Loader(PublicObject):
         return self._batching.batch_size
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass. Otherwise each pass is one more than the last."""
+        """Chooses the epoch of the next pass. By default, each pass takes the following epoch."""
         self._follow_stream_epoch()
         self._progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place of the next batch not yet handed out, as plain Python values."""
+        """Returns the state from which to resume at the next batch, as plain Python values.
+
+        Batches that have been prefetched but not handed out do not count as done.
+        """
         self._follow_stream_epoch()
         return {**self._progress.state(self._setup), "drawn_seed": self._drawn_seed}
 
@@ -195,13 +203,15 @@ class Loader(PublicObject):
         if self._drawn_seed is not None and state.get("drawn_seed") is not None:
             self._drawn_seed = arguments.random_seed(state["drawn_seed"])
 
-    def _has_more_ranks_in_mid_epoch(self, place: Any) -> bool:
-        ranks = (place or {}).get("world_size", self._share.count)
+    def _has_more_ranks_in_mid_epoch(self, cursor: Any) -> bool:
+        """Returns whether `cursor` is from an unfinished epoch that ran on fewer ranks than now."""
+        ranks = (cursor or {}).get("world_size", self._share.count)
         return bool(
-            ranks < self._share.count and place["steps"] < self._schedule.length(Share(0, ranks))
+            ranks < self._share.count and cursor["steps"] < self._schedule.length(Share(0, ranks))
         )
 
     def _has_equal_batches(self, share: Share) -> bool:
+        """Returns whether all batches on all ranks are sure to have the same number of rows."""
         batching, data = self._batching, self.dataset
         if batching.max_tokens or not batching.batch_size:
             return False
@@ -209,7 +219,7 @@ class Loader(PublicObject):
         return batching.drop_last or (isinstance(data, Dataset) and len(data) % step == 0)
 
     def __len__(self) -> int:
-        """The batches of a whole epoch on this rank, which are as many in each."""
+        """Returns the number of batches in a whole epoch on this rank, the same for all epochs."""
         return self._schedule.length(self._share)
 
     def __iter__(self) -> Iterator[Any]:
@@ -219,6 +229,7 @@ class Loader(PublicObject):
         return self._pass(is_built=False)
 
     def _pass(self, is_built: bool) -> Iterator[Any]:
+        """Yields the batches of one pass or, without `is_built`, a function that builds each."""
         self._follow_stream_epoch()
         share = self._share
         must_agree = self._must_agree(share)
@@ -243,12 +254,13 @@ class Loader(PublicObject):
                 batches = building.in_caller(jobs, send)
             steps = in_step(batches, self._group, count_rest) if must_agree else batches
             for batch, job in frameworks.marking_the_end(steps):
-                reach(job.place)
+                reach(job.cursor)
                 yield maker.receive(batch) if is_built else batch
 
     def _left_over(
         self, first: building.Built, rest: Iterator[building.Built], threads: ThreadGroup
     ) -> LeftOver:
+        """Counts the rows that this rank has left after another ran out, for a limited time."""
         assert isinstance(self._schedule, StreamSchedule)
         rows, unread, is_more = len(first[1].positions), self._schedule.unread, True
         deadline = time.monotonic() + _SECONDS_TO_COUNT
@@ -273,14 +285,19 @@ class Loader(PublicObject):
 
     @property
     def _share(self) -> Share:
-        """Looked up at each use, since a Loader may be made before the process group is."""
+        """This rank's share, looked up at each use since the process group may be made later."""
         return own_share(self._rank, self._world_size, self._group)
 
     def _must_agree(self, share: Share) -> bool:
+        """Returns whether the ranks must agree at each step that they all have another batch.
+
+        It also raises or warns if the stream cannot be shared out correctly.
+        """
         if not isinstance(self.dataset, Stream) or share.count == 1:
             return False
         self.dataset._warn_if_unseeded()
-        # Only ranks that were given by hand can be those within one share, such as one machine's.
+        # A stream that is split already may be split again only among the ranks within that share,
+        # such as those of one machine. That takes an explicit `world_size` other than `split`.
         split = max(count or 1 for count in self.dataset._root.shares_made())
         if split > 1 and self._world_size in (None, split):
             raise ValueError(
@@ -292,7 +309,7 @@ class Loader(PublicObject):
         return self._even
 
     def _follow_stream_epoch(self) -> None:
-        """Takes a call of the stream's `set_epoch` as a call of this one's."""
+        """Applies any new call of the stream's `set_epoch` to this loader too."""
         if isinstance(self.dataset, Stream):
             epoch = self.dataset._epoch
             if epoch.times_set != self._stream_epochs_seen:
@@ -300,6 +317,7 @@ class Loader(PublicObject):
                 self._progress.set_epoch(epoch.value)
 
     def _setup(self, policy: Policy) -> dict[str, Any]:
+        """Returns the data's identity and the options, which a state must match to be loaded."""
         collate, masking = self.collate_fn, building.masking_of(self.collate_fn)
         setup = {
             **self._schedule.identity(self._share, policy),
@@ -319,17 +337,22 @@ class Loader(PublicObject):
 
 
 def _for_rank(state: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
-    """Another rank's place in a stream is none of this one's, but they took the same steps."""
-    setup, place = state["setup"], state["place"]
+    """Returns `state` adapted to `rank`, if another rank saved it over a stream.
+
+    The other rank's cursor does not apply to this rank's share, but both took the same number of
+    steps. So the new cursor reads the share from its start, and skips that many batches.
+    """
+    setup, cursor = state["setup"], state["place"]
     if setup.get("rank", rank) == rank:
         return state
-    replayed = place and {"from": None, "before": 0, "steps": place["steps"]}
+    replayed = cursor and {"from": None, "before": 0, "steps": cursor["steps"]}
     return {**state, "setup": {**setup, "rank": rank}, "place": replayed}
 
 
 def _measure(
     collate_fn: object, batching: Batching, names: Sequence[str] | None, view: View, policy: Policy
 ) -> TokenCosts:
+    """Returns the token costs of the rows, or zeros if the batching does not need lengths."""
     if not batching.needs_lengths:
         return [TokenCost(np.zeros(len(view), np.int64))]
     return policy.costs(collate_fn, view, names)

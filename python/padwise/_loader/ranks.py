@@ -1,4 +1,4 @@
-"""Who the ranks are, and how they agree on when a stream ends."""
+"""Finds this process's rank, and has the ranks agree on when a stream ends."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,12 +17,12 @@ _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class LeftOver(NamedTuple):
-    """What one rank had not handed out."""
+    """The rows that one rank had not handed out when all ranks stopped."""
 
     rows: int = 0
-    #: Whether there are more than were counted.
+    #: Whether counting was cut short, so that there may be more than `rows`.
     is_more: bool = False
-    #: The part of its share, from 0 to 1, that it had not read.
+    #: The fraction of its share, from 0 to 1, that the rank had not read.
     unread: float = 0.0
 
 
@@ -36,6 +36,7 @@ def checked_group(group: Any) -> Any:
 
 
 def own_share(rank: int | None, world_size: int | None, group: Any) -> Share:
+    """Returns this process's share. The process group supplies any argument that is None."""
     distributed = initialized_distributed()
     if world_size is None:
         world_size = distributed.get_world_size(group) if distributed else 1
@@ -57,16 +58,18 @@ def require_process_group() -> None:
 
 
 def in_step(items: Iterator[T], group: Any, count_rest: Callable[[T], LeftOver]) -> Iterator[T]:
-    """`items`, for as long as every rank of `group` has one more.
+    """Yields `items` for as long as every rank of `group` has one more.
 
-    `count_rest` is given the first item that is left over.
+    If some ranks have items left at the end, all ranks warn. On such a rank, `count_rest` is called
+    with the first item that is left over.
     """
     side = _side_group(group)
     while True:
         try:
             item = next(items, None)
         except Exception:
-            with suppress(RuntimeError):  # the others may be gone, and this error matters more
+            # The other ranks may be gone, and the original error matters more than a failed vote.
+            with suppress(RuntimeError):
                 _vote(side, _FAILED)
             raise
         worst, best = _vote(side, _ENDED if item is None else _READY)
@@ -89,7 +92,10 @@ def in_step(items: Iterator[T], group: Any, count_rest: Callable[[T], LeftOver])
 
 
 def _side_group(group: Any) -> Any:
-    """A group on the CPU, where a vote neither waits for the GPU nor falls among its messages."""
+    """Returns a CPU process group with the same ranks as `group`, for voting.
+
+    There a vote neither waits for the GPU nor gets mixed up with the messages of `group`.
+    """
     distributed = initialized_distributed()
     group = group or distributed.group.WORLD
     if group not in _side_groups:
@@ -97,7 +103,8 @@ def _side_group(group: Any) -> Any:
         if group is distributed.group.WORLD:
             _side_groups[group] = distributed.new_group(backend="gloo", timeout=timeout)
         else:
-            # `new_group` counts its calls to name a group, so every process would have to make it.
+            # `new_group` names a group by counting its own calls, so even the processes outside
+            # `group` would have to call it. The group is built directly instead.
             own_store = distributed.distributed_c10d._get_process_group_store(group)
             store = distributed.PrefixStore("padwise", own_store)
             side = distributed.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
@@ -106,15 +113,18 @@ def _side_group(group: Any) -> Any:
 
 
 def _timeout(group: Any) -> Any:
-    """torch has no public way to ask for it, and not every backend has one."""
+    """Returns the longest timeout of the group's backends, or None if none has one.
+
+    This reads private attributes, because torch has no public way to ask.
+    """
     options: Iterator[Any] = (
-        getattr(group._get_backend(it), "options", None) for it in group._device_types
+        getattr(group._get_backend(device), "options", None) for device in group._device_types
     )
-    return max((it._timeout for it in options if hasattr(it, "_timeout")), default=None)
+    return max((option._timeout for option in options if hasattr(option, "_timeout")), default=None)
 
 
 def _vote(side: Any, status: int) -> tuple[float, float]:
-    """The lowest and the highest status of any rank."""
+    """Sends this rank's status, and returns the lowest and the highest status of any rank."""
     lowest, negated_highest = _reduce(side, (status, -status), "MIN")
     return lowest, -negated_highest
 

@@ -23,12 +23,12 @@ class BatchSampler(PublicObject):
     """Yields the row indices of each batch, given the length of every row.
 
     Args:
-        lengths: One length a row, such as `Dataset.lengths()`.
+        lengths: The length of each row, such as `Dataset.lengths()`.
         batch_size: The most rows in a batch.
-        max_tokens: The most that rows times the longest row may come to.
+        max_tokens: The limit on a batch's number of rows times the length of its longest row.
         shuffle: Put the rows in a new order each epoch.
         seed: With the epoch, fixes every random choice.
-        group_by_length: Put like lengths together, and the batches in random order.
+        group_by_length: Put similar lengths together, and the batches in random order.
         drop_last: Leave out the last batch if it has fewer than `batch_size` rows.
 
     It yields the same batches on every rank, for `accelerate` to share out.
@@ -58,7 +58,8 @@ class BatchSampler(PublicObject):
         )
         self._lengths = _checked_lengths(lengths)
         self._progress = Progress()
-        len(self)  # a row over the budget should not wait for the first pass
+        # Counting the batches now makes a row over the budget fail here, not in the first pass.
+        len(self)
 
     @property
     def batch_size(self) -> int | None:
@@ -74,15 +75,15 @@ class BatchSampler(PublicObject):
 
     @property
     def sampler(self) -> "BatchSampler":
-        """Where `accelerate` and Lightning look for `set_epoch`."""
+        """The object on which `accelerate` and Lightning look for `set_epoch`."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass. Otherwise each pass is one more than the last."""
+        """Chooses the epoch of the next pass. By default, each pass takes the following epoch."""
         self._progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place of the next batch not yet yielded."""
+        """Returns the state from which to resume at the next batch not yet yielded."""
         return self._progress.state(lambda _: self._setup)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -90,7 +91,7 @@ class BatchSampler(PublicObject):
         self._progress.load(state, lambda _: self._setup)
 
     def __len__(self) -> int:
-        """The batches of a whole epoch, which are as many in each."""
+        """Returns the number of batches in a whole epoch, which is the same for all epochs."""
         return self._epochs.count
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -101,10 +102,10 @@ class BatchSampler(PublicObject):
     def _batches(self) -> Iterator[list[int]]:
         with self._progress.begin() as (opening, reach):
             batches = self._epochs.batches(opening.epoch, opening.policy)
-            for index in range(opening.place or 0, len(batches)):
+            for index in range(opening.cursor or 0, len(batches)):
                 reach(index + 1)
                 yield batches[index].tolist()
-        if opening.place == len(batches) and frameworks.is_lightning_starting():
+        if opening.cursor == len(batches) and frameworks.is_lightning_starting():
             # Workers begin this pass before Lightning says that it has gone on to the next epoch.
             yield from self._batches()
 
@@ -118,7 +119,10 @@ class BatchSampler(PublicObject):
 
 
 def _refuse_sampler(lengths: object) -> None:
-    """Lightning makes a batch sampler anew, with its own sampler for the first argument."""
+    """Raises if `lengths` is a torch sampler.
+
+    Lightning passes its own sampler as the first argument when it rebuilds a batch sampler.
+    """
     if is_a(lengths, "torch.utils.data", "Sampler"):
         raise TypeError(
             f"BatchSampler takes the lengths of rows, not a {type(lengths).__name__}, so Lightning "

@@ -11,7 +11,7 @@ from padwise._data.view import View
 from padwise._loader.batching import Batches, Batching, row_sizes
 from padwise._loader.epochs import Epochs, batches_from, evened
 from padwise._loader.state import Pass
-from padwise._stream.node import Context, Cursor, Node, Share
+from padwise._stream.node import Context, Node, RowQueue, Share
 from padwise._stream.policy import CURRENT, Policy
 from padwise._stream.source import progress_of
 from padwise._util import Integers
@@ -21,20 +21,23 @@ from padwise._util.threads import ThreadGroup
 
 # Over a stream, lengths are grouped among the rows that would fill this many batches ungrouped.
 _BATCHES_GROUPED = 128
-# How many rows to measure first, in search of those batches.
+# How many rows are measured at first to fill those batches. More follow if they are too few.
 _ROWS_MEASURED = 4096
 
 
 class Job(NamedTuple):
+    """One batch to build, which is the rows of `view` at `positions`."""
+
     view: View
     positions: Integers
+    #: A number for seeding the batch's masks. It differs between the batches of a rank's epoch, and
+    #: stays the same after a resume.
     key: int
-    """Differs between the batches of a rank's epoch, and stays the same after a resume."""
-    place: dict[str, Any]
-    """Where to go on from once this batch is handed out."""
+    #: The cursor to resume from once this batch has been handed out.
+    cursor: dict[str, Any]
 
 
-# Going on to the next group of jobs may wait for data; going on within one never does.
+#: Jobs in groups. Moving to the next group may wait for data, but moving within a group never does.
 JobGroups = Iterator[Iterator[Job]]
 
 
@@ -43,6 +46,7 @@ Measure = Callable[[View, Policy], TokenCosts]
 
 
 def warn_of_large_rows(batching: Batching, costs: TokenCosts, warnings: Warnings) -> None:
+    """Warns if a row with several axes is over `max_tokens` even in a batch of its own."""
     limit = batching.max_tokens
     if limit is not None and any(cost.axes for cost in costs) and (row_sizes(costs) > limit).any():
         warnings.once(
@@ -52,12 +56,20 @@ def warn_of_large_rows(batching: Batching, costs: TokenCosts, warnings: Warnings
 
 
 class DatasetSchedule:
+    """Plans one rank's batches over a `Dataset`.
+
+    Its cursor says that "world_size" ranks have each taken "steps" batches, beginning at the index
+    "start" of the epoch's rows. With balanced steps, "planned_for" is the number of ranks for which
+    the epoch was ordered.
+    """
+
     def __init__(self, view: View, batching: Batching, measure: Measure, even: bool) -> None:
         self._view, self._batching, self._even = view, batching, even
         self._costs = functools.cache(functools.partial(measure, view))
         self._epochs = functools.cache(lambda policy: Epochs(batching, self._costs(policy)))
         self._identity = functools.cache(self._describe)
-        self.length(Share())  # a row over the budget should not wait for the first pass
+        # Counting the batches now makes a row over the budget fail here, not in the first pass.
+        self.length(Share())
         warn_of_large_rows(batching, self._costs(CURRENT), Warnings())
 
     def identity(self, share: Share, policy: Policy) -> dict[str, Any]:
@@ -83,12 +95,12 @@ class DatasetSchedule:
         return count // share.count if self._batching.drop_last else -(-count // share.count)
 
     def jobs(self, threads: ThreadGroup, opening: Pass, share: Share) -> JobGroups:
-        place = opening.place or {"start": 0, "world_size": share.count, "steps": 0}
+        cursor = opening.cursor or {"start": 0, "world_size": share.count, "steps": 0}
         epochs = self._epochs(opening.policy)
         # An epoch keeps the order that it began in, however many ranks go on with it.
-        planned_for = place.get("planned_for", share.count)
+        planned_for = cursor.get("planned_for", share.count)
         whole = epochs.batches(opening.epoch, opening.policy, planned_for)
-        batches, done = self._dealt(whole, place, share.count)
+        batches, done = self._dealt(whole, cursor, share.count)
         if self._even and len(batches) % share.count:
             warn(
                 f"there are too few rows to give {share.count} ranks the same number of batches, "
@@ -102,28 +114,38 @@ class DatasetSchedule:
     ) -> Iterator[Job]:
         start = int(batches.offsets[0])
         for step, turn in enumerate(self._turns(batches, share)[done:], done + 1):
-            place = {"start": start, "world_size": share.count, "steps": step, **more}
-            yield Job(self._view, batches[turn % len(batches)], start + turn, place)
+            cursor = {"start": start, "world_size": share.count, "steps": step, **more}
+            yield Job(self._view, batches[turn % len(batches)], start + turn, cursor)
 
     def _turns(self, batches: Batches, share: Share) -> range:
-        """The numbers of a rank's batches. One past the last is a repeat."""
+        """Returns the numbers of a rank's batches. A number past the last batch wraps around."""
         short = -len(batches) % share.count if self._even else 0
         return range(share.index, len(batches) + short, share.count)
 
-    def _dealt(self, whole: Batches, place: dict[str, int], ranks: int) -> tuple[Batches, int]:
-        """The batches for the ranks to take in turn, and how many each has already taken."""
-        batches = self._from(whole, place["start"], place["world_size"])
-        if place["world_size"] == ranks:
-            return batches, place["steps"]
-        taken = min(place["steps"] * place["world_size"], len(batches))
+    def _dealt(self, whole: Batches, cursor: dict[str, int], ranks: int) -> tuple[Batches, int]:
+        """Returns the batches for the ranks to take in turn, and how many each has taken.
+
+        If the number of ranks has changed since `cursor`, the remaining rows are dealt anew.
+        """
+        batches = self._from(whole, cursor["start"], cursor["world_size"])
+        if cursor["world_size"] == ranks:
+            return batches, cursor["steps"]
+        taken = min(cursor["steps"] * cursor["world_size"], len(batches))
         return self._from(whole, int(batches.offsets[taken]), ranks), 0
 
     def _from(self, whole: Batches, start: int, ranks: int) -> Batches:
+        """Returns the batches from the row index `start` on, evened out for `ranks` if asked."""
         batches = batches_from(whole, start)
         return evened(batches, ranks, self._batching.drop_last) if self._even else batches
 
 
 class StreamSchedule:
+    """Plans one rank's batches over a `Stream`, one group of batches at a time.
+
+    In its cursor, "from" is the stream's cursor at the start of the current group, "before" counts
+    the batches before that group, and "steps" counts all batches handed out.
+    """
+
     def __init__(
         self, root: Node, tallies: dict[Node, Any], batching: Batching, measure: Measure
     ) -> None:
@@ -139,47 +161,49 @@ class StreamSchedule:
 
     @property
     def unread(self) -> float:
-        """About the part of its share that the latest pass has not read."""
+        """Roughly the fraction of its share that the latest pass has not read."""
         return 1 - progress_of(self._root, self._tallies)
 
     def jobs(self, threads: ThreadGroup, opening: Pass, share: Share) -> JobGroups:
         batching, policy = self._batching, opening.policy
         by_rows = policy.shares_by_rows and batching.max_tokens is None
         context = Context(threads, opening.epoch, share, self._tallies, policy, by_rows)
-        place = opening.place or {"from": None, "before": 0, "steps": 0}
-        cursor = Cursor(self._root, context, place["from"])
-        # With one seed, the ranks take their short and their long batches at the same steps.
+        cursor = opening.cursor or {"from": None, "before": 0, "steps": 0}
+        queue = RowQueue(self._root, context, cursor["from"])
+        # If the ranks use the same seed, they take their short and their long batches at the same
+        # steps.
         own = 0 if policy.balanced_steps and batching.batch_size else share.index
-        before, done = place["before"], place["steps"]
-        while not cursor.at_end:
-            view, batches, rows = self._next_batches(cursor, policy)
+        before, done = cursor["before"], cursor["steps"]
+        while not queue.at_end:
+            view, batches, rows = self._next_batches(queue, policy)
             if batching.group_by_length:
                 batches = batches.shuffled(_native.mix([batching.seed, opening.epoch, own, before]))
-            yield self._jobs(view, batches, cursor.place, before, max(0, done - before))
-            cursor.advance(rows)
+            yield self._jobs(view, batches, queue.cursor, before, max(0, done - before))
+            queue.advance(rows)
             before += len(batches)
 
     @staticmethod
     def _jobs(view: View, batches: Batches, origin: Any, before: int, done: int) -> Iterator[Job]:
         for index in range(done, len(batches)):
-            place = {"from": origin, "before": before, "steps": before + index + 1}
-            yield Job(view, batches[index], before + index, place)
+            cursor = {"from": origin, "before": before, "steps": before + index + 1}
+            yield Job(view, batches[index], before + index, cursor)
 
-    def _next_batches(self, cursor: Cursor, policy: Policy) -> tuple[View, Batches, int]:
-        """Some rows, the batches to make of them, and how many rows that uses up."""
+    def _next_batches(self, queue: RowQueue, policy: Policy) -> tuple[View, Batches, int]:
+        """Returns a view of the next rows, their batches, and how many rows those use up."""
         batching = self._batching
         wanted = _BATCHES_GROUPED if batching.group_by_length else 1
         asked = wanted * (1 if batching.max_tokens else batching.batch_size or 1)
         # A window can hold far more rows than one round of grouping needs.
         most = max(asked, _ROWS_MEASURED) if batching.group_by_length else INT64_MAX
         while True:
-            held = cursor.hold(asked)
+            held = queue.hold(asked)
             is_last = held < asked
-            view = cursor.peek(held if is_last else min(held, most))
+            view = queue.peek(held if is_last else min(held, most))
             costs = self._measure(view, policy)
             batches = batching.cut(costs, view.positions(range(len(view))), view.describe_position)
             if not is_last and len(batches[len(batches) - 1]) != batching.batch_size:
-                batches = batches.first(len(batches) - 1)  # rows yet to come may belong in it
+                # The last batch is left for later, since rows yet to come may belong in it.
+                batches = batches.first(len(batches) - 1)
             if is_last or len(batches) >= wanted:
                 break
             if len(view) == held:

@@ -1,4 +1,4 @@
-"""Epochs, the place reached in one, and the saved state that records both."""
+"""Epochs, the cursor reached in one, and the saved state that records both."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -12,19 +12,20 @@ from padwise._stream.policy import Policy
 from padwise._util import arguments
 from padwise._util.pickling import Picklable, Pickled
 
-#: Returns whatever must stay the same, under a policy, for a place to mean the same rows.
+#: Returns whatever must stay the same, under a policy, for a cursor to mean the same rows.
 Setup = Callable[[Policy], Mapping[str, Any]]
 
 
 @dataclass
 class Pass(Picklable):
-    """One run through the data. `place` is plain data, and None at the start of the epoch."""
+    """One run through the data. `cursor` is plain data, and None at the start of the epoch."""
 
-    _pickled = Pickled("pass", "epoch", "place", "version")
+    _pickled = Pickled("pass", "epoch", "version", place="cursor")
 
     epoch: int
-    place: Any = None
-    #: The version whose order the epoch has. Only the epoch of an older state has an older one.
+    cursor: Any = None
+    #: The state version that decides the order of this epoch. It is older than the current version
+    #: only in an epoch that was resumed from an older state.
     version: int = states.VERSION
 
     @property
@@ -33,8 +34,11 @@ class Pass(Picklable):
 
 
 class Progress(Picklable):
-    """Counts passes. A pass begins when its first batch is asked for, because `DataLoader`
-    makes iterators that it never uses."""
+    """Counts passes, and tracks how far the latest one has come.
+
+    A pass begins only when its first batch is asked for, because `DataLoader` makes iterators that
+    it never uses.
+    """
 
     _pickled = Pickled("progress", "_next", "_opening", "_reached", "_announced")
 
@@ -42,12 +46,18 @@ class Progress(Picklable):
 
     def __init__(self) -> None:
         self._next = Pass(0)
-        self._opening: Pass | None = None  # where the pass under way began
-        self._reached: Pass | None = None  # outlives a `break`, after which users save
+        #: Where the running pass began, or None if no pass is running.
+        self._opening: Pass | None = None
+        #: How far the latest pass has come. It outlives a `break` from the loop, since users save
+        #: their state after one.
+        self._reached: Pass | None = None
 
     @contextmanager
     def begin(self) -> Iterator[tuple[Pass, Callable[[Any], None]]]:
-        """Takes the next pass: its opening, and a function to call with each place it reaches."""
+        """Begins the next pass.
+
+        It yields the `Pass` to start from, and a function to call with each cursor reached.
+        """
         if self._announced is not None:
             self.set_epoch(self._announced)
         if (epoch := unannounced_epoch() or 0) > self._next.epoch:
@@ -55,11 +65,12 @@ class Progress(Picklable):
         opening, self._next = self._next, Pass(self._next.epoch + 1)
         reached = Pass(opening.epoch, None, opening.version)
 
-        def reach(place: Any) -> None:
-            # Each time, since another pass may have been begun to look at a batch.
-            self._opening, self._reached, reached.place = opening, reached, place
+        def reach(cursor: Any) -> None:
+            # All three are set at every call, since the user may have begun another pass in between
+            # to look at a batch.
+            self._opening, self._reached, reached.cursor = opening, reached, cursor
 
-        reach(opening.place)
+        reach(opening.cursor)
         try:
             yield opening, reach
             self._reached = self._announced = None
@@ -68,7 +79,7 @@ class Progress(Picklable):
                 self._opening = None
 
     def leave(self) -> None:
-        """Gives up the latest pass for the next."""
+        """Abandons the latest pass, so that a state describes the next one."""
         self._opening = self._reached = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -80,7 +91,10 @@ class Progress(Picklable):
             self._reached = None
 
     def announce(self, epoch: int) -> None:
-        """Says which epoch is starting: that of the pass just begun, or else of the next one."""
+        """Records which epoch is starting, without disturbing a pass that has just begun.
+
+        The epoch applies to the next pass, unless a running pass reaches its end first.
+        """
         self._announced = arguments.integer("epoch", epoch)
 
     def state(self, setup: Setup) -> dict[str, Any]:
@@ -89,7 +103,7 @@ class Progress(Picklable):
             "version": at.version,
             "setup": copy.deepcopy(setup(at.policy)),
             "epoch": at.epoch,
-            "place": copy.deepcopy(at.place),
+            "place": copy.deepcopy(at.cursor),
         }
 
     def load(self, state: Mapping[str, Any], setup: Setup) -> None:
@@ -102,9 +116,10 @@ class Progress(Picklable):
 
 
 def check_form(state: Mapping[str, Any]) -> None:
+    """Raises unless `state` has the keys of a saved state, and a version that can be read."""
     if not isinstance(state, Mapping):
         raise TypeError(f"the state must be a dict from state_dict(), not {type(state).__name__}")
-    # A later version may have other keys, so that is checked first.
+    # A later version may have other keys, so the version is checked first.
     states.policy_of(state.get("version", states.VERSION))
     if not {"version", "setup", "epoch", "place"} <= state.keys():
         raise ValueError("this is not a state from padwise's state_dict()")

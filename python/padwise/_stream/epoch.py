@@ -1,4 +1,4 @@
-"""An epoch number that reaches derived streams, and `DataLoader` workers that are running."""
+"""An epoch number that is passed on to derived streams and to running `DataLoader` workers."""
 
 import ctypes
 import weakref
@@ -10,9 +10,10 @@ from padwise._util.pickling import Picklable, Pickled
 
 
 class SharedEpoch(Picklable):
-    """Shared with forked and spawned processes. Any other copy is a number of its own.
+    """An epoch number in shared memory, which forked and spawned processes see too.
 
-    Setting one of its `parents` sets it too.
+    Any other copy, such as one from an ordinary pickle, has an independent number. Setting the
+    epoch of one of the `parents` sets this epoch too.
     """
 
     _pickled = Pickled("shared epoch", "value", "times_set", "_parents")

@@ -1,4 +1,4 @@
-"""Whatever a stream can read, in one shape: shards of known size, which can list their parts."""
+"""One interface to all that a stream can read: shards of known size that can list their parts."""
 
 import functools
 import os
@@ -32,60 +32,72 @@ _PARTS_A_DATASET = 1024
 _SAMPLE_BYTES = 4096
 _FILES_COUNTED_AT_ONCE = 16
 
-# The generators and readers that function sources have returned.
+# The generators and readers that source functions have returned. A function that returns one of
+# them again is refused, because an earlier pass has consumed its rows.
 _begun: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
 class ShardPart:
-    """Rows that can be read without the others, the same each time."""
+    """Consecutive rows of a shard that can be read alone, and are the same at each read."""
 
     name: str
     first_row: int
+    #: The size in rows or in bytes. It is only compared with the other parts of the same shard.
     size: int
-    """In rows or in bytes: it is only compared with the other parts of its shard."""
     read: Callable[[], Iterable[pa.RecordBatch]]
     rows: int | None = None
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A file, or what stands for one. Listing its parts may be slow, so it is left until needed."""
+    """A file, or what stands for one. Listing its parts may be slow, so that is done on demand."""
 
     size: int
     parts: Callable[[], Sequence[ShardPart]]
+    #: Whether the sizes of the shard and of its parts count rows, so that shares can be cut at
+    #: exact rows.
     is_counted: bool = False
-    """Whether its size, and that of each part, is a number of rows by which to cut exactly."""
 
 
 class Request(NamedTuple):
+    """What a source needs to know about a pass in order to list its shards."""
+
     threads: ThreadGroup
     shares: int
+    #: The epoch of the pass if the stream is shuffled, and otherwise 0.
     epoch: int
-    """0 unless the stream is shuffled."""
     by_rows: bool
     policy: Policy
 
 
 class Sharded(Picklable, ABC):
+    """The input of a stream, seen as a list of shards."""
+
     @abstractmethod
     def shards(self, request: Request) -> list[Shard]:
-        """The same for each of the shares."""
+        """Returns all the shards. Every share must get the same list."""
 
     @abstractmethod
     def identity(self, policy: Policy) -> str:
-        """Tells this source from others, as far as that is cheap, wherever it is stored."""
+        """Returns a string that tells this source from others, as far as that is cheap to do.
+
+        The string does not depend on where the data is stored.
+        """
 
     def few_parts(self, enough: int) -> Sequence[_files.Part] | None:
-        """The parts of its files, if it has files and fewer parts than `enough`."""
+        """Returns the parts of the source's files if there are fewer than `enough`, or else None.
+
+        A source without files returns None too.
+        """
         return None
 
     def shares_made(self) -> int | None:
-        """Of how many shares it is one, if it has been split by rank already."""
+        """Returns into how many shares the data has been split by rank already, if it has."""
         return None
 
     def is_unseeded(self) -> bool:
-        """Whether it has a random order that each process draws for itself."""
+        """Returns whether the source has a random order that each process draws for itself."""
         return False
 
 
@@ -96,6 +108,7 @@ def open_shards(
     storage_options: Mapping[str, Any] | None,
     retries: int,
 ) -> Sharded:
+    """Returns the kind of `Sharded` that reads `source`, as it was given to `Stream`."""
     paths = source if isinstance(source, list | tuple) else [source]
     if not paths:
         raise ValueError("source is an empty list; give at least one path")
@@ -137,7 +150,10 @@ class ShardedFiles(Sharded):
         ]
 
     def _row_counts(self, threads: ThreadGroup) -> list[int] | None:
-        """None unless every file says. They are asked once, and not in every pass."""
+        """Returns the number of rows in each file, or None unless every file states it.
+
+        The result is cached, so that the files are not asked again in every pass.
+        """
 
         def count(file: _files.File) -> int | None:
             if file.rows is not None:
@@ -181,7 +197,7 @@ class ShardedFiles(Sharded):
                     parts += _files.counted_parts(replace(file, retries=0), self.columns)
                     if len(parts) >= enough:
                         break
-            except (DataError, OSError):  # which reading the rows will report
+            except (DataError, OSError):  # Reading the rows will report the error.
                 return None
             vars(self)["_few_parts"] = parts if 0 < len(parts) < enough else None
         return vars(self)["_few_parts"]  # type: ignore[no-any-return]
@@ -191,14 +207,16 @@ class ShardedFiles(Sharded):
 
     def identity(self, policy: Policy) -> str:
         listing = ascii([(os.path.basename(f.name.partition("?")[0]), f.size) for f in self.files])
-        # Shards of packed rows can agree in every name and size.
+        # Files of packed rows can agree in every name and size, so some content is compared too.
         samples = b"".join(_sample(f) for f in (self.files[0], self.files[-1]) if f.is_local)
-        # A file that can only be read whole has other parts, so a place in it means other rows.
+        # A file that can only be read whole is divided into different parts, so the same cursor
+        # would point at other rows.
         whole = "" if all(f.seekable for f in self.files) else " without range requests"
         return f"{len(self.files)} files{whole}, {checksum(listing.encode() + samples)}"
 
 
 def _sample(file: _files.File) -> bytes:
+    """Returns a few bytes from the middle of a local file."""
     with open(file.name, "rb") as handle:
         handle.seek(max(0, file.size - _SAMPLE_BYTES) // 2)
         return handle.read(_SAMPLE_BYTES)
@@ -305,13 +323,15 @@ class ShardedIterable(Sharded):
 
 
 def _whole(name: str, read: Callable[[], Iterable[pa.RecordBatch]]) -> Shard:
+    """Returns a shard of unknown size that has a single part."""
     return Shard(1, lambda: [ShardPart(name, 0, 1, read)])
 
 
 def owned(data: Any) -> Any:
-    """Copies the arrays and tensors in a mapping, which their maker may fill again while they wait.
+    """Returns `data` with copies of the arrays and tensors in its mappings.
 
-    Arrow would share their memory.
+    Arrow would share their memory, and the code that made them may fill them again while the rows
+    wait to be used.
     """
     return map_columns(_copied, data)
 

@@ -1,4 +1,7 @@
-"""The public `mix`, and the node that mixes streams. Each share mixes its own rows of each."""
+"""The public `mix`, and the node that mixes streams.
+
+Each rank or worker mixes its own share of every source.
+"""
 
 import math
 import numbers
@@ -18,7 +21,7 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._stream.node import Context, Cursor, Node, Window
+from padwise._stream.node import Context, Node, RowQueue, Window
 from padwise._stream.policy import Policy
 from padwise._stream.source import progress_of
 from padwise._stream.stream import Stream
@@ -27,7 +30,7 @@ from padwise._util.pickling import Picklable, Pickled
 
 Data = TypeVar("Data", Dataset, Stream)
 
-#: The core numbers them in 16 bits.
+#: The core numbers the sources in 16 bits.
 _MOST_SOURCES = 2**16
 
 
@@ -41,16 +44,23 @@ def mix(
     source_column: str | None = None,
     after: MixReport | None = None,
 ) -> Data:
-    """The rows of several sources, in shares that hold in every prefix. See its `report`.
+    """Returns the rows of several sources, interleaved in proportion to their weights.
+
+    The proportions hold in every prefix of the result, and not only in the whole. The result's
+    `report` says how much was taken from each source.
 
     Args:
         sources: A list or dict of `Dataset`s, which gives a view, or of `Stream`s.
-        weights: One for each, in the same form. They need not add up to 1.
+        weights: A weight for each source, in a list or dict like `sources`. They need not add up
+            to 1.
         by: Whether the weights, and `size`, count "tokens" or "rows".
-        size: Over all ranks together. By default, the most that needs no source twice.
-        seed: Fixes the order in which each `Dataset` is read, which is new each time round.
+        size: The size of the mix, over all ranks together. By default, it is the largest size for
+            which no source has to be read twice.
+        seed: Fixes the order in which each `Dataset` is read, which differs each time that the
+            `Dataset` is repeated.
         source_column: The name of a column to add, with the number of each row's source.
-        after: The report of an earlier mix of `Dataset`s, to go on where it stopped in each.
+        after: The report of an earlier mix of `Dataset`s. The new mix continues in each source
+            where that mix stopped.
 
     Example:
         >>> web = padwise.Dataset({"input_ids": [[1] * 10] * 80})
@@ -75,16 +85,18 @@ def mix(
         source_column,
     )
     first, *others = named.values()
-    if all(isinstance(each, Dataset) for each in named.values()):
+    if all(isinstance(source, Dataset) for source in named.values()):
         view, report = mix_views(list(map(view_of, named.values())), options, after)
-        mixed = first._of(view, next(filter(None, (it._cache_dir for it in named.values())), None))
+        cache_dirs = (source._cache_dir for source in named.values())
+        mixed = first._of(view, next(filter(None, cache_dirs), None))
         mixed._report = report
-    elif all(isinstance(each, Stream) for each in named.values()):
+    elif all(isinstance(source, Stream) for source in named.values()):
         if after is not None:
             raise ValueError("after is for Datasets; a Stream goes on from a Loader's state")
-        mixed = first._derive(Mix(tuple(it._root for it in named.values()), options), *others)
+        roots = tuple(source._root for source in named.values())
+        mixed = first._derive(Mix(roots, options), *others)
     else:
-        kinds = ", ".join(sorted({type(each).__name__ for each in named.values()}))
+        kinds = ", ".join(sorted({type(source).__name__ for source in named.values()}))
         raise TypeError(
             f"the sources must all be padwise.Dataset or all padwise.Stream, but are {kinds}; "
             "wrap each in one of these"
@@ -93,6 +105,7 @@ def mix(
 
 
 def _by_name(what: str, values: Any) -> dict[SourceName, Any]:
+    """Returns a list or a dict as a dict. The items of a list are named by their indices."""
     if isinstance(values, Mapping):
         return dict(values)
     if not isinstance(values, Sequence) and not getattr(values, "ndim", 0):
@@ -101,10 +114,13 @@ def _by_name(what: str, values: Any) -> dict[SourceName, Any]:
 
 
 def _shares(weights: dict[SourceName, Any], names: list[SourceName]) -> tuple[float, ...]:
+    """Checks the weights, and returns them in the order of `names`, scaled to add up to 1."""
     if missing := [name for name in names if name not in weights]:
         raise ValueError(f"source {missing[0]!r} has no weight")
     if len(weights) > len(names):
-        raise ValueError(f"weight {next(it for it in weights if it not in names)!r} has no source")
+        raise ValueError(
+            f"weight {next(key for key in weights if key not in names)!r} has no source"
+        )
     for name, weight in weights.items():
         if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
             raise TypeError(f"the weight of source {name!r} must be a number, not {weight!r}")
@@ -116,21 +132,24 @@ def _shares(weights: dict[SourceName, Any], names: list[SourceName]) -> tuple[fl
 
 
 def _whole(size: Any) -> Any:
-    """People write 1e9 for a billion tokens."""
+    """Returns a whole float as an int, because people write 1e9 for a billion tokens."""
     return int(size) if isinstance(size, float) and size.is_integer() else size
 
 
-#: Stands for the row after a source's last. The mix ends when its turn comes.
+#: The size of an imaginary row that follows the last row of a source. The mix ends when that row's
+#: turn comes.
 _END = np.ones(1, np.uint32)
 
 
 @dataclass
 class MixTally(Picklable):
+    """What a mix has taken from one source. `tokens` is None if the source has none to count."""
+
     _pickled = Pickled("mix tally", "rows", "tokens", "passes", "rows_before", "tokens_before")
 
     rows: int = 0
     tokens: int | None = 0
-    #: The passes that are over, and the rows and tokens in them.
+    #: How many passes over the source are complete, and the rows and tokens in those passes.
     passes: int = 0
     rows_before: int = 0
     tokens_before: int | None = 0
@@ -143,88 +162,98 @@ class Mix(Node):
     options: MixOptions
 
     def identity(self, policy: Policy) -> dict[str, Any]:
-        it = self.options
-        spelled = it.weights, it.by, it.size, it.seed, it.source_column
+        options = self.options
+        spelled = options.weights, options.by, options.size, options.seed, options.source_column
         sources = [node.identity(policy) for node in self.inputs]
         return {"sources": sources, "stages": [f"mix{spelled!a}"]}
 
     def report(self, tallies: dict[Node, Any]) -> MixReport:
         own: list[MixTally] = tallies.get(self) or [MixTally() for _ in self.inputs]
-        # How long a source is, only its first pass tells.
+        # The length of a source is known only once the first pass over it is complete.
         passes = [
-            it.rows * it.passes / it.rows_before if it.passes else progress_of(node, tallies)
-            for it, node in zip(own, self.inputs, strict=True)
+            tally.rows * tally.passes / tally.rows_before
+            if tally.passes
+            else progress_of(node, tallies)
+            for tally, node in zip(own, self.inputs, strict=True)
         ]
-        return self.options.report([it.rows for it in own], [it.tokens for it in own], passes)
+        return self.options.report(
+            [tally.rows for tally in own], [tally.tokens for tally in own], passes
+        )
 
-    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+    def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         options, share = self.options, context.share
         context = replace(context, by_tokens=context.by_tokens or options.by == "tokens")
-        places = list(place or [None] * len(self.inputs))
-        inputs = [_MixInput(self, at, context, own) for at, own in enumerate(places)]
-        context.tallies[self] = [it.tally for it in inputs]
+        cursors = list(cursor or [None] * len(self.inputs))
+        inputs = [_MixInput(self, at, context, own) for at, own in enumerate(cursors)]
+        context.tallies[self] = [source.tally for source in inputs]
         limit = NO_LIMIT
         if options.size is not None:
             limit = len(range(share.index, options.size, share.count))
-        inputs, is_checked = [it for it in inputs if it.weight], False
-        while sum(it.taken for it in inputs) < limit:
-            sizes = [it.look_ahead() for it in inputs]
+        inputs, is_checked = [source for source in inputs if source.weight], False
+        while sum(source.taken for source in inputs) < limit:
+            sizes = [source.look_ahead() for source in inputs]
             if not is_checked:
-                options.check_columns([(it.number, it.view.schema) for it in inputs if it.view])
+                options.check_columns(
+                    [(source.number, source.view.schema) for source in inputs if source.view]
+                )
                 is_checked = True
-            for it in inputs:
-                places[it.number] = it.place
-            place, weights = list(places), [it.weight for it in inputs]
-            turns, counts = _native.interleave(sizes, weights, [it.taken for it in inputs], limit)
+            for source in inputs:
+                cursors[source.number] = source.cursor
+            cursor, weights = list(cursors), [source.weight for source in inputs]
+            turns, counts = _native.interleave(
+                sizes, weights, [source.taken for source in inputs], limit
+            )
             if is_last := inputs[turns[-1]].view is None:
                 counts[turns[-1]], turns = 0, turns[:-1]
             if len(turns):
-                fragments = [it.take(n) for it, n in zip(inputs, counts, strict=True) if n]
+                fragments = [source.take(n) for source, n in zip(inputs, counts, strict=True) if n]
                 order = np.argsort(np.argsort(turns, kind="stable"))
-                yield Window(SourceView.of(Source(fragments, order)), place)
+                yield Window(SourceView.of(Source(fragments, order)), cursor)
             if is_last:
                 return
 
 
 class _MixInput:
-    """One source within a pass. It starts again as often as `size` needs."""
+    """One source within a pass of a mix. The source is restarted as often as `size` needs."""
 
-    def __init__(self, mix: Mix, number: int, context: Context, place: Any) -> None:
+    def __init__(self, mix: Mix, number: int, context: Context, cursor: Any) -> None:
         self.number, self.weight = number, mix.options.weights[number]
         self._node, self._options, self._context = mix.inputs[number], mix.options, context
-        self.tally = MixTally(*place["tally"]) if place else MixTally()
-        #: The rows at the cursor, or None once the source has ended.
+        self.tally = MixTally(*cursor["tally"]) if cursor else MixTally()
+        #: The next rows of the queue, as `look_ahead` found them. It is None when those have all
+        #: been taken, and stays None once the source has ended.
         self.view: View | None = None
         self._tokens: Counts | None = None
-        has_ended = place is not None and place["from"] is None
-        self._cursor = None if has_ended else self._open(place and place["from"])
+        has_ended = cursor is not None and cursor["from"] is None
+        self._queue = None if has_ended else self._open(cursor and cursor["from"])
 
-    def _open(self, place: Any) -> Cursor:
+    def _open(self, cursor: Any) -> RowQueue:
         context = self._context
         if passes := self.tally.passes:
-            # Small, since `datasets` adds it to an epoch of its own.
+            # The epoch is kept small, since `datasets` adds it to an epoch of its own.
             epoch = _native.mix([self._options.seed, context.epoch, passes]) % 2**31
             context = replace(context, epoch=epoch)
-        return Cursor(self._node, context, place)
+        return RowQueue(self._node, context, cursor)
 
     @property
     def taken(self) -> int:
+        """How much the mix has taken from this source, in the unit that the weights count."""
         return self.tally.rows if self._options.by == "rows" else self.tally.tokens or 0
 
     @property
-    def place(self) -> dict[str, Any]:
-        it = self.tally
-        counts = [it.rows, it.tokens, it.passes, it.rows_before, it.tokens_before]
-        return {"from": self._cursor and self._cursor.place, "tally": counts}
+    def cursor(self) -> dict[str, Any]:
+        tally = self.tally
+        counts = [tally.rows, tally.tokens, tally.passes, tally.rows_before, tally.tokens_before]
+        return {"from": self._queue and self._queue.cursor, "tally": counts}
 
     def look_ahead(self) -> Counts:
-        """What each of the next rows counts."""
-        while self._cursor and self._cursor.at_end:
+        """Returns the size of each of the next rows: its tokens, or 1 in a mix by rows."""
+        while self._queue and self._queue.at_end:
             self._end_pass()
-        if self._cursor is None:
+        if self._queue is None:
             return _END
         if self.view is None:
-            self.view = next(self._cursor.ahead())
+            self.view = next(self._queue.ahead())
             tokens = self._options.tokens(self.view, self.number)
             self._tokens = None if tokens is None else tokens.astype(np.uint32)
         if self._tokens is None or self._options.by == "rows":
@@ -232,6 +261,7 @@ class _MixInput:
         return self._tokens
 
     def _end_pass(self) -> None:
+        """Records a complete pass over the source, and starts another if the mix has a `size`."""
         tally, options, share = self.tally, self._options, self._context.share
         has_no_tokens = options.by == "tokens" and tally.tokens == tally.tokens_before
         if tally.rows == tally.rows_before or has_no_tokens:
@@ -246,23 +276,28 @@ class _MixInput:
             tally.rows,
             tally.tokens,
         )
-        self._cursor = None if options.size is None else self._open(None)
+        self._queue = None if options.size is None else self._open(None)
 
     def take(self, rows: int) -> Fragment:
-        """A copy of the next rows, so that a window does not hold those of all its sources."""
+        """Consumes the next rows, and returns a copy of them.
+
+        They are copied so that a window of the mix does not keep the windows of all its sources
+        alive.
+        """
         view, tokens, tally = self.view, self._tokens, self.tally
-        assert view is not None and self._cursor is not None  # noqa: PT018
+        assert view is not None and self._queue is not None  # noqa: PT018
         batches = [self._numbered(batch) for batch in view.select(range(rows)).batches()]
         label = f"what the mix read of {self._options.label(self.number)}"
         fragment = Fragment(batches, label, tally.rows)
         tally.rows += rows
         tally.tokens = None if tokens is None else (tally.tokens or 0) + int(tokens[:rows].sum())
-        self._cursor.advance(rows)
+        self._queue.advance(rows)
         self.view = view.select(range(rows, len(view))) if rows < len(view) else None
         self._tokens = None if tokens is None else tokens[rows:]
         return fragment
 
     def _numbered(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Returns `batch` with the source's number in `source_column`, if that option is set."""
         if (name := self._options.source_column) is None:
             return batch
         return batch.append_column(name, source_numbers(np.full(len(batch), self.number)))

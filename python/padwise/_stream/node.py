@@ -1,8 +1,9 @@
 """The nodes of a stream, how they pass rows on, and why a stream resumes from a few numbers.
 
-A node yields windows, each a small view. A stage makes each window from consecutive rows of its
-inputs, and never keeps rows in any other way. So all that is needed to make a window again, and all
-that follow it, is its place: where those rows began, and a counter or two.
+A node yields windows, each of which is a small view. A stage makes each window from consecutive
+rows of its inputs, and never keeps rows in any other way. So a window, and all that follow it, can
+be made again from the window's cursor alone. The cursor is plain data that says where those input
+rows began, with a counter or two.
 """
 
 from abc import ABC, abstractmethod
@@ -18,21 +19,24 @@ from padwise._stream.policy import CURRENT, Policy
 from padwise._util.pickling import Picklable, Pickled
 from padwise._util.threads import ThreadGroup
 
-#: A window can be a large shuffle buffer, of which a stage wants only the start.
+#: The most rows in one view from `RowQueue.ahead`. A window can be a large shuffle buffer, of which
+#: a stage wants only the start.
 _ROWS_AHEAD_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)
 class Window:
+    """The rows that a node passes on at one time."""
+
+    #: The rows. There is always at least one.
     view: View
-    """Never empty."""
-    place: Any
-    """Plain data."""
+    #: Plain data from which `Node.windows` can start again at this window.
+    cursor: Any
 
 
 @dataclass(frozen=True)
 class Share(Picklable):
-    """That of rank or worker `index`, of `count`."""
+    """The part of the data that belongs to rank or worker number `index`, out of `count`."""
 
     _pickled = Pickled("share", "index", "count")
 
@@ -56,30 +60,38 @@ class Context:
     threads: ThreadGroup
     epoch: int
     share: Share
+    #: The counts that each node records during the pass. Streams share nodes, so a node keeps no
+    #: counts itself.
     tallies: dict["Node", Any]
-    """Where a node leaves its counts. Streams share nodes, so a node keeps nothing itself."""
     policy: Policy = CURRENT
+    #: Whether the shares should be equal in rows rather than in bytes.
     by_rows: bool = False
-    """Whether the shares should hold equally many rows, and not bytes."""
+    #: Whether a stage above the node packs or mixes by tokens, in which case equal numbers of rows
+    #: would not make the shares equal.
     by_tokens: bool = False
-    """Whether a stage above the node goes by its tokens, so that the number of rows says little."""
+    #: The options of the nearest shuffle above the node. If there is one, a source reads its shards
+    #: and parts in random order.
     shuffle: ShuffleOptions | None = None
-    """That of the nearest shuffle above the node. A source reads in random order for it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Node(Picklable, ABC):
+    """A source or a stage in a stream's tree. It is immutable, so that streams can share it."""
+
     _pickled = Pickled("node", "inputs")
 
     inputs: tuple["Node", ...]
 
     @abstractmethod
-    def windows(self, context: Context, place: Any) -> Iterator[Window]:
-        """From the window at `place` on, or from the first for None."""
+    def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
+        """Yields the windows from the one at `cursor` on, or all of them if `cursor` is None."""
 
     @abstractmethod
     def identity(self, policy: Policy) -> dict[str, Any]:
-        """What must be the same for a place to mean the same. Loader states store it."""
+        """Returns what must stay the same for a cursor to point at the same rows.
+
+        Loader states store the result.
+        """
 
     def report(self, tallies: dict["Node", Any]) -> Any:
         """Returns the report of the topmost node that packs or mixes, or None without one."""
@@ -90,13 +102,13 @@ class Node(Picklable, ABC):
         return [count for node in self.inputs for count in node.shares_made()]
 
     def walk(self) -> Iterator["Node"]:
-        """This node, then all below it."""
+        """Yields this node, and then all the nodes below it."""
         yield self
         for node in self.inputs:
             yield from node.walk()
 
     def branches(self) -> Iterator[tuple["Node", ...]]:
-        """For each source, the nodes from this one down to it."""
+        """Yields, for each source, the path of nodes from this one down to that source."""
         below = [branch for node in self.inputs for branch in node.branches()]
         return ((self, *branch) for branch in below or [()])
 
@@ -106,28 +118,35 @@ class Stage(Node):
 
     @abstractmethod
     def describe(self, policy: Policy) -> str:
-        """The stage and its options, as loader states spell them."""
+        """Returns the stage's name and options, in the form that loader states store."""
 
     def identity(self, policy: Policy) -> dict[str, Any]:
         below = self.inputs[0].identity(policy)
         return {**below, "stages": [*below["stages"], self.describe(policy)]}
 
 
-class Cursor:
-    """Goes through the rows of a node, and can look ahead."""
+class RowQueue:
+    """The rows of a node as a queue, which reads more windows when it is asked to look ahead.
 
-    def __init__(self, node: Node, context: Context, place: Any) -> None:
-        window_place, offset = place or (None, 0)
-        self._windows = node.windows(context, window_place)
+    Only `advance` removes rows. The queue starts at `cursor`, which is the `cursor` of an earlier
+    queue, or None for the node's first row.
+    """
+
+    def __init__(self, node: Node, context: Context, cursor: Any) -> None:
+        window_cursor, offset = cursor or (None, 0)
+        self._windows = node.windows(context, window_cursor)
         self._held: deque[Window] = deque()
-        self._offset = offset  # the rows of the first window held that are behind the cursor
-        if place and not (self._hold_next() and self._is_in(window_place)):
+        #: How many rows of the first window in `_held` have been consumed.
+        self._offset = offset
+        if cursor and not (self._hold_next() and self._is_in(window_cursor)):
             raise ValueError("cannot resume: the stream no longer gives the rows that it did")
 
-    def _is_in(self, place: Any) -> bool:
-        return bool(self._held[0].place == place and self._offset < len(self._held[0].view))
+    def _is_in(self, cursor: Any) -> bool:
+        """Returns whether the first window has this cursor, and has a row at the offset."""
+        return bool(self._held[0].cursor == cursor and self._offset < len(self._held[0].view))
 
     def _hold_next(self) -> bool:
+        """Reads one more window into the queue, and returns whether there was one."""
         window = next(self._windows, None)
         if window is not None:
             self._held.append(window)
@@ -138,12 +157,15 @@ class Cursor:
         return not (self._held or self._hold_next())
 
     @property
-    def place(self) -> list[Any]:
-        """Plain data for a new `Cursor` to start from. There is none at the end."""
-        return [self._held[0].place, self._offset]
+    def cursor(self) -> list[Any]:
+        """Plain data from which a new `RowQueue` can start at this queue's next row.
+
+        It can be read only once `at_end` has been found false.
+        """
+        return [self._held[0].cursor, self._offset]
 
     def _spans(self) -> Iterator[tuple[View, range]]:
-        """The rows from here on, a window at a time, reading no more than is asked for."""
+        """Yields each window's view and its unconsumed positions, reading only on demand."""
         for index in count():
             if index == len(self._held) and not self._hold_next():
                 return
@@ -151,13 +173,20 @@ class Cursor:
             yield view, range(0 if index else self._offset, len(view))
 
     def ahead(self) -> Iterator[View]:
-        """The same rows, in views of bounded size, which end alike wherever the cursor is."""
+        """Yields the coming rows in views of bounded size, without consuming them.
+
+        The views end at fixed positions of each window, wherever the queue starts. With a bound of
+        10 rows and 3 rows consumed, they would hold the rows 3 to 9, 10 to 19, and so on.
+        """
         for view, span in self._spans():
             for start in range(-(span.start % _ROWS_AHEAD_AT_ONCE), len(span), _ROWS_AHEAD_AT_ONCE):
                 yield _part(view, span[max(start, 0) : start + _ROWS_AHEAD_AT_ONCE])
 
     def hold(self, rows: int) -> int:
-        """Reads whole windows until `rows` rows are ahead, and returns how many are then."""
+        """Reads whole windows until the queue has `rows` rows, and returns the number counted.
+
+        The result is less than `rows` only if the node has no more rows.
+        """
         held = 0
         for _, span in self._spans():
             if (held := held + len(span)) >= rows:
@@ -165,7 +194,7 @@ class Cursor:
         return held
 
     def peek(self, rows: int) -> View:
-        """The next `rows` rows, or as many as there are."""
+        """Returns the next `rows` rows, or as many as there are, without consuming them."""
         views = []
         for view, span in self._spans():
             views.append(_part(view, span[:rows]))
@@ -174,6 +203,7 @@ class Cursor:
         return views[0] if len(views) == 1 else joined(views)
 
     def advance(self, rows: int) -> None:
+        """Consumes the next `rows` rows, which the queue must have read already."""
         self._offset += rows
         while self._held and self._offset >= len(self._held[0].view):
             self._offset -= len(self._held.popleft().view)

@@ -13,13 +13,14 @@ from padwise._data.packs import PackOptions, PackReport
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import CACHED_BATCH_BYTES
-from padwise._stream.node import Context, Cursor, Node, Stage, Window
+from padwise._stream.node import Context, Node, RowQueue, Stage, Window
 from padwise._stream.policy import Policy
 from padwise._util import Integers
 from padwise._util.messages import Warnings
 from padwise._util.pickling import Picklable, Pickled
 
-# Best fit wastes up to a pack in each window. Very long packs get fewer, to bound the memory.
+# Best fit wastes up to one pack in each window, so a window holds many packs. If the packs are very
+# long, it holds fewer of them, to bound the memory.
 _PACKS_A_WINDOW = 512
 _FEWEST_PACKS_A_WINDOW = 32
 _TOKENS_A_WINDOW = 2**23
@@ -27,6 +28,8 @@ _TOKENS_A_WINDOW = 2**23
 
 @dataclass
 class PackTally(Picklable):
+    """What a pack stage has counted in one pass. `kept` is the number of tokens not dropped."""
+
     _pickled = Pickled("pack tally", "rows_in", "rows_out", "tokens_in", "kept")
 
     rows_in: int = 0
@@ -42,9 +45,16 @@ class Pack(Stage):
     options: PackOptions
 
     def describe(self, policy: Policy) -> str:
-        it = self.options
-        spelled = it.length, it.strategy, it.overflow, it.separator, it.boundaries, it.drop_last
-        return f"pack{(*spelled, it.seed)}"
+        options = self.options
+        spelled = (
+            options.length,
+            options.strategy,
+            options.overflow,
+            options.separator,
+            options.boundaries,
+            options.drop_last,
+        )
+        return f"pack{(*spelled, options.seed)}"
 
     def report(self, tallies: dict[Node, Any]) -> PackReport:
         tally = tallies.get(self) or PackTally()
@@ -52,21 +62,22 @@ class Pack(Stage):
             tally.rows_in, tally.rows_out, tally.tokens_in, tally.kept, self.options.length
         )
 
-    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+    def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         tally = context.tallies[self] = PackTally()
-        place = place or {"from": None, "skip": 0, "window": 0, "columns": None}
-        cursor = Cursor(self.inputs[0], replace(context, by_tokens=True), place["from"])
-        # `skip` counts the tokens of the document at the cursor that are in earlier packs.
-        skip, number, columns = place["skip"], place["window"], place["columns"]
+        cursor = cursor or {"from": None, "skip": 0, "window": 0, "columns": None}
+        queue = RowQueue(self.inputs[0], replace(context, by_tokens=True), cursor["from"])
+        # `skip` counts the tokens of the queue's first document that are in earlier packs.
+        skip, number, columns = cursor["skip"], cursor["window"], cursor["columns"]
         warnings = Warnings()
-        while not cursor.at_end:
-            lengths, is_last = self._measure(cursor, skip)
-            view = cursor.peek(len(lengths))
+        while not queue.at_end:
+            lengths, is_last = self._measure(queue, skip)
+            view = queue.peek(len(lengths))
             if columns is None:
                 columns = packable_columns(view)
-            place = {"from": cursor.place, "skip": skip, "window": number, "columns": columns}
+            cursor = {"from": queue.cursor, "skip": skip, "window": number, "columns": columns}
 
-            # The remainder of "concat" stays at the cursor, and opens the next window.
+            # With "concat", the tokens that fill no pack stay in the queue, and open the next
+            # window.
             holds_back = self.options.strategy == "concat" and not is_last
             options = replace(
                 self.options,
@@ -86,17 +97,21 @@ class Pack(Stage):
             tally.tokens_in += kept if holds_back else report.tokens_in
             tally.kept += kept
             if len(packed):
-                # Copied out here, once, since the next stage may join this window to others.
+                # The packs are copied out here, once, since the next stage may join this window to
+                # others.
                 copied = Fragment(list(packed.batches(CACHED_BATCH_BYTES)), "the packs", first_row)
-                yield Window(SourceView.of(Source([copied])), place)
-            cursor.advance(rows)
+                yield Window(SourceView.of(Source([copied])), cursor)
+            queue.advance(rows)
             number += 1
 
-    def _measure(self, cursor: Cursor, skip: int) -> tuple[Integers, bool]:
-        """The lengths of the documents of the next window, and whether they fall short of it."""
+    def _measure(self, queue: RowQueue, skip: int) -> tuple[Integers, bool]:
+        """Returns the lengths of the next window's documents, and whether it is the last window.
+
+        A window counts as the last if the input ends before it has enough tokens.
+        """
         packs = min(_PACKS_A_WINDOW, _TOKENS_A_WINDOW // self.options.length)
         lengths, missing = [], skip + self.options.length * max(packs, _FEWEST_PACKS_A_WINDOW)
-        for view in cursor.ahead():
+        for view in queue.ahead():
             own = document_lengths(view, self.options.separator)
             ends = np.cumsum(own)
             lengths.append(own[: np.searchsorted(ends, missing) + 1])
@@ -107,6 +122,9 @@ class Pack(Stage):
 
 
 def _locate(lengths: Integers, token: int) -> tuple[int, int]:
-    """How many documents end by `token`, and how far into the next it is."""
+    """Returns how many documents end by `token`, and how far into the next document it lies.
+
+    For the lengths `[3, 4]` and the token 5, that is `(1, 2)`.
+    """
     documents = int(np.searchsorted(np.cumsum(lengths), token, "right"))
     return documents, token - int(lengths[:documents].sum())

@@ -1,4 +1,4 @@
-"""The behaviours that decide the order of an epoch, where releases have differed."""
+"""The behaviours that decide the order of an epoch, and depend on the version of a loader state."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from padwise._data.view import View
 
 @dataclass(frozen=True)
 class Policy:
-    """The defaults are this release's.
+    """The rules by which an epoch is ordered. The defaults are the current rules.
 
     An epoch that is resumed from an older loader state must finish in the order that it began in.
     `padwise._compat.states` has the policy for each such state.
@@ -20,7 +20,7 @@ class Policy:
 
     #: Under `max_tokens`, later epochs are recut into as many batches as the first one has.
     equal_epochs: bool = True
-    #: With `batch_size` and `group_by_length`, the ranks get batches of like cost in each step.
+    #: With `batch_size` and `group_by_length`, the ranks get batches of similar cost in each step.
     balanced_steps: bool = True
     #: Without `max_tokens`, the ranks' shares of a stream are equal in rows, and not in bytes.
     shares_by_rows: bool = True
@@ -30,7 +30,7 @@ class Policy:
     records_widths: bool = True
     #: Returns what the rows of a view count against `max_tokens`. See `token_costs`.
     costs: Callable[[object, View, Sequence[str] | None], TokenCosts] = token_costs
-    #: Returns a row of a view, for the checksum by which a state knows its data.
+    #: Returns a row of a view, for the checksum by which a state recognizes its data.
     read_row: Callable[[View, int], dict[str, Any]] = lambda view, position: view.row(position)
     #: Returns into how many shards an `IterableDataset` is cut, for a number of shares.
     iterable_shards: Callable[[Any, int], int] = huggingface.shards_to_read

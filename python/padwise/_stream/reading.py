@@ -11,28 +11,35 @@ import pyarrow as pa
 from padwise._stream.shares import ShardSlice
 from padwise._util.threads import Prefetcher, ThreadGroup
 
-# Files open at once for a single reader, so that the wait for one passes while another is read.
+# How many files a share's readers keep open between them, so that the wait for one file passes
+# while another is read. Each reader has at least one.
 _OPEN_FILES = 4
 
 
-class ReaderPlace(NamedTuple):
-    """What a reader has behind it: whole shards, then parts of the next, then rows."""
+class ReaderCursor(NamedTuple):
+    """How far a reader has come: whole shards, then parts of the next shard, then rows.
+
+    `ReaderCursor(2, 1, 50)` follows 2 shards, 1 part of the third shard, and 50 rows of that
+    shard's second part.
+    """
 
     shard: int = 0
     part: int = 0
     row: int = 0
 
-    def after(self, rows: int) -> "ReaderPlace":
+    def after(self, rows: int) -> "ReaderCursor":
         return self._replace(row=self.row + rows)
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
+    """A batch from one reader, with the origin of its rows and the cursor at which it starts."""
+
     batch: pa.RecordBatch
     name: str
     first_row: int
-    start: ReaderPlace
-    #: About how far into its reader's rows it is, from 0 to 1.
+    start: ReaderCursor
+    #: Roughly how far the chunk is into its reader's rows, from 0 to 1.
     progress: float
 
     def slice(self, offset: int, rows: int | None = None) -> "Chunk":
@@ -41,51 +48,56 @@ class Chunk:
 
 
 def read_chunks(
-    threads: ThreadGroup, readers: Sequence[Sequence[ShardSlice]], rows: int, place: Any
+    threads: ThreadGroup, readers: Sequence[Sequence[ShardSlice]], rows: int, cursor: Any
 ) -> Generator[tuple[Chunk, Any, float], None, None]:
-    """Up to `rows` rows from each reader in turn, with the place that starts at that chunk, and
-    about how much of the share is read.
+    """Yields a chunk of up to `rows` rows from each reader in turn.
 
-    A place holds whose turn it is, and under "routes" where each reader is. None is at its end.
+    With each chunk come the cursor that resumes at that chunk, and roughly what fraction of the
+    share has been read.
+
+    A cursor holds under "turn" the number of the reader whose turn it is, and under "routes" each
+    reader's `ReaderCursor` as a list, or None for a reader that has finished.
     """
-    first = place["turn"] if place else 0
-    places = list(place["routes"]) if place else [list(ReaderPlace()) for _ in readers]
+    first = cursor["turn"] if cursor else 0
+    cursors = list(cursor["routes"]) if cursor else [list(ReaderCursor()) for _ in readers]
     open_files = max(1, _OPEN_FILES // len(readers))
     turns = deque(
-        (at, _cut(_read_ahead(threads, readers[at], ReaderPlace(*places[at]), open_files), rows))
+        (at, _cut(_read_ahead(threads, readers[at], ReaderCursor(*cursors[at]), open_files), rows))
         for at in [*range(first, len(readers)), *range(first)]
-        if places[at] is not None
+        if cursors[at] is not None
     )
-    progress = [float(each is None) for each in places]
+    progress = [float(reader_cursor is None) for reader_cursor in cursors]
     while turns:
         at, reader = turns.popleft()
         chunk = next(reader, None)
         if chunk is None:
-            places[at], progress[at] = None, 1.0
+            cursors[at], progress[at] = None, 1.0
             continue
-        places[at], progress[at] = list(chunk.start), chunk.progress
-        yield chunk, {"turn": at, "routes": list(places)}, sum(progress) / len(progress)
-        places[at] = list(chunk.start.after(len(chunk.batch)))
+        cursors[at], progress[at] = list(chunk.start), chunk.progress
+        yield chunk, {"turn": at, "routes": list(cursors)}, sum(progress) / len(progress)
+        cursors[at] = list(chunk.start.after(len(chunk.batch)))
         turns.append((at, reader))
 
 
 def _read_ahead(
-    threads: ThreadGroup, shards: Sequence[ShardSlice], start: ReaderPlace, open_files: int
+    threads: ThreadGroup, shards: Sequence[ShardSlice], start: ReaderCursor, open_files: int
 ) -> Iterator[Chunk]:
-    """Begins to read at once, so that the readers wait for their first files together.
+    """Returns the chunks of one reader from `start` on, which threads read ahead.
 
-    The threads take the shards in turn. They last for all of them, because an allocator is slow to
-    reuse the memory of threads that have ended.
+    Reading begins at once, so that all the readers wait for their first files together.
+
+    The threads take the shards in turn. Each thread lasts for all of its shards, because an
+    allocator is slow to reuse the memory of threads that have ended.
     """
 
     def read_each(numbers: range) -> Generator[Chunk | None, None, None]:
-        """None follows the chunks of each shard."""
+        """Yields the chunks of the shards with these numbers, and None after each shard."""
         for at in numbers:
-            yield from _read(threads, shards[at], start if at == start.shard else ReaderPlace(at))
+            yield from _read(threads, shards[at], start if at == start.shard else ReaderCursor(at))
             yield None
 
     def weigh(chunk: Chunk | None) -> int:
-        """One chunk may wait, but the end of a shard does not hold up the next."""
+        """Lets one chunk fill the look-ahead, while a shard's end leaves room for a chunk."""
         return 1 if chunk is None else 2
 
     left = range(start.shard, len(shards))
@@ -97,10 +109,11 @@ def _read_ahead(
     return (chunk for queue in in_turn for chunk in iter(queue.__next__, None))
 
 
-def _read(threads: ThreadGroup, shard: ShardSlice, start: ReaderPlace) -> Iterator[Chunk]:
+def _read(threads: ThreadGroup, shard: ShardSlice, start: ReaderCursor) -> Iterator[Chunk]:
+    """Yields the chunks of one shard from `start` on."""
     skip = start.row
     for number, part in islice(enumerate(shard.parts()), start.part, None):
-        at = ReaderPlace(start.shard, number)
+        at = ReaderCursor(start.shard, number)
         for first_row, batch in part.read():
             threads.check()
             if skip < at.row + len(batch):

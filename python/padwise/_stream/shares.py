@@ -1,4 +1,4 @@
-"""Which rows each rank or worker reads, decided with no word between them.
+"""Decides which rows each rank or worker reads, without any communication between them.
 
 The shards lie end to end on a line, each as long as its size, and every share is an equal interval
 of the line. So a rank opens only the files that its interval touches, however many there are. A
@@ -23,8 +23,10 @@ from padwise._stream.node import Context, Share, Stage, Window
 from padwise._stream.policy import Policy
 from padwise._util.pickling import Pickled
 
-# A share gives up this much of itself at either end, rather than split a part.
+# Rather than split a part, either end of a share moves to the part's edge if that is nearer than
+# this fraction of the share.
 _SLACK = Fraction(1, 16)
+# The multiples of the golden ratio, which this approximates modulo 1, spread evenly from 0 to 1.
 _GOLDEN = Fraction(61_803, 100_003)
 
 
@@ -38,6 +40,7 @@ class Interval:
         return self.stop - self.start
 
     def divide(self, sizes: Sequence[int]) -> list["Interval"]:
+        """Cuts the interval into pieces in proportion to `sizes`. A size of 0 counts as 1."""
         ends = [0, *accumulate(max(size, 1) for size in sizes)]
         scale = self.length / max(ends[-1], 1)
         return [Interval(*pair) for pair in pairwise(self.start + scale * end for end in ends)]
@@ -48,17 +51,21 @@ class Interval:
 
 @dataclass(frozen=True)
 class PartSlice:
-    """The fraction from `start` to `stop` of a part: of its rows if exact, else of every batch."""
+    """The fraction of a part from `start` to `stop`.
+
+    If `is_exact`, it is a fraction of the part's rows: 0 to 1/2 is the first half of them.
+    Otherwise it is a fraction of every batch: 0 to 1/2 is the first half of each batch.
+    """
 
     part: ShardPart
     start: Fraction
     stop: Fraction
     is_exact: bool
-    #: Where it lies among what its reader reads, from 0 to 1.
+    #: Where the slice starts and stops within all that its reader reads, from 0 to 1.
     span: tuple[float, float]
 
     def read(self) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """Batches, each with the number of its first row."""
+        """Yields the slice's batches, each after the number of its first row."""
         row, rows = 0, self.part.rows or 0
         first, end = math.floor(self.start * rows), math.floor(self.stop * rows)
         for index, batch in enumerate(self.part.read()):
@@ -66,7 +73,8 @@ class PartSlice:
             if self.is_exact:
                 start, stop = max(first - row, 0), min(end - row, len(batch))
             elif self.stop - self.start < 1:
-                # Rounding at a new place each time shares out even batches of one row evenly.
+                # Each batch is rounded at a different threshold, so that even batches of one row
+                # are shared out evenly.
                 rounding = (Fraction(1, 2) + index * _GOLDEN) % 1
                 start = math.floor(self.start * len(batch) + rounding)
                 stop = math.floor(self.stop * len(batch) + rounding)
@@ -77,27 +85,35 @@ class PartSlice:
                 return
 
     def progress(self, rows_read: int) -> float:
+        """Returns how far the reader has come, from 0 to 1, after `rows_read` of these rows."""
         rows = float(self.stop - self.start) * (self.part.rows or 0)
         first, last = self.span
         return first + (last - first) * (min(rows_read / rows, 1) if rows else 0)
 
 
 def _sliced(batch: pa.RecordBatch, start: int, stop: int) -> pa.RecordBatch:
-    """A slice keeps all of its batch alive, unseen by the look-ahead. So it is copied."""
+    """Returns the rows of `batch` from `start` to `stop`, copied unless they are all of its rows.
+
+    A plain slice would keep the whole batch alive, and the look-ahead would not count that memory.
+    """
     sliced = batch.slice(start, stop - start)
     if len(sliced) == len(batch):
         return batch
     try:
         sliced.validate(full=True)
         columns = [pa.concat_arrays([column]) for column in sliced.columns]
-    except pa.ArrowException:  # Whoever reads the rows will name a corrupt one.
+    except pa.ArrowException:  # The code that reads the rows will name the corrupt one.
         return sliced
     return pa.RecordBatch.from_arrays(columns, schema=sliced.schema)
 
 
 @dataclass(frozen=True)
 class ShardSlice:
-    """What one reader takes from one shard. The three intervals are on the same line."""
+    """What one reader takes from one shard.
+
+    `extent`, `share` and `reader` are the intervals of the shard, the share and the reader, all on
+    the same line.
+    """
 
     shard: Shard
     extent: Interval
@@ -106,6 +122,10 @@ class ShardSlice:
     seed: int | None
 
     def parts(self) -> list[PartSlice]:
+        """Returns the slices of the shard's parts that this reader reads, in order.
+
+        What a share has of one part goes to a single reader: the one that has its midpoint.
+        """
         parts = list(self.shard.parts())
         if self.seed is not None:
             parts = [parts[at] for at in _native.permutation(len(parts), self.seed)]
@@ -116,12 +136,13 @@ class ShardSlice:
                 cuts = self._cut(extent, start), self._cut(extent, stop)
                 span = self._within_reader(start), self._within_reader(stop)
                 slices.append(PartSlice(part, *cuts, self.shard.is_counted, span))
-        return [each for each in slices if each.start < each.stop]
+        return [part_slice for part_slice in slices if part_slice.start < part_slice.stop]
 
     def _within_reader(self, point: Fraction) -> float:
         return min(max(float((point - self.reader.start) / self.reader.length), 0.0), 1.0)
 
     def _cut(self, extent: Interval, point: Fraction) -> Fraction:
+        """Returns `point` as a fraction of `extent`, or a nearby edge where `_SLACK` allows."""
         fraction = (point - extent.start) / extent.length
         edge = Fraction(round(fraction))
         is_near = abs(fraction - edge) * extent.length < _SLACK * self.share.length
@@ -131,7 +152,10 @@ class ShardSlice:
 def deal(
     shards: Sequence[Shard], share: Share, readers: int, seed: int | None
 ) -> list[list[ShardSlice]]:
-    """For each reader of a share, what it reads, in order. A seed shuffles shards and parts."""
+    """Returns, for each reader of a share, the shard slices that it reads, in order.
+
+    With a seed, the shards are shuffled, and so are the parts of each shard.
+    """
     if seed is not None:
         shards = [shards[at] for at in _native.permutation(len(shards), seed)]
     sizes = [max(shard.size, 1) for shard in shards]
@@ -151,7 +175,7 @@ def deal(
 
 @dataclass(frozen=True, eq=False)
 class OneShare(Stage):
-    """It drops no row, but has its source read only the share."""
+    """The stage of `Stream.shard`. It filters no rows, but has the sources read only one share."""
 
     _pickled = Pickled("shard stage", "share")
 
@@ -160,10 +184,10 @@ class OneShare(Stage):
     def describe(self, policy: Policy) -> str:
         return f"shard({self.share.count}, {self.share.index})"
 
-    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+    def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         own, within = self.share, context.share
         share = Share(own.index * within.count + within.index, own.count * within.count)
-        return self.inputs[0].windows(replace(context, share=share, by_rows=True), place)
+        return self.inputs[0].windows(replace(context, share=share, by_rows=True), cursor)
 
     def shares_made(self) -> list[int | None]:
         return [(count or 1) * self.share.count for count in super().shares_made()]

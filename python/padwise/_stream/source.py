@@ -22,7 +22,8 @@ from padwise._util.pickling import Pickled
 from padwise._util.threads import Prefetcher
 
 READERS_FOR_SHUFFLING = 8
-# What a chunk counts against the look-ahead beyond its rows, so that empty ones are bounded too.
+# The bytes that a chunk counts against the look-ahead on top of its rows, so that the number of
+# empty chunks is bounded too.
 _CHUNK_OVERHEAD = 2048
 
 
@@ -51,33 +52,36 @@ class StreamSource(Node):
     def shares_made(self) -> list[int | None]:
         return [self.data.shares_made()]
 
-    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+    def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         readers, rows, epoch, seed = 1, self.batch_size, 0, None
         if shuffle := context.shuffle:
             readers, epoch = READERS_FOR_SHUFFLING, context.epoch
             seed = _native.mix([shuffle.seed, epoch])
-            rows = min(rows, max(1, shuffle.buffer_size // readers))  # each buffer sees each reader
+            # The chunks are small enough for each buffer to get rows from every reader.
+            rows = min(rows, max(1, shuffle.buffer_size // readers))
         shares = context.share.count
         by_rows = context.by_rows and shares > 1 and not (context.by_tokens or self.transform)
         shards = self.data.shards(Request(context.threads, shares, epoch, by_rows, context.policy))
         dealt = deal(shards, context.share, readers, seed)
         transformed = Prefetcher[tuple[Fragment, Any, float]](
             context.threads,
-            read_chunks(context.threads, dealt, rows, place),
+            read_chunks(context.threads, dealt, rows, cursor),
             lambda item: (self._transformed(item[0]), item[1], item[2]),
             limit=self.lookahead,
             weigh=lambda item: _CHUNK_OVERHEAD + sum(map(_bytes_of, item[0].batches)),
             threads=self.num_threads,
         )
         common = CommonSchema()
-        for fragment, own_place, read in transformed:
+        for fragment, own_cursor, read in transformed:
             context.tallies[self] = read
             if fragment.rows:
                 view = SourceView.of(Source([fragment]))
-                common.add(str(fragment.name), view.schema)  # raises where files disagree
-                yield Window(view, own_place)
+                # This raises an error if the files disagree on their columns.
+                common.add(str(fragment.name), view.schema)
+                yield Window(view, own_cursor)
 
     def _transformed(self, chunk: Chunk) -> Fragment:
+        """Returns the chunk's rows after the transform, named so that errors can point at them."""
         if self.transform is None:
             return Fragment([chunk.batch], chunk.name, chunk.first_row)
         last_row = chunk.first_row + len(chunk.batch) - 1
@@ -93,16 +97,16 @@ class StreamSource(Node):
 
 
 def sources_of(node: Node) -> list[StreamSource]:
-    return [each for each in node.walk() if isinstance(each, StreamSource)]
+    return [below for below in node.walk() if isinstance(below, StreamSource)]
 
 
 def progress_of(node: Node, tallies: dict[Node, Any]) -> float:
-    """About the part of their shares, from 0 to 1, that a pass has read of the sources."""
+    """Returns roughly what fraction of its share a pass has read, averaged over the sources."""
     return statistics.fmean(tallies.get(source, 0) for source in sources_of(node))
 
 
 def _bytes_of(batch: pa.RecordBatch) -> int:
     try:
         return int(batch.nbytes)
-    except pa.ArrowException:  # older pyarrow cannot measure a slice of a view type
+    except pa.ArrowException:  # Older pyarrow cannot measure a slice of a view type.
         return int(batch.get_total_buffer_size())

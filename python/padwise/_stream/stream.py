@@ -90,15 +90,17 @@ class Stream(PublicObject):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Self]:
-        # Deriving from torch's IterableDataset would import torch. `isinstance` reads this
-        # first, which makes it the last moment to register, whenever torch was imported.
+        # Deriving from torch's IterableDataset would import torch, so `Stream` is registered as a
+        # virtual subclass instead. `isinstance` reads `__class__` first, which makes this the last
+        # moment to register, no matter when torch was imported.
         _register_with_torch()
         return type(self)
 
     def shuffle(self, seed: int, buffer_size: int | None = None) -> Self:
-        """Reads several files at once, in random order, and mixes each `buffer_size` rows.
+        """Returns a stream that reads several files at once, in random order, and shuffles rows.
 
-        By default that is 10,000 rows, or as many as fit in 256 MiB.
+        It shuffles `buffer_size` rows at a time. By default that is 10,000 rows, or as many as fit
+        in 256 MiB.
         """
         size = arguments.optional_integer("buffer_size", buffer_size, 1)
         limits = (DEFAULT_ROWS, DEFAULT_BYTES) if size is None else (size, None)
@@ -107,7 +109,10 @@ class Stream(PublicObject):
         return self._derive(stage)
 
     def shard(self, num_shards: int, index: int) -> Self:
-        """One rank's share of the rows, for a `DataLoader`. A `Loader` takes its own."""
+        """Returns one rank's share of the rows, for a `DataLoader`.
+
+        A `Loader` takes its rank's share by itself, so give it the whole stream.
+        """
         share = Share(*arguments.shard(num_shards, index))
         if share.count > 1:
             self._warn_if_unseeded()
@@ -128,7 +133,10 @@ class Stream(PublicObject):
         num_threads: int | None = None,
         **options: Unpack[_text.TextKeywords],
     ) -> Self:
-        """As `Dataset.tokenize`, in each pass anew, with the tokenizer as it is now."""
+        """Returns a stream that is tokenized as by `Dataset.tokenize`, anew in each pass.
+
+        Later changes to the tokenizer do not affect the stream.
+        """
         task = _text.text_task(tokenizer, column, options)
         return self._derive(Tokenize.after(self._root, task, num_threads))
 
@@ -140,7 +148,10 @@ class Stream(PublicObject):
         num_threads: int | None = None,
         **options: Unpack[_text.ChatKeywords],
     ) -> Self:
-        """As `Dataset.tokenize_chat`, in each pass anew, with the tokenizer as it is now."""
+        """Returns a stream that is tokenized as by `Dataset.tokenize_chat`, anew in each pass.
+
+        Later changes to the tokenizer do not affect the stream.
+        """
         task = _text.chat_task(tokenizer, column, options)
         return self._derive(Tokenize.after(self._root, task, num_threads))
 
@@ -155,16 +166,22 @@ class Stream(PublicObject):
         drop_last: bool = False,
         seed: int = 0,
     ) -> Self:
-        """As `Dataset.pack`, but "best_fit" chooses among a few hundred packs' documents."""
+        """Returns a stream of packs, with the options of `Dataset.pack`.
+
+        Here "best_fit" does not see all documents at once, but enough for a few hundred packs.
+        """
         options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
         return self._derive(Pack((self._root,), options))
 
     def _derive(self, root: Node, *others: "Stream") -> Self:
-        """A stream of `root`, whose inputs are this one and `others`."""
+        """Returns a stream with the tree `root`, which reads this stream and `others`.
+
+        The new stream follows `set_epoch` on any of them.
+        """
         stream = copy.copy(self)
         stream._root, stream._tallies = root, {}
-        parents = [self._epoch, *(each._epoch for each in others)]
-        stream._epoch = SharedEpoch(max(it.value for it in parents), parents=parents)
+        parents = [self._epoch, *(other._epoch for other in others)]
+        stream._epoch = SharedEpoch(max(parent.value for parent in parents), parents=parents)
         return stream
 
     @property
@@ -180,7 +197,7 @@ class Stream(PublicObject):
         self._epoch.set(arguments.integer("epoch", epoch))
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        """Light rows. In a `DataLoader` worker, only that worker's share of them."""
+        """Yields light rows. In a `DataLoader` worker, it yields only that worker's share."""
         loading = sys.modules.get("torch.utils.data")
         worker = loading.get_worker_info() if loading else None
         share = Share(worker.id, worker.num_workers) if worker else Share()
@@ -192,10 +209,12 @@ class Stream(PublicObject):
 
     def __getstate__(self) -> dict[str, Any]:
         if multiprocessing.context.get_spawning_popen() is not None:
-            self._warn_if_unsplit()  # A spawned worker has no process group to ask.
+            # The check is made here, because a spawned worker has no process group to ask.
+            self._warn_if_unsplit()
         return super().__getstate__()
 
     def _warn_if_unsplit(self) -> None:
+        """Warns if there are several ranks, and nothing splits the stream between them."""
         distributed = initialized_distributed()
         if not distributed or distributed.get_world_size() == 1 or all(self._root.shares_made()):
             return
@@ -211,7 +230,10 @@ class Stream(PublicObject):
         return Warnings()
 
     def batches(self) -> Generator[pa.RecordBatch, None, None]:
-        """All the rows. The types of a batch hold those of every batch before it."""
+        """Yields all the rows as Arrow batches.
+
+        The types may widen on the way: those of a batch can hold every batch before it.
+        """
         common = CommonSchema()
         with closing(self._windows(Share())) as views:
             for view in views:
@@ -229,7 +251,10 @@ class Stream(PublicObject):
         overwrite: bool = False,
         progress: bool = True,
     ) -> None:
-        """As `Dataset.save`. With `num_shards`, the rows are written twice, to count them first."""
+        """Writes the rows to the folder `path`, as `Dataset.save` does.
+
+        With `num_shards`, the rows are written twice, because they must be counted first.
+        """
         _save.save(
             self.batches,
             path,
@@ -250,6 +275,7 @@ class Stream(PublicObject):
 
 
 def _register_with_torch() -> None:
+    """Makes `Stream` a virtual subclass of `IterableDataset`, if torch has been imported."""
     if base := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
         base.register(Stream)
 

@@ -22,13 +22,15 @@ _PIECES_AHEAD_A_THREAD = 8
 
 
 class _Piece(NamedTuple):
+    """The rows of a window that one thread tokenizes in one call."""
+
     window: Window
     positions: range
 
 
 @dataclass(frozen=True, eq=False)
 class Tokenize(Stage):
-    """Each window becomes one of the same rows, at the same place."""
+    """The stage that tokenizes. Each window keeps its rows and its cursor."""
 
     _pickled = Pickled("tokenize stage", "task", "num_threads")
 
@@ -37,7 +39,7 @@ class Tokenize(Stage):
 
     @classmethod
     def after(cls, source: Node, task: Task, num_threads: int | None) -> Self:
-        """Refuses what it can now, and not in the first pass."""
+        """Returns a stage on top of `source`, raising now what errors it can before a pass."""
         thread_count(num_threads)
         task = replace(task, tokenizer=task.tokenizer.private_copy())
         TaskRun(task).warn_if_slow()
@@ -46,11 +48,11 @@ class Tokenize(Stage):
     def describe(self, policy: Policy) -> str:
         return f"tokenize({TaskRun(self.task).identity()})"
 
-    def windows(self, context: Context, place: Any) -> Iterator[Window]:
+    def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         run, threads = TaskRun(self.task), thread_count(self.num_threads)
         done = Prefetcher[tuple[_Piece, list[pa.RecordBatch], EngineDiffers | None]](
             context.threads,
-            self._pieces(context, place),
+            self._pieces(context, cursor),
             lambda piece: (piece, *_tokenized(piece, run)),
             limit=_PIECES_AHEAD_A_THREAD * threads,
             threads=threads,
@@ -63,16 +65,20 @@ class Tokenize(Stage):
                 has_warned = True
             batches += made
             if positions.stop == len(window.view):
-                yield Window(_view_of(batches, window.view), window.place)
+                yield Window(_view_of(batches, window.view), window.cursor)
                 batches, has_passed_rows = [], True
 
-    def _pieces(self, context: Context, place: Any) -> Generator[_Piece, None, None]:
-        for window in self.inputs[0].windows(context, place):
+    def _pieces(self, context: Context, cursor: Any) -> Generator[_Piece, None, None]:
+        for window in self.inputs[0].windows(context, cursor):
             for positions in window.view.pieces(PIECE_BYTES):
                 yield _Piece(window, positions)
 
 
 def _tokenized(piece: _Piece, run: TaskRun) -> tuple[list[pa.RecordBatch], EngineDiffers | None]:
+    """Returns the tokenized piece, and the `EngineDiffers` that it raised, if any.
+
+    After that error the tokenizer itself encodes every row, so the piece is tokenized again.
+    """
     try:
         return tokenize_piece(piece.window.view, run, piece.positions), None
     except EngineDiffers as difference:
@@ -80,6 +86,7 @@ def _tokenized(piece: _Piece, run: TaskRun) -> tuple[list[pa.RecordBatch], Engin
 
 
 def _warn(difference: EngineDiffers, run: TaskRun, has_passed_rows: bool) -> None:
+    """Warns that the engine was given up, and that any rows passed on earlier may be wrong."""
     if not has_passed_rows:
         run.warn_if_slow()
         return
@@ -90,7 +97,10 @@ def _warn(difference: EngineDiffers, run: TaskRun, has_passed_rows: bool) -> Non
 
 
 def _view_of(batches: list[pa.RecordBatch], original: View) -> View:
-    """Its rows keep their names where they are consecutive rows of one file."""
+    """Returns a view of `batches`, which are the tokenized rows of `original`.
+
+    If those are consecutive rows of one file, errors still name them by that file and row.
+    """
     if isinstance(original, SourceView) and original.order is None:
         first, *others = original.source.fragments
         if not others:
