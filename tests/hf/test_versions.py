@@ -15,7 +15,7 @@ IDS = [[3, 4, 5], [6]]
 
 @pytest.fixture
 def pretend(monkeypatch):
-    return lambda version: monkeypatch.setattr(optional, "installed", lambda library: version)
+    return lambda version: monkeypatch.setattr(optional, "installed_version", lambda library: version)
 
 
 def test_releases_before_the_oldest_are_refused(pretend, bert, tmp_path):
@@ -117,7 +117,7 @@ def test_packs_that_would_leak_are_warned_of(monkeypatch, recwarn):
         ]
     ):
         recwarn.clear()
-        monkeypatch.setattr(optional, "installed", versions.get)
+        monkeypatch.setattr(optional, "installed_version", versions.get)
         collator = padwise.Collator(objective="causal", padding_free=True, pad_value=9000 + number)
         for _ in range(2):
             collator({"input_ids": IDS})
