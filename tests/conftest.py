@@ -23,9 +23,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def packs_meet_no_model(request, monkeypatch):
-    """On the oldest versions, each packed batch is rightly warned of. tests/hf has that test."""
+    """On the oldest versions, each packed batch is rightly refused. tests/hf has that test."""
     if request.path.parent.name != "hf":
-        monkeypatch.setattr("padwise._collate.checks.warn_if_packs_leak", lambda: None)
+        monkeypatch.setattr("padwise._collate.trainers.check_versions", lambda recipe: None)
 
 
 @pytest.fixture(scope="session")

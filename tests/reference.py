@@ -144,7 +144,7 @@ def collate_packed(columns, options):
     batch["max_length_q"] = batch["max_length_k"] = max(np.diff(bounds), default=0)
     if options.get("objective"):
         add_targets(batch, documents, positions)
-        batch["use_cache"] = False
+    batch["use_cache"] = False
     return batch
 
 

@@ -8,6 +8,7 @@ from ray.data.collate_fn import ArrowBatchCollateFn
 from padwise._collate import collator
 from padwise._collate.batch import Batch
 from padwise._collate.options import Keywords
+from padwise._data.cells import to_table
 from padwise._util.pickling import Pickled, PublicObject
 
 __all__ = ["Collator"]
@@ -36,7 +37,12 @@ class Collator(PublicObject, ArrowBatchCollateFn):  # type: ignore[misc]
     def __call__(self, batch: pa.Table) -> Batch:
         if not any(map(_is_ray_type, batch.schema.types)):
             return self._collator(batch)
-        return self._collator({name: _as_lists(batch[name]) for name in batch.column_names})
+        columns = {name: _as_lists(batch[name]) for name in batch.column_names}
+        table = to_table(columns, objects := {})  # type: ignore[var-annotated]
+        # A table keeps the notes of its columns, but cannot hold Python objects.
+        return self._collator(
+            columns if objects else table.replace_schema_metadata(batch.schema.metadata)
+        )
 
 
 def _is_ray_type(kind: pa.DataType) -> bool:

@@ -223,6 +223,7 @@ def test_an_error_is_one_line(run, command, status, message):
 
 
 @pytest.mark.parametrize("command", ["inspect rows.parquet", "pack rows.parquet out --length 999"])
+@pytest.mark.slow
 def test_neither_command_imports_torch(run, command):
     python = [sys.executable, "-X", "importtime", "-m", "padwise"]
     result = subprocess.run([*python, *command.split()], capture_output=True, text=True, check=True)

@@ -135,7 +135,7 @@ def test_packed_batches_need_consent(bert):
     batch = Collator(bert, objective=MaskedLM(1), position_ids_start=2)(packs)
     assert batch["position_ids"].tolist() == [[2, 3, 2]]
     assert batch["labels"].tolist() == [[2000, 2001, 2002]]
-    assert "use_cache" not in batch
+    assert batch["use_cache"] is False
 
 
 @pytest.mark.parametrize("whole_word", [False, True])

@@ -107,7 +107,7 @@ def test_label_is_not_renamed_over_labels():
 def test_only_token_columns_get_the_pad_id():
     rows = [[1, 1], [1]]
     names = ["input_ids", "loss_mask", "special_tokens_mask", "x_token_type_ids", "ner_labels", "x"]
-    batch = Collator(tokenizer())(pa.table(dict.fromkeys(names, rows)))
+    batch = Collator(tokenizer(), roles={"x": "tokens"})(pa.table(dict.fromkeys(names, rows)))
     assert {name: tensor[1, 1].item() for name, tensor in batch.items()} == {
         "input_ids": 50256,
         "attention_mask": 0,
@@ -259,7 +259,7 @@ def test_padding_is_a_last_document():
     assert batch["position_ids"] == [[0, 1, 0, 0, 1, 2]]
     assert batch["cu_seq_lens_k"] == [0, 2, 3, 6]
     bare = padded(pack, return_flash_attn_kwargs=False, return_seq_idx=False)
-    assert bare.keys() == {"input_ids", "position_ids"}
+    assert bare.keys() == {"input_ids", "position_ids", "use_cache"}
 
 
 def test_an_empty_batch_has_no_rows():
@@ -318,8 +318,8 @@ def test_batches_move_to_a_device():
         (IDS | {"seq_lengths": [[3, -1], [1]]}, {}, "'seq_lengths', row 0"),
         (IDS | {"seq_lengths": [2, 1]}, {}, "must list the lengths"),
         (IDS | {"attention_mask": [[1, 0], [1]]}, {"padding_free": True}, "row 0: holds padding"),
-        (IDS | {"position_ids": [[0, 0], [0]]}, {"padding_free": True}, "row 0: positions restart"),
-        (IDS | {"position_ids": [[3, 2], [2]]}, {"padding_free": True}, "row 0: positions restart"),
+        (IDS | {"position_ids": [[0, 0], [0]], "seq_lengths": [[2], [1]]}, {}, "positions restart"),
+        (IDS | {"position_ids": [[3, 2], [0]]}, {}, "row 0: positions repeat or fall back"),
         (IDS | {"labels": PAIRS}, {"objective": "causal"}, "'labels' must hold one number"),
         (IDS | {"attention_mask": PAIRS}, {"return_position_ids": True}, "must hold one number"),
         (

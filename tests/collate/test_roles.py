@@ -110,9 +110,9 @@ def test_boxes_of_a_fixed_number_are_cut_and_gain_no_mask():
 def test_a_known_name_that_does_not_fit_is_any_other_name(column):
     ((name, cells),) = column.items()
     options = {"pad_value": 7, "pad_to_multiple_of": 5}
-    with pytest.warns(UserWarning, match=f"'{name}' has no known role"):
-        batch = lists(pad_batch({"input_ids": IDS, name: cells}, **options))
-    alone = lists(pad_batch({"x": cells}, **options))
+    with pytest.raises(DataError, match=f"'{name}' has no known role"):
+        pad_batch({"input_ids": IDS, name: cells}, **options)
+    batch, alone = lists(pad_batch({"input_ids": IDS, name: cells})), lists(pad_batch({"x": cells}))
     assert (batch[name], batch[f"{name}_mask"]) == (alone["x"], alone["x_mask"])
 
 
@@ -281,8 +281,8 @@ def test_fixed_shape_tensors_have_their_axes_in_every_role():
     assert np.array_equal(collated("bbox", **cut), values[1:, :2])
     for role in ("per_token", "labels"):
         assert np.array_equal(collated("x", roles={"x": role}, **cut), values[1:, :2])
-    with pytest.warns(UserWarning, match="'x' has no known role"):
-        assert np.array_equal(collated("x", **cut), values[1:])
+    with pytest.raises(DataError, match="'x' has no known role"):
+        collated("x", **cut)
 
 
 @pytest.mark.parametrize("names", [("input_ids_a", "labels_a"), ("a_input_ids", "a_labels")])

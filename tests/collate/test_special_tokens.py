@@ -1,11 +1,12 @@
 """`keep_special_tokens`, against the tokenizers' own truncation."""
 
 import copy
+import itertools
 
 import pytest
 from transformers import AutoTokenizer
 
-from padwise import Collator
+from padwise import Collator, DataError
 from reference import lists
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -30,9 +31,43 @@ def test_the_batch_is_the_tokenizers_own(name, side):
     assert lists(Collator(tokenizer, **KEEP)(dict(tokenizer(TEXTS, **extra)))) == dict(expected)
 
 
-def test_by_default_the_end_is_lost(bert):
-    batch = Collator(bert, max_length=5, truncation=True)(dict(bert(["a b c d"])))
-    assert bert.decode(batch["input_ids"][0]) == "[CLS] a b c d"
+def test_the_end_is_kept_unless_that_is_turned_off(bert):
+    def cut(**options):
+        batch = Collator(bert, max_length=5, truncation=True, **options)(dict(bert(["a b c d"])))
+        return bert.decode(batch["input_ids"][0])
+
+    assert cut() == "[CLS] a b c [SEP]"
+    assert cut(keep_special_tokens=False) == "[CLS] a b c d"
+
+
+@pytest.mark.parametrize(("padded", "cut"), [("left", "right"), ("right", "left")])
+def test_stored_padding_is_not_kept_in_place_of_tokens(bert, padded, cut):
+    rows = dict(bert(["a b"], padding="max_length", max_length=8, padding_side=padded))
+    with pytest.raises(DataError, match="truncation_side"):
+        Collator(bert, max_length=5, truncation=True, truncation_side=cut)(rows)
+    batch = Collator(bert, max_length=5, truncation=True, truncation_side=padded)(rows)
+    assert batch["attention_mask"].sum() == 4
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize("padding", [False, "max_length"])
+def test_a_pair_is_cut_as_the_tokenizer_would_cut_it_or_refused(name, side, padding):
+    tokenizer = AutoTokenizer.from_pretrained(name, truncation_side=side, padding_side=side)
+    collator, refused = Collator(tokenizer, max_length=12, truncation=True), set()
+    for lengths in itertools.product(range(1, 13), repeat=2):
+        first, second = (" ".join("abcdefghijkl"[:length]) for length in lengths)
+        row = tokenizer(first, second, padding=padding, max_length=30 if padding else None)
+        try:
+            batch = collator([row])
+        except DataError as error:
+            assert "pair of texts" in str(error)  # noqa: PT017
+            refused.add(lengths)
+        else:
+            expected = tokenizer(first, second, max_length=12, truncation=True, padding=padding)
+            assert lists(batch) == {key: [value] for key, value in expected.items()}, lengths
+    assert ((12, 2) if side == "right" else (2, 12)) in refused
+    assert ((2, 12) if side == "right" else (12, 2)) not in refused
 
 
 def test_rows_that_are_padded_already_or_have_no_special_tokens(bert):

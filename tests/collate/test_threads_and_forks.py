@@ -42,6 +42,7 @@ def test_many_threads_share_a_collator_and_a_dataset(collate_and_check):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_forking_while_other_threads_collate(collate_and_check):
     done = threading.Event()
 

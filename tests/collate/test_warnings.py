@@ -1,4 +1,4 @@
-"""A result that may be wrong is said aloud, once, and ordinary batches are not."""
+"""A batch that may be wrong is refused, a wasteful one is warned of once, and others are silent."""
 
 import contextlib
 import json
@@ -10,8 +10,10 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
+from pyarrow import feather
 
 from padwise import Collator, DataError, Dataset, Loader, MaskedLM, Stream, pad_batch
+from reference import lists
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,13 +40,19 @@ def one_warning(*words):
     assert [word for word in words if word not in str(warning.message)] == []
 
 
+@contextlib.contextmanager
+def refused(*words):
+    with pytest.raises(DataError) as raised:
+        yield
+    assert [word for word in words if word not in str(raised.value)] == []
+
+
 @pytest.mark.parametrize("options", TEXT_OPTIONS, ids=str)
-def test_a_guess_that_matters_is_said_once(options):
+def test_a_guess_that_matters_is_refused(options):
     collator, data = Collator(**options), {"input_ids": IDS, "tags": IDS}
-    with one_warning("'tags'", "roles"):
-        collator(data), collator(data), collator(Dataset(data))
-    with one_warning("'tags'"):  # and again by another, though they share a recipe
-        pad_batch(data, **options)
+    for rows in (data, data, Dataset(data), pa.record_batch(data)):
+        with refused("'tags'", "roles"):
+            collator(rows)
     for role in ("tokens", "labels", "per_token", "features"):
         assert "tags" in pad_batch(data, roles={"tags": role}, **options)
 
@@ -53,7 +61,7 @@ def test_a_guess_that_matters_is_said_once(options):
     "options", [{"padding_side": "left"}, {"padding_free": True}, CUT], ids=str
 )
 def test_scores_that_slip(options):
-    with one_warning("'scores'", "per_token"):
+    with refused("'scores'", "per_token"):
         pad_batch({"input_ids": IDS, "scores": SCORES}, **options)
 
 
@@ -61,16 +69,16 @@ def test_scores_that_slip(options):
     "cells", [pa.array([[1.0] * 3] * 2, pa.list_(pa.float32(), 3)), [["a", "b", "c"]] * 2]
 )
 def test_a_column_that_is_not_cut_with_its_tokens(cells):
-    with one_warning("'x'", "roles"):
+    with refused("'x'", "roles"):
         pad_batch({"input_ids": [[1, 2, 3]] * 2, "x": cells}, **CUT)
     assert len(pad_batch({"input_ids": [[1, 2, 3, 4]] * 2, "x": cells}, **CUT)["x"][0]) == 3
 
 
-def test_the_warning_waits_for_the_batch_where_it_matters():
+def test_the_error_waits_for_the_batch_where_it_matters():
     collator = Collator(pad_value=1)
-    collator({"input_ids": IDS, "x": [[1], [2]]})
-    with one_warning("'x'"):
-        collator({"input_ids": IDS, "x": [[1], [2, 3]]})
+    collator(pa.record_batch({"input_ids": IDS, "x": [[1], [2]]}))
+    with refused("'x'"):
+        collator(pa.record_batch({"input_ids": IDS, "x": [[1], [2, 3]]}))
 
 
 @pytest.mark.parametrize(
@@ -106,19 +114,19 @@ def test_ordinary_text_warns_of_nothing(options, objective):
 def test_a_mask_is_silent_only_beside_what_it_masks():
     data = {"input_ids": IDS, "labels": [[7] * 4, [8]], "decoder_attention_mask": [[1] * 4, [1]]}
     pad_batch(data, **CUT)
-    with one_warning("'feature_attention_mask'"):
+    with refused("'feature_attention_mask'"):
         pad_batch(data | {"feature_attention_mask": [[1] * 9] * 2}, **CUT)
 
 
 def test_audio_that_is_cut_like_its_transcript():
     data = {"input_values": [[0.5] * 9] * 2, "labels": [[7], [8]]}
     pad_batch(data, pad_to_multiple_of=8, mask_names={"input_values": None})
-    with one_warning("'input_values'", "features"):
+    with refused("'input_values'", "features"):
         pad_batch(data, **CUT)
 
 
 def test_labels_with_more_axes_than_their_tokens():
-    with one_warning("'labels'", "roles"):
+    with refused("'labels'", "roles"):
         pad_batch({"input_ids": IDS, "labels": [[[0, 1]] * 3, [[1, 0]] * 2]}, padding_side="left")
 
 
@@ -126,7 +134,7 @@ def test_labels_with_more_axes_than_their_tokens():
 @pytest.mark.parametrize("text", [{}, {"input_ids": IDS}])
 def test_multi_hot_labels(options, text):
     data = {"labels": [[1, 0, 1], [0, 1, 0]], **text}
-    with one_warning("stack=['labels']"):
+    with refused("stack=['labels']"):
         pad_batch(data, **options)
     assert pad_batch(data, stack=["labels"], **options)["labels"].tolist() == data["labels"]
     pad_batch(data, roles={"labels": "labels"}, **options)
@@ -137,13 +145,12 @@ def test_multi_hot_labels(options, text):
 @pytest.mark.parametrize("make", [dict, pa.table])
 @pytest.mark.parametrize("labels", [["good", "bad"], [None, "bad"], [["O", "B"], ["O"]]])
 def test_labels_that_are_text(make, labels):
-    with one_warning("'label' holds text"):
-        assert pad_batch(make({"input_ids": IDS, "label": labels}))["labels"] == labels
+    assert pad_batch(make({"input_ids": IDS, "label": labels}))["labels"] == labels
 
 
 def test_an_audio_mask_that_models_ignore():
     data = {"input_values": [[0.5] * 3, [0.5]]}
-    with one_warning("mask_names={'input_values': 'attention_mask'}"):
+    with refused("mask_names={'input_values': 'attention_mask'}"):
         pad_batch(data)
     assert "attention_mask" in pad_batch(data, mask_names={"input_values": "attention_mask"})
     pad_batch(data | {"attention_mask": [[1, 1, 1], [1]]})
@@ -157,7 +164,7 @@ def test_token_lists_within_a_list_of_structs(make):
 
 @pytest.mark.parametrize("times", [[1700000001.0, 1.0], [[0.5, -1700000001.0], [0.25]]])
 def test_narrowing_that_changes_a_whole_number(times):
-    with one_warning("'t'", 'float_dtype="float64"'):
+    with refused("'t'", 'float_dtype="float64"'):
         pad_batch({"t": times})
     exact = pad_batch({"t": times}, float_dtype=torch.float64)["t"]
     assert (exact.dtype, exact[0].tolist()) == (torch.float64, times[0])
@@ -215,10 +222,16 @@ def as_lines(folder):
     return folder / "packs.jsonl"
 
 
+def as_feather(folder):
+    feather.write_feather(PACKS.to_arrow(), folder / "packs.arrow", compression="zstd")
+    return folder / "packs.arrow"
+
+
 SOURCES = {
     "arrow": saved,
     "parquet": lambda folder: saved(folder, format="parquet"),
     "json": as_lines,
+    "feather": as_feather,
     "view": lambda _: PACKS,
     "tables": lambda _: [PACKS.to_arrow()] * 2,
     "dict": lambda _: PACKS.to_arrow().to_pydict(),
@@ -235,18 +248,18 @@ STREAMED = {
     ("kind", "name"),
     [*((Dataset, it) for it in SOURCES), *((Stream, it) for it in SOURCES | STREAMED)],
 )
-def test_columns_that_leave_out_the_boundaries(kind, name, tmp_path):
+def test_the_boundaries_come_along_with_their_ids(kind, name, tmp_path):
     source = (SOURCES | STREAMED)[name](tmp_path)
-    with one_warning("leaves out 'seq_lengths'"):
-        list(Loader(kind(source, columns=["input_ids"]), batch_size=2))
-    list(kind(source, columns=["input_ids", "seq_lengths"]))
+    data = kind(source, columns=["input_ids"])
+    assert [dict(row) for row in data] == list(PACKS) * (2 if name == "tables" else 1)
+    assert all("cu_seq_lens_q" in batch for batch in Loader(data, batch_size=2))
 
 
 @pytest.mark.parametrize("rows", [PACKS, PACKS.to_arrow(), list(PACKS), PACKS.__getitems__([0])])
-def test_a_collator_that_leaves_out_the_boundaries(rows):
+def test_a_collator_reads_the_boundaries_with_their_ids(rows):
     collator = Collator(columns=["input_ids"])
-    with one_warning("leaves out 'seq_lengths'"):
-        collator(rows), collator(rows)
+    assert lists(collator(rows)) == lists(collator(rows)) == lists(Collator()(rows))
+    assert "cu_seq_lens_q" in collator(rows)
 
 
 @pytest.mark.parametrize("way", ["dataset", "stream", "saved dataset", "saved stream"])
@@ -290,7 +303,7 @@ def test_an_error_advises_nothing_that_damages_another_column(data, options, adv
 
 def test_word_ids_that_lose_their_role_in_one_batch():
     data = {"input_ids": IDS, "word_ids": [[None, 0, None], None]}
-    with one_warning("'word_ids'", "pad_value"):
+    with refused("'word_ids'", "pad_value"):
         pad_batch(data, nulls="pad")
     batch = pad_batch(data, nulls="pad", pad_value={"word_ids": -1})
     assert batch["word_ids"].tolist() == [[-1, 0, -1], [-1, -1, -1]]
@@ -298,12 +311,12 @@ def test_word_ids_that_lose_their_role_in_one_batch():
 
 @pytest.mark.parametrize("options", [{"pad_to_multiple_of": 8}, CUT], ids=str)
 def test_labels_of_pixels_that_no_longer_lie_on_their_image(options):
-    with one_warning("'labels'", "features"):
+    with refused("'labels'", "features"):
         pad_batch(
             {"pixel_values": np.ones((2, 3, 6, 6)), "labels": np.ones((2, 6, 6), int)}, **options
         )
 
 
 def test_multi_hot_labels_of_bools():
-    with one_warning("stack=['labels']"):
+    with refused("stack=['labels']"):
         pad_batch({"input_ids": IDS, "labels": [[True, False]] * 2}, pad_to_multiple_of=4)

@@ -162,8 +162,8 @@ def test_separators_in_columns_of_unusual_names_and_types():
 
 
 def test_boundaries_are_never_lost_in_silence():
-    with pytest.warns(UserWarning, match="attend to each other"):
-        pad_batch(Dataset({"input_ids": [[1], [2]]}).pack(4), columns=["input_ids"])
+    batch = pad_batch(Dataset({"input_ids": [[1], [2]]}).pack(4), columns=["input_ids"])
+    assert batch["cu_seq_lens_q"].tolist() == [0, 1, 2]
     packed_before = Dataset({"input_ids": [[1, 2, 3, 4]], "position_ids": [[0, 1, 0, 1]]})
     with pytest.raises(DataError, match="row 0: positions restart"):
         pad_batch(packed_before.pack(8))

@@ -201,10 +201,11 @@ def test_a_wrong_call_shows_the_right_one(call, error, message):
         call()
 
 
-def test_losing_the_boundaries_warns():
-    with pytest.warns(UserWarning, match="seq_lengths"):
-        bare = TOKENS.pack(16).remove_columns("seq_lengths")
-    assert "position_ids" not in pad_batch(bare)
+def test_the_boundaries_go_only_if_they_are_removed_by_name():
+    packs = TOKENS.pack(16)
+    assert "position_ids" not in pad_batch(packs.remove_columns("seq_lengths"))
+    assert packs.select_columns("input_ids").column_names == ["input_ids", "seq_lengths"]
+    assert packs.select_columns("labels").column_names == ["labels"]
 
 
 def test_an_error_in_an_added_column_names_its_row():

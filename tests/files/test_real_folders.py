@@ -132,6 +132,7 @@ def test_more_shards_than_can_be_mapped(tmp_path):
 
 
 @on_linux
+@pytest.mark.slow
 def test_parquet_larger_than_memory(tmp_path):
     code = """
         import resource, sys, psutil, padwise

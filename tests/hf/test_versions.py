@@ -1,5 +1,7 @@
 """Other releases of `transformers`, TRL and `datasets` give the stock batches, or are refused."""
 
+import contextlib
+
 import datasets
 import numpy as np
 import pytest
@@ -15,7 +17,9 @@ IDS = [[3, 4, 5], [6]]
 
 @pytest.fixture
 def pretend(monkeypatch):
-    return lambda version: monkeypatch.setattr(optional, "installed_version", lambda library: version)
+    return lambda version: monkeypatch.setattr(
+        optional, "installed_version", lambda library: version
+    )
 
 
 def test_releases_before_the_oldest_are_refused(pretend, bert, tmp_path):
@@ -107,18 +111,19 @@ def test_a_trl_with_other_columns_or_fewer_options_is_refused(monkeypatch):
         convert(stock)
 
 
-def test_packs_that_would_leak_are_warned_of(monkeypatch, recwarn):
-    for number, (versions, leaks) in enumerate(
-        [
-            ({"transformers": "4.57.1", "torch": "2.5.1+cpu"}, True),
-            ({"transformers": "4.53.0", "torch": "2.10.0"}, True),
-            ({"transformers": "4.57.1", "torch": "2.6.0"}, False),
-            ({"transformers": "5.0.0", "torch": "2.5.1"}, False),
-        ]
-    ):
-        recwarn.clear()
-        monkeypatch.setattr(optional, "installed_version", versions.get)
-        collator = padwise.Collator(objective="causal", padding_free=True, pad_value=9000 + number)
-        for _ in range(2):
-            collator({"input_ids": IDS})
-        assert ["attend to each other" in str(it.message) for it in recwarn] == [True] * leaks
+@pytest.mark.parametrize(
+    ("versions", "leaks"),
+    [
+        ({"transformers": "4.57.1", "torch": "2.5.1+cpu"}, True),
+        ({"transformers": "4.53.0", "torch": "2.10.0"}, True),
+        ({"transformers": "4.57.1", "torch": "2.6.0"}, False),
+        ({"transformers": "5.0.0", "torch": "2.5.1"}, False),
+    ],
+)
+def test_packs_that_would_leak_are_refused(versions, leaks, monkeypatch):
+    packs = padwise.Dataset({"input_ids": IDS}).pack(4)
+    padwise.Collator()(packs)  # The refusal must not depend on whether the recipe is new.
+    monkeypatch.setattr(optional, "installed_version", versions.get)
+    assert "attention_mask" in padwise.Collator()({"input_ids": IDS})
+    with pytest.raises(padwise.DataError, match="attend") if leaks else contextlib.nullcontext():
+        assert padwise.Collator()(packs)["use_cache"] is False

@@ -128,3 +128,28 @@ def test_the_ranks_of_a_step_get_batches_of_like_cost(kind):
     assert sizes.mean() > 0.85 * sizes.max(axis=0).mean()
     assert sorted(flat(row_numbers(flat(ranks)))) == list(range(8192))
     assert (np.diff(sizes[0]) < 0).sum() > 16  # The steps are not sorted by it.
+
+
+PAIRS = {"anchor": [[1] * 2] * 40, "positive": [[2] * (30 + row % 31) for row in range(40)]}
+
+
+@pytest.mark.parametrize("kind", [Dataset, Stream])
+@pytest.mark.parametrize("names", [("anchor", "positive"), ("input_ids", "b_input_ids")])
+@pytest.mark.parametrize("collate", [Collator(), lambda rows: Collator()(rows)])
+def test_a_budget_counts_every_token_column(kind, names, collate):
+    data = kind(dict(zip(names, PAIRS.values(), strict=True)))
+    batches = list(Loader(data, collate, max_tokens=128))
+    assert max(sum(batch[name].numel() for name in names) for batch in batches) <= 128
+    assert sum(len(batch[names[0]]) for batch in batches) == 40
+    assert len(list(Loader(data, collate, max_tokens=128, length_columns=names[:1]))) == 1
+
+
+def test_a_budget_does_not_count_the_tags_of_tokens():
+    ids = PAIRS["positive"]
+    plain, tagged = Dataset({"input_ids": ids}), Dataset({"input_ids": ids, "ner_tags": ids})
+    assert len(Loader(tagged, max_tokens=128)) == len(Loader(plain, max_tokens=128))
+
+
+def test_columns_that_exceed_the_budget_together_are_refused():
+    with pytest.raises(DataError, match="max_tokens=60"):
+        list(Loader(Dataset(PAIRS), max_tokens=60))

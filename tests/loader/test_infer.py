@@ -147,3 +147,41 @@ def test_the_embeddings_of_sentence_transformers(texts):
     np.testing.assert_allclose(
         result["embedding"].to_pylist(), encoder.encode(texts[:40]), atol=1e-5
     )
+
+
+TRANSLATIONS = Dataset({"input_ids": [[5, 6, 7], [8]], "labels": [[1], [2, 3]]})
+
+
+def both_sides(batch):
+    return {"source": batch["input_ids"], "target": batch["labels"]}
+
+
+def test_an_output_that_two_columns_could_own_needs_its_mask_named():
+    fixed = Collator(padding="max_length", max_length=4)
+    with pytest.raises(ValueError, match="'target' may have.*{'target': 'labels'}"):
+        infer(TRANSLATIONS, both_sides, fixed, per_token="target", progress=False)
+    masks = {"source": "attention_mask", "target": "labels"}
+    result = infer(TRANSLATIONS, both_sides, fixed, per_token=masks, progress=False)
+    assert result["source"].to_pylist() == TRANSLATIONS["input_ids"].to_pylist()
+    assert result["target"].to_pylist() == TRANSLATIONS["labels"].to_pylist()
+    with pytest.raises(ValueError, match="names the mask 'absent'"):
+        infer(TRANSLATIONS, both_sides, fixed, per_token={"target": "absent"}, progress=False)
+
+
+@pytest.mark.parametrize("labels", [[[1], [2]], [[1, 2, 3], [4]]], ids=["other width", "alike"])
+def test_an_output_that_only_the_ids_can_own(labels):
+    data = TRANSLATIONS.remove_columns("labels").add_column("labels", labels)
+    same = lambda batch: {"same": batch["input_ids"]}  # noqa: E731
+    result = infer(data, same, batch_size=1, per_token="same", progress=False)
+    assert result["same"].to_pylist() == data["input_ids"].to_pylist()
+
+
+def test_a_budget_counts_every_token_column():
+    sizes = []
+
+    def measure(batch):
+        sizes.append(batch["a"].numel() + batch["b"].numel())
+        return {"first": batch["a"][:, 0]}
+
+    infer(Dataset({"a": [[1]] * 9, "b": [[2] * 9] * 9}), measure, max_tokens=30, progress=False)
+    assert sizes == [30, 30, 30]

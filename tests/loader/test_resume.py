@@ -267,8 +267,8 @@ def test_a_function_that_now_gives_fewer_rows_is_noticed():
 
 def test_a_newer_or_foreign_state_is_refused():
     loader = Loader(dataset(4), batch_size=2)
-    with pytest.raises(ValueError, match="version 3.*upgrade"):
-        loader.load_state_dict({"version": 3})
+    with pytest.raises(ValueError, match="version 99.*upgrade"):
+        loader.load_state_dict({"version": 99})
     with pytest.raises(ValueError, match="not a state"):
         loader.load_state_dict({"_num_yielded": 3})
 

@@ -193,6 +193,9 @@ def further_datasets(folder):
         "dataset-joined-packs": Dataset([data.pack(16, separator=1), data.pack(32, separator=2)]),
         "dataset-dropped": data.pack(16, strategy="concat", drop_last=True, boundaries=True),
         "bookmarks": first_mix.report,
+        "dataset-masked-in-part": Dataset(
+            [folder / "lines", Dataset({"input_ids": [[5, 6]], "loss_mask": [[0, 1]]})]
+        ),
     }
 
 
@@ -288,6 +291,8 @@ def resumable_runs(folder, tokenizer):
     data, lines = Dataset(TABLE), Stream(folder / "lines", batch_size=6)
     nested = Dataset({"input_ids": [[row] * (len(row) % 3 + 1) for row in ROWS]})
     classes = Dataset({"input_ids": ROWS, "labels": [[-100, *[1] * len(it[1:])] for it in ROWS]})
+    pairs = {"anchor": [row[:2] for row in ROWS], "positive": ROWS}
+    ids_of_packs = Dataset(data.pack(16).to_arrow(), columns=["input_ids"])
     iterable = iterable_dataset()
     cut = Collator(max_length=5, truncation=True, pad_to_multiple_of=2)
     fixed = Collator(padding="max_length", max_length=10)
@@ -310,6 +315,10 @@ def resumable_runs(folder, tokenizer):
         "dataset-columns": Loader(
             classes, max_tokens=60, shuffle=True, length_columns=["input_ids", "labels"]
         ),
+        "dataset-pairs": Loader(Dataset(pairs), max_tokens=24, shuffle=True),
+        "stream-pairs": Loader(Stream(pairs), max_tokens=24),
+        "corrected-ids-of-packs": Loader(ids_of_packs, batch_size=2, shuffle=True),
+        "corrected-stream-ids-of-packs": Loader(Stream(ids_of_packs), batch_size=2, shuffle=True),
         "stream-shard": Loader(lines.shuffle(4).shard(2, 1), batch_size=3),
         "dataset-mixed": Loader(mix([data, data], [1, 2]), batch_size=6),
         "stream-mixed": Loader(mix([lines, Stream(folder / "megatron")], [1, 2]), batch_size=6),

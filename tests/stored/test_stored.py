@@ -27,6 +27,13 @@ STATES = {
 }
 
 
+def without_use_cache(value):
+    """Earlier releases put `use_cache` into only some packed batches."""
+    if isinstance(value, dict):
+        return {key: inner for key, inner in value.items() if key != "use_cache"}
+    return list(map(without_use_cache, value)) if isinstance(value, list) else value
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
@@ -44,17 +51,18 @@ def test_a_stored_pickle_gives_what_it_gave(path, folder, bert):
     expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
     with path.open("rb") as file:
         loaded = Unpickler(file, folder, bert).load()
-    assert use(path.stem, loaded) == expected
+    assert without_use_cache(use(path.stem, loaded)) == without_use_cache(expected)
 
 
 @pytest.mark.parametrize(("name", "stored"), STATES.values(), ids=STATES)
 def test_a_stored_state_finishes_its_epoch(name, stored, runs):
     run = runs[name]
     run.load_state_dict(stored["state"])
-    assert rest_of(name, run) == stored["rest"] != []
+    assert without_use_cache(rest_of(name, run)) == without_use_cache(stored["rest"]) != []
 
 
 @pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+@pytest.mark.slow
 def test_pickling_changes_nothing(duplicate, folder, bert):
     pytest.importorskip("trl")
     untouched, duplicated = pickled_objects(folder, bert), pickled_objects(folder, bert)
@@ -63,6 +71,7 @@ def test_pickling_changes_nothing(duplicate, folder, bert):
         assert use(name, value) == use(name, untouched[name]), name
 
 
+@pytest.mark.slow
 def test_a_pickle_goes_on_as_its_original_does(folder, bert):
     pytest.importorskip("trl")
     for name, value in pickled_objects(folder, bert).items():
@@ -70,6 +79,7 @@ def test_a_pickle_goes_on_as_its_original_does(folder, bert):
         assert use(name, twice) == use(name, value), name
 
 
+@pytest.mark.slow
 def test_a_pickle_names_one_private_symbol(folder, bert):
     pytest.importorskip("trl")
     named = set()
@@ -84,6 +94,7 @@ def test_a_pickle_names_one_private_symbol(folder, bert):
     assert ours == {"padwise._rebuild", "padwise.Batch", "padwise.DataError"}
 
 
+@pytest.mark.slow
 def test_every_attribute_is_declared_or_cached(folder, bert):
     """An attribute that is neither would be stored under its private name, as a user's is."""
     pytest.importorskip("trl")
@@ -95,6 +106,7 @@ def test_every_attribute_is_declared_or_cached(folder, bert):
 
 
 @pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_a_stored_pickle_can_be_stored_again(path, folder, bert):
     with path.open("rb") as file:
         loaded = Unpickler(file, folder, bert).load()
@@ -122,6 +134,15 @@ def test_a_pickle_from_a_later_release_is_refused(monkeypatch):
         pickled = pickle.dumps(Collator())
     with pytest.raises(ValueError, match="upgrade padwise"):
         pickle.loads(pickled)
+
+
+def test_the_notes_of_a_saved_folder(bert):
+    """The folder holds `tokenize` of the texts below, by BERT's tokenizer padding on the left."""
+    data, texts = Dataset(FIXTURES / "notes-v1"), ["a b c", "d"]
+    batch = Collator(max_length=4, truncation=True)(data)
+    expected = bert(texts, max_length=4, truncation=True, padding=True, padding_side="left")
+    assert batch["input_ids"].tolist() == expected["input_ids"]
+    assert len(Dataset([data, Dataset({"text": texts}).tokenize(bert, progress=False)])) == 4
 
 
 def test_the_keys_of_a_state(runs):

@@ -43,6 +43,7 @@ def worst_error(rows, weights, by="tokens"):
 
 @both_kinds
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_shares_hold_in_every_prefix_and_no_row_comes_early(kind, seed):
     rng = random.Random(seed)
     shapes = [(rng.randint(1, 80), rng.choice([1, 3, 40])) for _ in range(rng.randint(1, 9))]
@@ -178,6 +179,7 @@ def test_each_rank_gets_the_shares_and_rows_of_its_own(streams, by, size):
         lambda streams, size: mix([mix(streams, [1, 1]), streams[0]], [3, 1], size=size),
     ],
 )
+@pytest.mark.slow
 def test_a_mix_of_streams_resumes_at_every_step(streams, build, size):
     def loader():
         made = Loader(build(streams, size), batch_size=5, rank=1, world_size=2, even_batches=False)

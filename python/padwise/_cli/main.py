@@ -113,6 +113,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--column", metavar="NAME", help="default: text, or with --chat messages")
     add("--chat", action="store_true", help="apply the chat template, and add assistant_masks")
     add("--max-length", type=_positive, metavar="N", help="truncate rows to this many tokens")
+    add(
+        "--keep-linebreaks", action="store_true", help="keep the line break after each line of text"
+    )
     _add_saving(tokenize)
     return parser
 

@@ -112,7 +112,12 @@ def tokenize_files(options: Namespace) -> None:
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))
-    texts = Stream([file.url for file in files], columns=columns, batch_size=_ROWS_READ_AT_ONCE)
+    texts = Stream(
+        [file.url for file in files],
+        columns=columns,
+        batch_size=_ROWS_READ_AT_ONCE,
+        read_options={"keep_linebreaks": options.keep_linebreaks},
+    )
     tokenize = texts.tokenize_chat if options.chat else texts.tokenize
     column = options.column or ("messages" if options.chat else TEXT)
     tokenized = tokenize(_load(options.tokenizer), column, max_length=options.max_length)

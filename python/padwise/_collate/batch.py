@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from padwise._collate.trainers import guard_dispatcher
 from padwise._util.trees import map_columns
 
 
@@ -45,7 +46,11 @@ class Batch(dict[str, Any]):
                 return torch.as_tensor(value).to(device, non_blocking=non_blocking)
             return value
 
-        return Batch(map_columns(move, self))
+        moved = map_columns(move, self)
+        if guard_dispatcher() is None:
+            return Batch(moved)
+        # The dispatcher takes the number of rows from the first value, which must be a tensor.
+        return Batch(sorted(moved.items(), key=lambda item: not torch.is_tensor(item[1])))
 
 
 #: For a tensor of more bytes than this, the pipe is slower than shared memory.

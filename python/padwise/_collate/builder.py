@@ -7,11 +7,11 @@ from padwise import _native
 from padwise._collate.batch import Batch
 from padwise._collate.masking import MaskedLM
 from padwise._collate.options import CollateOptions
-from padwise._collate.recipe import Assembly, BatchEntry, Recipe
+from padwise._collate.recipe import Assembly, BatchEntry, Evidence, Finding, Recipe
 from padwise._collate.spec import Copy, GroupSpec, Padding, Segment, Words
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.names import CU_SEQ_LENS, LABELS, MAX_LENGTHS, POSITION_IDS, SEQ_IDX
+from padwise._schema.names import CU_SEQ_LENS, LABELS, MAX_LENGTHS, POSITION_IDS, SEQ_IDX, USE_CACHE
 from padwise._schema.roles import Axis, Column, axes_below
 from padwise._schema.types import Leaf, Path
 
@@ -19,12 +19,14 @@ from padwise._schema.types import Leaf, Path
 class Builder:
     """Collects the groups, columns and batch keys of a recipe, until `finish` returns it."""
 
-    def __init__(self, view: View, options: CollateOptions) -> None:
+    def __init__(self, view: View, options: CollateOptions, evidence: Evidence) -> None:
+        self.evidence = evidence
         self.options, self.packs, self.packed = options, view.packs, view.packed
         self.assembly = Assembly({})
-        #: `columns` and `tentative` become the `Recipe` attributes of the same names.
+        #: These three become the `Recipe` attributes of the same names.
         self.columns: list[Column] = []
         self.tentative: set[str] = set()
+        self.may_restart: str | None = None
         self._leaves: dict[Path, Leaf] = {}
         self._groups: list[Group] = []
         self._parents: set[Path] = set()
@@ -70,9 +72,11 @@ class Builder:
             groups,
             tuple(self._leaves.values()),
             None if is_final else assembly,
-            tuple(warning for group in self._groups for warning in group.warnings),
+            tuple(finding for group in self._groups for finding in group.findings),
             tuple(self.columns),
             frozenset(self.tentative),
+            self.may_restart,
+            options,
         )
 
 
@@ -87,7 +91,7 @@ class Group:
         self._builder, self.number = builder, number
         self.spec: GroupSpec = {"padding": padding, "inputs": [], "outputs": [], "checks": []}
         self.keys: list[Path] = []
-        self.warnings: list[str] = []
+        self.findings: list[Finding] = []
 
     def read(self, leaf: Leaf, features: tuple[Axis, ...] = ()) -> int:
         """Adds the column `leaf` as an input, and returns the number of that input."""
@@ -121,10 +125,21 @@ class Group:
         """Adds an output that holds the values or the mask of `input`, and returns its number."""
         return self._output(key, {kind: input}, dtype, pad)
 
-    def check(self, check: dict[str, object], warning: str) -> None:
-        """Makes the core run `check` on each batch. If it finds anything, `warning` is given."""
+    def refuse(self, check: dict[str, object], message: str) -> None:
+        """Makes the core run `check` on each batch, and raises `message` if it finds anything."""
         self.spec["checks"].append(check)
-        self.warnings.append(warning)
+        self.findings.append(Finding(message, is_waste=False))
+
+    def warn(self, check: dict[str, object], message: str) -> None:
+        """Works as `refuse`, but only warns. It is for a batch that is right, but wastes work."""
+        self.spec["checks"].append(check)
+        self.findings.append(Finding(message, is_waste=True))
+
+    def watch_positions(self, input: int, leaf: Leaf, may_mark_documents: bool) -> None:
+        """Makes a restart in the stored positions `input` a new document, or else an error."""
+        self.spec["inputs"][input]["must_rise"] = True
+        if may_mark_documents and not self._builder.evidence.has_restarts:
+            self._builder.may_restart = leaf.name
 
     def add_kept(self) -> Path:
         """Adds an output that says what truncation keeps of each line, and returns its key.
@@ -135,7 +150,7 @@ class Group:
         self.spec["outputs"].append({"content": "kept", "dtype": "int64", "pad": 0})
         return key
 
-    def add_positions(self, key: Path = (POSITION_IDS,), start: int = 0) -> None:
+    def add_positions(self, key: Path = (POSITION_IDS,), start: int | None = 0) -> None:
         self._output(key, {"positions": start}, self._builder.options.dtype)
 
     def _output(self, key: Path, content: object, dtype: str, pad: float = 0) -> int:
@@ -189,19 +204,21 @@ class Group:
         """Makes the group a packed batch, and adds the requested outputs about its documents.
 
         `lengths` is the column that lists the lengths of each row's documents. Without it, each row
-        is one document.
+        is one document, unless the input `stored_positions` has been found to restart.
         """
-        documents: dict[str, object] = {"boundaries": "rows", "stored_positions": stored_positions}
+        boundaries: object = "rows"
         if lengths and self._builder.packs:
-            documents["boundaries"] = "pieces"
+            boundaries = "pieces"
         elif lengths and lengths.is_numeric and lengths.depth == 1:
-            documents["boundaries"] = {"column": self._builder.column(lengths)}
+            boundaries = {"column": self._builder.column(lengths)}
         elif lengths:
             raise DataError(
                 f"column {lengths.name!r} must list the lengths of each row's documents, but it "
-                f"holds {lengths.type}; columns=[...] leaves it out"
+                f"holds {lengths.type}; remove or rename it"
             )
-        self.spec["documents"] = documents
+        elif self._builder.evidence.has_restarts:
+            boundaries = {"positions": stored_positions}
+        self.spec["documents"] = boundaries
         if flash_attn_kwargs:
             for name in CU_SEQ_LENS:
                 self._output((name,), "document_offsets", "int32")
@@ -209,3 +226,5 @@ class Group:
                 self._output((name,), "longest_document", "int64")
         if seq_idx:
             self._output((SEQ_IDX,), "document_index", "int32")
+        # With the cache on, transformers ignores the positions when it builds its mask.
+        self._builder.entry((USE_CACHE,), False)

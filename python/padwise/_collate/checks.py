@@ -1,9 +1,8 @@
-"""The checks that a recipe makes of each batch, and the warnings that they give.
+"""The checks that a recipe makes of each batch, and their messages.
 
-They look for results that may be wrong, but that are not certain enough to be errors.
+A batch that may be wrong is refused. One that is right, but wastes work, gets a warning.
 """
 
-import sys
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -12,11 +11,22 @@ from padwise._collate.options import CollateOptions, setting
 from padwise._collate.recipe import Recipe
 from padwise._collate.spec import Change, Effect, Excuse
 from padwise._data.view import View
-from padwise._schema.names import ATTENTION_MASK, INPUT_VALUES, WORD_IDS
-from padwise._schema.roles import Column
+from padwise._errors import DataError
+from padwise._schema.names import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    INPUT_VALUES,
+    LABELS,
+    LOSS_MASK,
+    POSITION_IDS,
+    SEQ_LENGTHS,
+    TARGET_MASKS,
+    WORD_IDS,
+    may_mark_documents,
+    may_mark_targets,
+)
+from padwise._schema.roles import Column, Columns
 from padwise._schema.types import Path
-from padwise._util.messages import Warnings, warn
-from padwise._util.optional import installed_version, is_older_than
 
 NO_TARGET = (
     "a batch has no target at all, so the model learns nothing from it, and its loss may be NaN; "
@@ -37,47 +47,104 @@ def cut_targets(name: str) -> str:
 
 def rounding(name: str) -> str:
     return (
-        f"column {name!r} holds whole numbers, such as times or ids, that float32 changes; "
+        f"column {name!r} holds whole numbers, such as times or ids, that float32 would change; "
         'float_dtype="float64" keeps them'
     )
 
 
 def guessed(name: str) -> str:
     return (
-        f"column {name!r} has no known role, and the options for text changed it, or moved or cut "
-        f'the tokens that it may belong to; say what it is: roles={{{name!r}: "per_token"}}, or '
-        '"features", "concat", "labels" or "tokens"'
+        f"column {name!r} has no known role, and the options for text would change it, or move or "
+        f'cut the tokens that it may belong to; say what it is: roles={{{name!r}: "per_token"}}, '
+        'or "features", "concat", "labels" or "tokens"'
     )
 
 
 def _multi_hot(name: str) -> str:
     return (
-        f"column {name!r} looks like multi-hot classes, but was widened or cut like the labels of "
-        f'tokens; stack=[{name!r}] leaves it as it is, and roles={{{name!r}: "labels"}} says '
-        "that they are token labels"
+        f"column {name!r} looks like multi-hot classes, but would be widened or cut like the "
+        f"labels of tokens; stack=[{name!r}] leaves it as it is, and "
+        f'roles={{{name!r}: "labels"}} says that they are token labels'
     )
 
 
 def _ignored_mask(column: Column) -> str:
     return (
-        f"column {column.name!r} was padded, but models ignore a mask named {column.mask!r}; pass "
-        f"mask_names={{{column.name!r}: {ATTENTION_MASK!r}}}, or None there if yours takes no mask"
+        f"column {column.name!r} needs padding, but models ignore a mask named {column.mask!r}; "
+        f"pass mask_names={{{column.name!r}: {ATTENTION_MASK!r}}}, or None there if yours takes no "
+        "mask"
     )
 
 
-def warn_of_misfits(names: Collection[str], recipe: Recipe, view: View, warnings: Warnings) -> None:
-    """Warns if the columns `names` include word ids that hold nulls.
+def shifted(name: str) -> str:
+    return (
+        f"column {name!r} holds each next token, so it is shifted already, and a model would "
+        "shift it again; leave it out with columns=[...], or for a loss that does not shift, leave "
+        "out the objective"
+    )
+
+
+def numbered_mask(name: str) -> str:
+    return (
+        f"column {name!r} seems to number packed documents, which models would take for one; give "
+        f"their lengths in a {SEQ_LENGTHS!r} column and leave it out, or if your model reads such "
+        f'a mask, pass roles={{{name!r}: "per_token"}}'
+    )
+
+
+def kept_padding(name: str) -> str:
+    return (
+        f"column {name!r} is stored with padding at one end, so truncating the other would cut "
+        "tokens and keep the padding; tokenize without padding, or pass the other truncation_side"
+    )
+
+
+def unknown_first_position(name: str) -> str:
+    return (
+        f"column {name!r} has a tokenizer of RoBERTa's kind, so it is not known where positions "
+        "start; pass position_ids_start=2 for RoBERTa, XLM-R, MPNet or ESM, and 0 for a BERT"
+    )
+
+
+def check_misfits(names: Collection[str], recipe: Recipe, view: View) -> None:
+    """Refuses word ids that hold nulls, if they are among the columns `names`.
 
     `names` are columns that turned out not to have the lengths of their tokens. Such word ids are
-    padded as a text of their own, so a None in them no longer becomes -1.
+    padded as a text of their own, so a None in them would not become -1.
     """
     for column in recipe.columns:
         is_word_ids = column.name in names and column.key[-1] == WORD_IDS
         if is_word_ids and view.stored(column.leaf).has_nulls:
-            warnings.once(
+            raise DataError(
                 f"column {column.name!r} does not have one value for each token in every row, so "
-                f"its nulls are padded like text, and not with -1; mend those rows, or pass "
+                f"its nulls would be padded like text, and not with -1; mend those rows, or pass "
                 f"pad_value={{{column.name!r}: -1}}"
+            )
+
+
+def check_foreign_names(options: CollateOptions, columns: Columns) -> None:
+    """Refuses a column that may say, in another trainer's words, what a batch must not ignore.
+
+    Each is let through where the data also says the same under a name that is known.
+    """
+    names = {key[-1] for key in columns}
+    lacks_targets = options.objective == "causal" and names.isdisjoint([LABELS, *TARGET_MASKS])
+    lacks_boundaries = INPUT_IDS in names and names.isdisjoint([SEQ_LENGTHS, POSITION_IDS])
+    for column in columns.values():
+        name = column.name
+        if column.basis == "option" or not (column.leaf.is_numeric and column.leaf.depth == 1):
+            continue
+        if lacks_targets and may_mark_targets(name):
+            raise DataError(
+                f"column {name!r} may say which tokens are targets, but the objective would ignore "
+                f"it; rename it {LOSS_MASK!r} if it is 1 at the targets, or else pass "
+                f'roles={{{name!r}: "per_token"}}'
+            )
+        if lacks_boundaries and may_mark_documents(name):
+            raise DataError(
+                f"column {name!r} may mark packed documents, which would attend to each other; "
+                f"give their lengths in a {SEQ_LENGTHS!r} column in its place, or else pass "
+                f'roles={{{name!r}: "features"}}'
             )
 
 
@@ -134,8 +201,8 @@ class _Checks:
             self._add(own, effects, owners, "aligned", guessed(column.name))
         else:
             is_flags = column.is_labels and column.leaf.kind == "bool"
-            warning = _multi_hot if is_flags else guessed
-            self._add(own, effects, self._texts, None, warning(column.name))
+            message = _multi_hot if is_flags else guessed
+            self._add(own, effects, self._texts, None, message(column.name))
 
     def check_multi_hot(self, own: Placed) -> None:
         """Adds a check for labels that were cut or widened but look like multi-hot classes."""
@@ -189,30 +256,14 @@ class _Checks:
         effects: list[Effect],
         texts: list[Placed],
         unless: Excuse | None,
-        warning: str,
+        message: str,
     ) -> None:
-        """Adds a check that gives `warning` if any of `effects` happens to the column `own`.
+        """Adds a check that raises `message` if any of `effects` happens to the column `own`.
 
         `texts` are the columns that `own` may belong to. `unless` names a condition under which the
-        warning is not given.
+        batch is let through.
         """
         if effects:
             groups = list(dict.fromkeys(text.group.number for text in texts))
             change = Change(input=own.input, effects=effects, texts=groups, unless=unless)
-            own.group.check({"change": change}, warning)
-
-
-def warn_if_packs_leak() -> None:
-    """Warns if the installed libraries let packed documents attend to each other.
-
-    Older versions of transformers ignore `position_ids` when they build an attention mask.
-    """
-    if not (sys.modules.get("transformers") and sys.modules.get("torch")):
-        return
-    if is_older_than("transformers", "5.0" if is_older_than("torch", "2.6") else "4.54"):
-        transformers, torch = map(installed_version, ("transformers", "torch"))
-        warn(
-            f"with transformers {transformers} and torch {torch}, packed documents attend to each "
-            "other unless the model uses FlashAttention; upgrade to transformers 4.57 and "
-            "torch 2.6, or later"
-        )
+            own.group.refuse({"change": change}, message)

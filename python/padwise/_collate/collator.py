@@ -2,20 +2,19 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, SupportsIndex, TypeAlias, Unpack
 
 import numpy as np
 import pyarrow as pa
 
 from padwise import _native
-from padwise._collate import checks
+from padwise._collate import checks, trainers
 from padwise._collate.batch import Batch
 from padwise._collate.builder import Builder
 from padwise._collate.cost import TokenCosts, column_cost
 from padwise._collate.masking import MaskedLM, Seeds
 from padwise._collate.options import Keywords, resolve_options
-from padwise._collate.recipe import Recipe
+from padwise._collate.recipe import NO_EVIDENCE, Evidence, Recipe
 from padwise._collate.remedies import remedy_for
 from padwise._collate.rules import Rules
 from padwise._data.dataset import with_views
@@ -30,8 +29,8 @@ from padwise._data.inputs import (
 from padwise._data.source import Source, is_read_as_stored
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
-from padwise._errors import RowError
-from padwise._schema.names import warn_of_lost_boundaries
+from padwise._errors import DataError, RowError
+from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.roles import Column, main_column, named_or_main
 from padwise._util import Integers
 from padwise._util.cached import cached_property
@@ -49,7 +48,6 @@ _MAX_PREPARED = 32
 _MAX_KNOWN = 8
 _SIMPLE_TYPES = frozenset({bool, int, str, type(None)})
 _recipes: dict[object, Recipe] = {}
-_NO_MISFITS: frozenset[str] = frozenset()
 
 
 class Collator(PublicObject):
@@ -57,14 +55,15 @@ class Collator(PublicObject):
 
     Args:
         tokenizer: Gives the pad id, the two sides and the length to truncate to. It is read once.
-        columns: The columns to read. By default, all.
+            Without it, ids that `tokenize` made bring their own pad id and sides.
+        columns: The columns to read. By default, all. `seq_lengths` comes along with its ids.
         roles: `{column: role}`, for columns whose name does not imply a role. A role is "tokens",
             "labels", "per_token", "features" or "concat".
         pad_value: The pad id, or `{column: value}`. By default the tokenizer's, else 0.
         padding: "longest", the default, or "max_length".
         max_length: One number, or `{column: number}`. Without `truncation`, a longer row raises.
         truncation: Cut rows to `max_length`, or to the tokenizer's `model_max_length`.
-        keep_special_tokens: Make truncation keep the tokens around a text, such as `[SEP]`.
+        keep_special_tokens: False lets truncation cut the tokens around a text, such as `[SEP]`.
         padding_side: "left" or "right". By default the tokenizer's, else "right".
         truncation_side: The end that is cut, "left" or "right". By default the tokenizer's, else
             "right".
@@ -79,7 +78,7 @@ class Collator(PublicObject):
         padding_free: Join all rows into one, of shape `[1, T]`.
         pack_rows: Pack the rows into fewer rows, as wide as the padded batch would have been.
         return_position_ids: Add `position_ids`, which number the real tokens.
-        position_ids_start: The first position. By default 0, but RoBERTa needs 2.
+        position_ids_start: The first position. By default 0. RoBERTa's kin need it to be given.
         return_flash_attn_kwargs: False leaves `cu_seq_lens_*` and `max_length_*` out of packs.
         return_seq_idx: False leaves `seq_idx` out of packs.
         return_tensors: "pt", the default, or "np" for NumPy arrays.
@@ -137,8 +136,7 @@ class Collator(PublicObject):
         columns = self._options.columns
         is_arrow = type(data) in (pa.RecordBatch, pa.Table) or is_polars_frame(data)
         if not (is_arrow and self._knows_by_schema):
-            with self._warnings.covering() if columns else nullcontext():
-                view = open_batch(with_views(data), columns)
+            view = open_batch(with_views(data), columns)
             return self._run(view, _positions(view, indices), seed)
         if indices is not None and isinstance(indices, Iterator):
             # The indices are read a second time if `collate_known` gives up.
@@ -159,8 +157,7 @@ class Collator(PublicObject):
         return batch
 
     def _chunks(self, data: Any) -> list[pa.RecordBatch]:
-        with self._warnings.covering():
-            return arrow_batches(data, self._options.columns)
+        return arrow_batches(data, self._options.columns)
 
     def _learn(self, chunk: pa.RecordBatch, recipe: Recipe) -> None:
         """Remembers the recipe for the schema of `chunk`, if the core can run it without a view."""
@@ -171,27 +168,26 @@ class Collator(PublicObject):
     def _run(self, view: View, indices: Iterable[Any], seed: int | None = None) -> Batch:
         """Collates the rows `indices` of `view`.
 
-        Some columns follow a column of ids only if they have its lengths. If the core refuses such
-        a column, it becomes a *misfit*, and the batch is made again with a recipe that pads that
-        column by itself.
+        The schema does not show everything. If the core finds that a column lacks the lengths of
+        its ids, or that stored positions restart, the batch is made again with a recipe for that.
         """
         native, columns, recipe = view.prepared.get(self._token) or self._prepare(view)
         if seed is None:
             seed = self._seeds.draw(self._masks_by_rank) if self._seeds else 0
-        misfits = _NO_MISFITS
+        evidence = NO_EVIDENCE
         while True:
             try:
                 batch, findings = view.native.collate(native, columns, indices, seed)
                 break
             except RowError as error:
-                if not (error.kind and error.column and error.column in recipe.tentative):
+                if (learned := recipe.learn(error, evidence)) is None:
                     remedy = remedy_for(error, recipe.columns, view)
                     raise error.named(view.describe, remedy) from None
-                misfits |= {error.column}
-            native, columns, recipe = self._prepare(view, misfits)
-        if misfits:
-            checks.warn_of_misfits(
-                misfits - dict(self._options.pad_values).keys(), recipe, view, self._warnings
+                evidence = learned
+            native, columns, recipe = self._prepare(view, evidence)
+        if evidence is not NO_EVIDENCE:
+            checks.check_misfits(
+                evidence.misfits - dict(self._options.pad_values).keys(), recipe, view
             )
         if findings is None and recipe.assembly is None:
             return batch  # type: ignore[no-any-return]
@@ -200,38 +196,40 @@ class Collator(PublicObject):
     def _finished(
         self, batch: Any, findings: list[int] | None, recipe: Recipe, view: Any, indices: Any
     ) -> Batch:
-        """Gives the warning of each check in `findings`, and returns the assembled batch."""
-        for number in findings or ():
-            self._warnings.once(recipe.warnings[number])
+        """Raises or warns for each check in `findings`, and returns the assembled batch."""
+        found = [recipe.findings[number] for number in findings or ()]
+        for finding in sorted(found, key=lambda finding: finding.is_waste):
+            if not finding.is_waste:
+                raise DataError(finding.message)
+            self._warnings.once(finding.message)
         if recipe.assembly is not None:
             batch = recipe.assembly.batch(batch, view, indices, self._warnings)
         return batch  # type: ignore[no-any-return]
 
-    def _prepare(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> tuple[Any, ...]:
+    def _prepare(self, view: View, evidence: Evidence = NO_EVIDENCE) -> tuple[Any, ...]:
         """Returns the core's recipe, its column handles and the `Recipe`, cached on `view`."""
-        key = (self._token, misfits) if misfits else self._token
+        key = self._token if evidence is NO_EVIDENCE else (self._token, evidence)
         if (prepared := view.prepared.get(key)) is None:
-            recipe = self._recipe(view, misfits)
-            if self._options.columns is not None:
-                with self._warnings.covering():
-                    warn_of_lost_boundaries(view.fields, self._options.columns)
+            recipe = self._recipe(view, evidence)
+            trainers.check_versions(recipe)
+            trainers.check_trainer(self, recipe, view)
             if len(view.prepared) >= _MAX_PREPARED:
                 view.prepared.clear()
             columns = tuple(map(view.stored, recipe.leaves))
             view.prepared[key] = prepared = recipe.native, columns, recipe
         return prepared
 
-    def _recipe(self, view: View, misfits: frozenset[str] = _NO_MISFITS) -> Recipe:
+    def _recipe(self, view: View, evidence: Evidence = NO_EVIDENCE) -> Recipe:
         """Returns the recipe for `view`, from a cache that is keyed by options and schema.
 
         Streams and Python rows make a new view for each batch, but rarely a new schema.
         """
         packing = view.packs is None, tuple(view.packed.values())
-        key = self._recipe_key(view), view.schema.serialize().to_pybytes(), packing, misfits
+        key = self._recipe_key(view), view.schema.serialize().to_pybytes(), packing, evidence
         if (recipe := _recipes.get(key)) is None:
             if len(_recipes) >= _MAX_RECIPES:
                 _recipes.clear()
-            recipe = _recipes[key] = self._build(view, misfits).finish()
+            recipe = _recipes[key] = self._build(view, evidence).finish()
         return recipe
 
     def _costs(self, view: View, names: Sequence[str] | None) -> TokenCosts:
@@ -257,8 +255,8 @@ class Collator(PublicObject):
             "joined": options.padding_free,
         }
 
-    def _build(self, view: View, misfits: frozenset[str]) -> Builder:
-        return Rules(self._options, view, misfits).build()
+    def _build(self, view: View, evidence: Evidence) -> Builder:
+        return Rules(self._options, view, evidence).build()
 
     def _recipe_key(self, view: View) -> Hashable:
         """Returns what the recipe depends on besides the schema, as a key for the cache."""
@@ -279,6 +277,32 @@ def token_costs(collate_fn: object, view: View, names: Sequence[str] | None) -> 
     if names is None:
         return [column_cost(view, main_column(view.columns))]
     return [column_cost(view, named_or_main(view.columns, name)) for name in names]
+
+
+def token_columns(collate_fn: object, view: View) -> list[str] | None:
+    """Returns the names of the columns of tokens in a batch, or None if it has only its main one.
+
+    A list of integers that is only guessed to hold tokens is left out if it has the lengths of a
+    known text, as its tags would.
+    """
+    columns = (
+        collate_fn._recipe(view).columns
+        if isinstance(collate_fn, Collator)
+        else view.columns.values()
+    )
+    tokens = [
+        column for column in columns if column.role == "tokens" and column.name != SEQ_LENGTHS
+    ]
+    if len(tokens) < 2:
+        return None
+    texts = [view.lengths(column.leaf) for column in tokens if column.is_text]
+
+    def is_tags(column: Column) -> bool:
+        return not column.is_text and any(
+            np.array_equal(view.lengths(column.leaf), text) for text in texts
+        )
+
+    return [column.name for column in tokens if not is_tags(column)]
 
 
 def _positions(view: View, indices: Iterable[SupportsIndex] | None) -> Integers:

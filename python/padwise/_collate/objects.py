@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
-from padwise._collate import checks
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.names import LABELS, is_named_as_tokens
+from padwise._schema.names import is_named_as_tokens
 from padwise._schema.roles import Column
 from padwise._schema.types import Path
 from padwise._util.messages import Warnings
@@ -30,29 +29,27 @@ class Objects:
         cells = view.python_values(column.leaf, indices)
         first = next((cell for cell in cells if _is_list(cell) and len(cell)), None)
         if column.is_labels:
-            self._check_labels(cells if first is None else first, warnings)
+            self._check_labels(cells if first is None else first)
         if first is not None and _holds_token_lists(first[0]):
             warnings.once(
-                f"column {column.name!r} is a list of structs, so the token lists in it are left "
-                "unpadded; store it as a struct of lists of lists, or leave it out with "
+                f"column {column.name!r} is a list of structs, so the token lists in it stay slow "
+                "Python lists; store it as a struct of lists of lists, or leave it out with "
                 "columns=[...]"
             )
         elif first is not None and self._outlasts_its_tokens(cells, view, indices):
-            warnings.once(checks.guessed(column.name))
+            raise DataError(
+                f"column {column.name!r} has an item for each token, but truncation would cut only "
+                f'the tokens; roles={{{column.name!r}: "per_token"}} cuts it with them, and '
+                "columns=[...] leaves it out"
+            )
         return cells
 
-    def _check_labels(self, labels: Iterable[Any], warnings: Warnings) -> None:
-        """Refuses labels that are lists stored as strings, and warns of labels that are text."""
+    def _check_labels(self, labels: Iterable[Any]) -> None:
+        """Refuses labels that are lists stored as strings."""
         name, first = self.column.name, next((label for label in labels if label is not None), None)
         if isinstance(first, str) and re.match(r"\[\s*-?\d+[\s,\]]", first):
             raise DataError(
                 f"column {name!r} holds lists stored as strings; parse them (json.loads) first"
-            )
-        if isinstance(first, str) and self.column.key[-1] == LABELS:
-            warnings.once(
-                f"column {name!r} holds text, which stays a list that no model takes as labels; "
-                "number its classes (datasets has class_encode_column) or tokenize it, or else "
-                "rename it or leave it out with columns=[...]"
             )
 
     def _outlasts_its_tokens(self, cells: list[Any], view: View, indices: Iterable[Any]) -> bool:

@@ -11,6 +11,7 @@ from padwise._collate.masking import MaskedLM, Vocabulary
 from padwise._collate.spec import Side
 from padwise._collate.special_tokens import SpecialTokens, special_tokens
 from padwise._schema.roles import GIVEN_ROLES, Column, GivenRole
+from padwise._text.describe import offsets_positions
 from padwise._util.arguments import (
     check_keywords,
     choice,
@@ -36,7 +37,7 @@ class Keywords(TypedDict, total=False):
     padding: Literal["longest", "max_length", True]
     max_length: int | Mapping[str, int] | None
     truncation: bool
-    keep_special_tokens: bool
+    keep_special_tokens: bool | None
     padding_side: Side | None
     truncation_side: Side | None
     pad_to_multiple_of: int | None
@@ -92,6 +93,8 @@ class CollateOptions(Picklable):
         "roles",
         "float_dtype",
         "special_tokens",
+        "offsets_positions",
+        "left_to_notes",
     )
 
     columns: tuple[str, ...] | None
@@ -125,8 +128,12 @@ class CollateOptions(Picklable):
     pack_rows: bool = False
     roles: tuple[tuple[str, GivenRole], ...] = ()
     float_dtype: str = "float32"
-    #: The special tokens that truncation keeps, if `keep_special_tokens` is set.
+    #: The special tokens that truncation keeps.
     special_tokens: SpecialTokens | None = None
+    #: Whether the tokenizer leaves it unknown where positions start. See `Note`.
+    offsets_positions: bool = False
+    #: The options that neither the user nor a tokenizer has set, so that the data's notes decide.
+    left_to_notes: tuple[str, ...] = ()
 
     @property
     def shares_rows(self) -> bool:
@@ -142,7 +149,7 @@ def setting(by_column: Iterable[tuple[str, T]], column: Column, default: T) -> T
 
 def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
     """Checks the options that a user gave, and fills in the rest from `tokenizer` and defaults."""
-    check_keywords(given, Keywords)
+    check_keywords(given, Keywords.__annotations__)
     if tokenizer is not None and not hasattr(tokenizer, "pad_token_id"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, not {tokenizer!r}")
 
@@ -171,8 +178,10 @@ def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
         given.get("max_length"), tokenizer, truncation or padding == "max_length"
     )
 
-    keeps_special = flag("keep_special_tokens", given.get("keep_special_tokens", False))
-    if keeps_special and tokenizer is None:
+    keeps_special = given.get("keep_special_tokens")
+    if keeps_special is None:
+        keeps_special = callable(tokenizer)
+    elif flag("keep_special_tokens", keeps_special) and tokenizer is None:
         raise ValueError("keep_special_tokens needs a Collator with a tokenizer, which says which")
 
     objective, vocabulary = given.get("objective"), None
@@ -225,6 +234,8 @@ def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
         special_tokens=special_tokens(tokenizer, cut_side)
         if keeps_special and truncation
         else None,
+        offsets_positions=offsets_positions(tokenizer),
+        left_to_notes=_left_to_notes(given) if tokenizer is None else (),
     )
 
 
@@ -233,6 +244,12 @@ ENCODERS_LEAK = (
     "pack with boundaries=False and do without padding_free and pack_rows, or pass "
     "position_ids_start if your model keeps documents apart"
 )
+
+
+def _left_to_notes(given: Mapping[str, Any]) -> tuple[str, ...]:
+    names = ("pad_value", "padding_side", "truncation_side", "keep_special_tokens")
+    # A dict of pad values names some columns, and leaves the others to their notes.
+    return tuple(name for name in names if isinstance(given.get(name), Mapping | None))
 
 
 def _position_ids_start(given: Keywords, masks_packed_batches: bool) -> int | None:

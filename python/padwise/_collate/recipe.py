@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from padwise import _native
 from padwise._collate.batch import Batch
 from padwise._collate.cost import TokenCost, column_cost
+from padwise._collate.options import CollateOptions
 from padwise._collate.spec import GroupSpec, Padding, Segment
 from padwise._data.view import View
+from padwise._errors import RowError
 from padwise._schema.roles import Column
 from padwise._schema.types import Leaf, Path
 from padwise._util import Integers
@@ -54,6 +56,26 @@ class Assembly:
         return batch
 
 
+class Evidence(NamedTuple):
+    """What the rows of one batch have shown that their schema does not, and the recipe must fit."""
+
+    #: The columns that follow some ids by name, but do not have their lengths.
+    misfits: frozenset[str] = frozenset()
+    #: Whether the stored positions restart, so that the rows are packs.
+    has_restarts: bool = False
+
+
+NO_EVIDENCE = Evidence()
+
+
+class Finding(NamedTuple):
+    """What to say when one of the core's checks finds something."""
+
+    message: str
+    #: Whether the batch is right, but wastes work. Otherwise it may be wrong, and is refused.
+    is_waste: bool
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The core's recipe for one schema, with what Python needs to run it and finish the batch."""
@@ -63,13 +85,26 @@ class Recipe:
     leaves: tuple[Leaf, ...]
     #: This is None if the core's result is already the finished batch.
     assembly: Assembly | None
-    #: The warning to give for each of the core's checks, in the order of the checks.
-    warnings: tuple[str, ...]
+    #: One for each of the core's checks, in their order.
+    findings: tuple[Finding, ...]
     #: The columns that the core reads, if they were given roles.
     columns: tuple[Column, ...]
     #: The names of the columns that are padded and cut with a column of ids only in batches where
     #: their lengths match those of the ids.
     tentative: frozenset[str]
+    #: The column of stored positions that makes the rows packs in a batch where it restarts.
+    may_restart: str | None
+    #: The collator's options, completed from the data's notes.
+    options: CollateOptions
+
+    def learn(self, error: RowError, evidence: Evidence) -> Evidence | None:
+        """Returns `evidence` with what `error` shows, if another recipe may succeed with that."""
+        if error.kind == "restart":
+            is_marker = error.column == self.may_restart
+            return evidence._replace(has_restarts=True) if is_marker else None
+        if error.kind and error.column and error.column in self.tentative:
+            return evidence._replace(misfits=evidence.misfits | {error.column})
+        return None
 
     def cost(self, view: View, column: Column) -> TokenCost:
         """Returns how much each row adds to the output that is made from `column`."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from padwise._data.view import View
 from padwise._errors import RowError
+from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.roles import Column
 
 
@@ -28,6 +29,11 @@ def remedy_for(error: RowError, columns: Sequence[Column], view: View) -> str | 
             return _for_ragged(column)
         case "misaligned":
             return _for_misaligned(column)
+        case "restart" | "tangled":
+            return (
+                f"list the lengths of all documents in a {SEQ_LENGTHS!r} column, or pass "
+                f"{_role(column, 'per_token')} if the positions mark none"
+            )
     return None
 
 

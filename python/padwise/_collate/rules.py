@@ -7,32 +7,33 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from padwise._collate import checks
+from padwise._collate import checks, noted
 from padwise._collate.builder import Builder, Group
 from padwise._collate.masking import MaskedLM
 from padwise._collate.objects import Objects, PerTokenObjects
 from padwise._collate.options import ENCODERS_LEAK, CollateOptions, setting
+from padwise._collate.recipe import NO_EVIDENCE, Evidence
 from padwise._collate.spec import Copy, Padding, Words
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.metadata import separator_ids
 from padwise._schema.names import (
     ATTENTION_MASK,
     IGNORED_LABEL,
     INDEX_COMPANIONS,
     INPUT_IDS,
     LABELS,
+    LOSS_MASK,
     NO_WORD,
     OFFSET_MAPPING,
     POSITION_IDS,
     SEQ_LENGTHS,
     SPECIAL_TOKENS_MASK,
-    TARGET_GATES,
-    USE_CACHE,
+    TARGET_MASKS,
     check_tokenized,
     columns_to_read,
     require_columns,
 )
+from padwise._schema.notes import Note, notes_of, separator_ids
 from padwise._schema.roles import Column, check_types, classify, ids_for, main_column
 from padwise._schema.types import Leaf, Path
 
@@ -60,28 +61,34 @@ class _Members:
 
 
 class Rules:
-    """Writes the recipe that a collator's options call for, given the schema of a view.
+    """Writes the recipe that a collator's options call for, given the schema of a view."""
 
-    `misfits` names the columns that turned out not to have the lengths of their ids.
-    """
-
-    def __init__(self, options: CollateOptions, view: View, misfits: Collection[str] = ()) -> None:
-        self.options, self.packs, self.misfits = options, view.packs, misfits
-        self.separator_ids = separator_ids(view.schema)
+    def __init__(
+        self, options: CollateOptions, view: View, evidence: Evidence = NO_EVIDENCE
+    ) -> None:
+        self.options, self.packs, self.misfits = options, view.packs, evidence.misfits
+        self.separator_ids, self.notes = separator_ids(view.schema), notes_of(view.schema)
         self.columns = columns = self._classify(view.schema)
+        self.options = options = noted.completed(options, map(self._note, columns.values()))
+        checks.check_foreign_names(options, columns)
         masks = (column for column in columns.values() if column.companion == ATTENTION_MASK)
         self.stored_masks = {mask.ids: mask.key for mask in masks}
         self.placed: dict[Path, checks.Placed] = {}
         self._check_named_columns()
         self.seq_lengths = columns.pop((SEQ_LENGTHS,), None)
-        self.is_packed = options.shares_rows or self.seq_lengths is not None
+        #: Whether each row holds several documents. Rows that are joined make a packed batch too.
+        self.has_packed_rows = self.seq_lengths is not None or evidence.has_restarts
+        self.is_packed = options.shares_rows or self.has_packed_rows
         needs_main = self.is_packed or options.objective or options.return_position_ids
         self.main = self._find_main() if needs_main else None
-        self.builder = Builder(view, options)
+        self.builder = Builder(view, options, evidence)
+
+    def _note(self, column: Column) -> Note:
+        return self.notes.get(column.name, Note())
 
     def _classify(self, schema: pa.Schema) -> dict[Path, Column]:
         options, names = self.options, columns_to_read(schema, self.options.columns)
-        schema = pa.schema(field for field in schema if field.name in names)
+        schema = pa.schema((field for field in schema if field.name in names), schema.metadata)
         columns = self._with_roles(schema, self.misfits)
         # A column's own `max_length` always applies. If that differs from the limit of its ids, the
         # two cannot be cut together, so the column is classified again as a misfit.
@@ -225,10 +232,6 @@ class Rules:
                 ids = self.placed[column.ids or ()]
                 kept = ids.group.add_kept()
                 self.builder.entry(column.key, PerTokenObjects(column, ids.column, kept))
-        if self.is_packed and self.options.objective == "causal":
-            # With the cache on, transformers ignores the positions when it builds its mask.
-            self.builder.entry((USE_CACHE,), False)
-            checks.warn_if_packs_leak()
         checks.add_checks(self.options, self.placed)
         return self.builder
 
@@ -255,17 +258,54 @@ class Rules:
         if is_main and self.options.objective:
             self._add_objective(members)
         if is_main and (self.is_packed or self.options.return_position_ids):
-            key, start = lead.companion_key(POSITION_IDS), self.options.position_ids_start or 0
-            group.add_positions(key, start)
+            self._add_positions(members)
         if is_main and self.is_packed:
             self._add_documents(members)
+        if lead.role == "tokens":
+            self._watch_for_documents(members)
+            self._watch_stored_padding(members)
+
+    def _add_positions(self, members: _Members) -> None:
+        main, start = members.lead, self.options.position_ids_start
+        is_offset = self.options.offsets_positions or self._note(main).offsets_positions
+        if start is None and is_offset and not self.builder.evidence.has_restarts:
+            raise DataError(checks.unknown_first_position(main.name))
+        members.group.add_positions(main.companion_key(POSITION_IDS), start)
+
+    def _watch_for_documents(self, members: _Members) -> None:
+        """Has the core look for the packed documents that stored positions or a mask may reveal.
+
+        A role that the user gave to such a column says that it marks no documents.
+        """
+        lead, group = members.lead, members.group
+        positions, mask = map(members.companion, (POSITION_IDS, ATTENTION_MASK))
+        # Packs without boundaries join their documents on purpose.
+        is_joined = self._note(lead).joins_documents and not self.seq_lengths
+        for column in members.columns:
+            input = members.inputs[column.key]
+            if column.basis == "option" or column.features:
+                continue
+            if input == positions and not is_joined:
+                is_plain_main = lead is main_column(self.columns) and not lead.token_depth
+                group.watch_positions(input, column.leaf, is_plain_main and not self.seq_lengths)
+            elif input == mask and not self.is_packed:
+                group.refuse({"numbered_mask": input}, checks.numbered_mask(column.name))
+
+    def _watch_stored_padding(self, members: _Members) -> None:
+        """Refuses to cut a text at one end while its tokenizer's padding stays at the other."""
+        options, mask = self.options, members.companion(ATTENTION_MASK)
+        knows_pad = options.has_tokenizer and options.pad_id is not None
+        is_plain = not (self.is_packed or members.lead.features)
+        if options.truncation and knows_pad and is_plain and mask is not None:
+            check = {"mask": mask, "pad": options.pad_id}
+            members.group.refuse({"kept_padding": check}, checks.kept_padding(members.lead.name))
 
     def _special_tokens(self, lead: Column) -> dict[str, object] | None:
         """Returns the special tokens that truncation keeps in the group of `lead`, or None."""
         special = self.options.special_tokens
         # Packs keep none, because the tokens at the end of a pack belong to its last document, and
         # not to the document that is cut.
-        if not special or lead.features or self.packs or self.seq_lengths:
+        if not special or lead.features or self.packs or self.has_packed_rows:
             return None
         if lead.role == "labels":
             return asdict(replace(special, pad_id=IGNORED_LABEL))
@@ -316,13 +356,15 @@ class Rules:
             names += [POSITION_IDS]
         if objective:
             names += (
-                TARGET_GATES if objective == "causal" else (SPECIAL_TOKENS_MASK, OFFSET_MAPPING)
+                TARGET_MASKS if objective == "causal" else (SPECIAL_TOKENS_MASK, OFFSET_MAPPING)
             )
         labels = members.inputs.get((LABELS,)) if objective else None
         # A model would not misread a suffixed name such as `attention_mask_a`, so a column with
-        # such a name stays in the batch.
+        # such a name stays in the batch. So does a `loss_mask` of floats, which may hold weights.
         staying = {
-            members.inputs[column.key] for column in members.columns if column.basis == "fit"
+            members.inputs[column.key]
+            for column in members.columns
+            if column.basis == "fit" or (column.companion, column.leaf.kind) == (LOSS_MASK, "float")
         }
         return {labels, *map(members.companion, names)} - staying
 
@@ -341,9 +383,9 @@ class Rules:
             dtype = options.mask_dtype
         output = group.add(key, content, index, dtype, self._pad(column, dtype))
         if column.role == "labels" and options.truncation:
-            group.check({"cut_targets": output}, checks.cut_targets(column.name))
+            group.warn({"cut_targets": output}, checks.cut_targets(column.name))
         if dtype == "float32":
-            group.check({"rounding": output}, checks.rounding(column.name))
+            group.refuse({"rounding": output}, checks.rounding(column.name))
 
         mask = setting(options.mask_names, column, column.mask)
         hides_documents = self.is_packed and column is self.main
@@ -374,7 +416,9 @@ class Rules:
         return self.options.float_dtype if kind == "float" else "bool"
 
     def _pad(self, column: Column, dtype: str) -> float:
-        default = column.default_pad(self.options.pad_id, self.options.pad_token_type)
+        has_own = setting(self.options.pad_values, column, None) is not None
+        pad_id = None if has_own else noted.pad_id(self.options, self._note(column))
+        default = column.default_pad(pad_id, self.options.pad_token_type)
         if dtype == "bool" and default in (IGNORED_LABEL, NO_WORD):
             default = 0
         pad = setting(self.options.pad_values, column, default)
@@ -399,11 +443,15 @@ class Rules:
         pad = dict(options.pad_values).get(LABELS, IGNORED_LABEL)
         pad = self._pad(stored, options.dtype) if stored else pad
         if not isinstance(options.objective, MaskedLM):
-            gates = [gate for gate in map(members.companion, TARGET_GATES) if gate is not None]
+            gates = [gate for gate in map(members.companion, TARGET_MASKS) if gate is not None]
             labels = group.add_causal_labels(members.inputs[targets.key], pad, gates)
             if options.truncation:
-                group.check({"cut_targets": labels}, checks.cut_targets(targets.name))
-            group.check({"no_target": {"output": labels, "shifted": True}}, checks.NO_CAUSAL_TARGET)
+                group.warn({"cut_targets": labels}, checks.cut_targets(targets.name))
+            if targets is not members.lead:
+                group.refuse(
+                    {"shifted": {"labels": labels, "ids": 0}}, checks.shifted(targets.name)
+                )
+            group.warn({"no_target": {"output": labels, "shifted": True}}, checks.NO_CAUSAL_TARGET)
             return
         if self.is_packed and options.position_ids_start is None:
             raise DataError(ENCODERS_LEAK)
@@ -419,17 +467,14 @@ class Rules:
         special_ids = [*vocabulary.special_ids, *self.separator_ids]
         special_input = members.companion(SPECIAL_TOKENS_MASK)
         labels = group.add_masked_labels(pad, special_ids, special_input, words)
-        group.check({"no_target": {"output": labels, "shifted": False}}, checks.NO_MASKED_TARGET)
+        group.warn({"no_target": {"output": labels, "shifted": False}}, checks.NO_MASKED_TARGET)
 
     def _add_documents(self, members: _Members) -> None:
-        # Packs without boundaries join their documents on purpose, so the stored positions are not
-        # checked for the boundaries that they reveal.
-        is_joined = self.packs and not self.seq_lengths
         members.group.add_documents(
             self.seq_lengths.leaf if self.seq_lengths else None,
             flash_attn_kwargs=self.options.return_flash_attn_kwargs,
             seq_idx=self.options.return_seq_idx,
-            stored_positions=None if is_joined else members.companion(POSITION_IDS),
+            stored_positions=members.companion(POSITION_IDS),
         )
 
 

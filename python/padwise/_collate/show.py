@@ -19,7 +19,7 @@ from padwise._schema.names import (
     LABELS,
     POSITION_IDS,
     SEQ_IDX,
-    TARGET_GATES,
+    TARGET_MASKS,
     suffix_of,
 )
 from padwise._util import arguments
@@ -157,7 +157,7 @@ def _text(title: str, name: str, arrays: Mapping[str, NDArray[Any]], tokenizer: 
     has_decoder = DECODER_INPUT_IDS in arrays
     if labels is not None and (has_decoder or not _are_aligned(ids, labels, is_real, tokenizer)):
         labels = None
-    if labels is None and (gate := beside(*TARGET_GATES)) is not None:
+    if labels is None and (gate := beside(*TARGET_MASKS)) is not None:
         labels = np.where(gate != 0, ids.astype(np.int64), IGNORED_LABEL)
     return _Text(title, ids, is_real, labels, documents)
 

@@ -32,6 +32,7 @@ class InputSpec(TypedDict):
     separator: NotRequired[object]
     pad_nulls: NotRequired[bool]
     cut_whole: NotRequired[bool]
+    must_rise: NotRequired[bool]
 
 
 #: The kinds of output that are made from a single input.
@@ -61,5 +62,5 @@ class GroupSpec(TypedDict):
     #: The fields from here on are written only by the methods of `Group` in builder.py.
     outputs: list[dict[str, object]]
     checks: list[dict[str, object]]
-    documents: NotRequired[dict[str, object]]
+    documents: NotRequired[object]
     masking: NotRequired[dict[str, object]]

@@ -16,12 +16,13 @@ from padwise._data.packs import is_packable, packed_columns
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
+from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.roles import Column, classify_by_fixed_names, main_column
 from padwise._schema.types import Path
 from padwise._stream.policy import CURRENT, Policy
 
 #: New states have this version.
-VERSION = 2
+VERSION = 3
 
 _STEPS_THAT_VERSION_1_KEPT_WHOLE = re.compile(r".*(Take|Skip|Step|Cycling|Horizontally).*")
 
@@ -33,6 +34,23 @@ def policy_of(version: object) -> Policy:
             "upgrade padwise"
         )
     return _POLICIES[version]
+
+
+def policies_that_wrote(version: int) -> list[Policy]:
+    """Returns each policy that may have written the setup of a state of this version.
+
+    Before version 3, a choice of columns could leave out `seq_lengths`, which a checksum of the
+    same rows now covers. The state does not say whether it did.
+    """
+    policy = policy_of(version)
+    if version >= 3:
+        return [policy]
+
+    def read_row(view: View, position: int) -> dict[str, Any]:
+        row = policy.read_row(view, position)
+        return {name: value for name, value in row.items() if name != SEQ_LENGTHS}
+
+    return [policy, replace(policy, read_row=read_row)]
 
 
 class _Version1Rules(Rules):
@@ -90,7 +108,9 @@ def _version_1_shards(dataset: Any, shares: int) -> int:
 
 _POLICIES = {
     VERSION: CURRENT,
+    2: Policy(counts_all_columns=False),
     1: Policy(
+        counts_all_columns=False,
         equal_epochs=False,
         balanced_steps=False,
         shares_by_rows=False,

@@ -17,6 +17,8 @@ from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
 from padwise._errors import DataError
+from padwise._schema.names import INPUT_IDS, SEQ_LENGTHS, with_boundaries
+from padwise._schema.notes import with_notes
 from padwise._schema.unify import with_same_columns
 from padwise._util.pickling import Pickled
 
@@ -84,8 +86,13 @@ def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) ->
         if is_empty:  # A file without rows may still have a schema.
             yield from _files.read(file, columns)
 
-    key = [_files.stamp(file), columns]
-    return cached(cache_dir, "decoded", key, batches, file.name)
+    # An entry must not stand in for one that also holds the boundaries of packs.
+    names = columns and with_boundaries([INPUT_IDS, SEQ_LENGTHS], columns)
+    fragment = cached(cache_dir, "decoded", [_files.stamp(file), names], batches, file.name)
+    notes = _files.notes_of(file)
+    if not (notes and fragment.batches):
+        return fragment
+    return fragment.with_metadata(with_notes(fragment.batches[0].schema, notes).metadata)
 
 
 def stamp(view: View) -> str:

@@ -18,7 +18,8 @@ from padwise._data.rows import row_pool
 from padwise._data.selection import check_names, count_test_rows, refuse_many, true_positions
 from padwise._data.tokenize import tokenize_view
 from padwise._data.view import CACHED_BATCH_BYTES, View
-from padwise._schema.names import require_columns, warn_of_lost_boundaries
+from padwise._errors import DataError
+from padwise._schema.names import require_columns, with_boundaries
 from padwise._schema.roles import named_or_main
 from padwise._util import Integers, arguments
 from padwise._util.cached import cached_property
@@ -35,6 +36,8 @@ class Dataset(PublicObject):
         split: The split to read, where the source has several.
         cache_dir: A folder for files that cannot be memory-mapped as they are. Each is decoded
             into this folder once. Without a folder, such files are decoded into memory.
+        read_options: How to read the files. `{"keep_linebreaks": True}` keeps the line break at
+            the end of each row of a text file.
 
     Example:
         >>> data = padwise.Dataset({"input_ids": [[5, 6, 7], [8], [9, 10]], "label": [0, 1, 1]})
@@ -57,11 +60,18 @@ class Dataset(PublicObject):
         columns: Iterable[str] | None = None,
         split: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        read_options: Mapping[str, Any] | None = None,
     ) -> None:
         names = None if columns is None else arguments.column_names("columns", columns)
         inherited = source._cache_dir if isinstance(source, Dataset) else None
         self._cache_dir = cache.folder(cache_dir) or inherited
-        self._view = open_source(with_views(source), names, split, self._cache_dir)
+        self._view = open_source(
+            with_views(source),
+            names,
+            split,
+            self._cache_dir,
+            _files.ReadOptions.checked(read_options),
+        )
         self._report = getattr(source, "report", None) if isinstance(source, Dataset) else None
 
     @classmethod
@@ -156,7 +166,14 @@ class Dataset(PublicObject):
 
         The default column is `input_ids` or, if there is none, the first token column.
         """
-        return self._view.lengths(named_or_main(self._view.columns, column).leaf)
+        chosen = named_or_main(self._view.columns, column)
+        if column is None and chosen.token_depth:
+            raise DataError(
+                f"column {chosen.name!r} holds lists of lists, so its lengths do not count tokens; "
+                f"lengths({chosen.name!r}) counts the lists in each row. If each row has just one, "
+                "tokenize without return_tensors"
+            )
+        return self._view.lengths(chosen.leaf)
 
     def select(self, indices: Iterable[SupportsIndex]) -> Self:
         """Returns a view of the rows at `indices`, in that order."""
@@ -193,7 +210,9 @@ class Dataset(PublicObject):
 
     def select_columns(self, names: str | Iterable[str]) -> Self:
         """Returns a view of the columns `names`, in that order."""
-        return self._projected({name: name for name in self._known(names)})
+        return self._projected(
+            {name: name for name in with_boundaries(self.column_names, self._known(names))}
+        )
 
     def remove_columns(self, names: str | Iterable[str]) -> Self:
         """Returns a view without the columns `names`."""
@@ -220,7 +239,6 @@ class Dataset(PublicObject):
 
     def _projected(self, names: dict[str, str]) -> Self:
         check_names(list(names.values()))
-        warn_of_lost_boundaries(self.column_names, names.values(), "the result")
         return self._derive(projected(self._view, names))
 
     def tokenize(

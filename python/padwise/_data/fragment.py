@@ -1,7 +1,7 @@
 """A fragment: the record batches of one file or table, and the way to read them again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 from padwise._data.ipc import deserialize, serialize
 from padwise._errors import DataError
 from padwise._schema.metadata import projected_schema
+from padwise._schema.target_masks import ids_of_mask, missing_masks, with_masks
 from padwise._schema.types import empty_batch
 from padwise._util.cached import cached_property
 from padwise._util.pickling import Picklable, Pickled
@@ -33,6 +34,32 @@ class Projection(Origin):
 
     def read(self) -> Sequence[pa.RecordBatch]:
         return _project(self.origin.read(), self.names)
+
+
+@dataclass(frozen=True)
+class WithMasks(Origin):
+    """Another origin, with masks that make all of its tokens targets."""
+
+    _pickled = Pickled("with masks", "origin", "masks")
+
+    origin: Origin
+    masks: Sequence[pa.Field]
+
+    def read(self) -> Sequence[pa.RecordBatch]:
+        return [with_masks(batch, self.masks) for batch in self.origin.read()]
+
+
+@dataclass(frozen=True)
+class WithMetadata(Origin):
+    """Another origin, with other metadata."""
+
+    _pickled = Pickled("with metadata", "origin", "metadata")
+
+    origin: Origin
+    metadata: Mapping[bytes, bytes] | None
+
+    def read(self) -> Sequence[pa.RecordBatch]:
+        return [batch.replace_schema_metadata(self.metadata) for batch in self.origin.read()]
 
 
 @dataclass(frozen=True)
@@ -69,6 +96,25 @@ class Fragment(Picklable):
             origin=self.origin and Projection(self.origin, names),
             stamp=self.stamp and f"{self.stamp}{names if renames else list(names)}",
             copied_from=None if renames else self.copied_from,
+        )
+
+    def with_masks(self, fields: Iterable[pa.Field]) -> "Fragment":
+        """Returns a fragment that has the masks of targets among `fields`, of ones if need be."""
+        fields = [field for field in fields if ids_of_mask(field.name)]
+        if not any(missing_masks(batch.schema, fields) for batch in self.batches):
+            return self
+        return replace(
+            self,
+            batches=[with_masks(batch, fields) for batch in self.batches],
+            origin=self.origin and WithMasks(self.origin, fields),
+            stamp=self.stamp and f"{self.stamp}{[field.name for field in fields]}",
+        )
+
+    def with_metadata(self, metadata: Mapping[bytes, bytes] | None) -> "Fragment":
+        return replace(
+            self,
+            batches=[batch.replace_schema_metadata(metadata) for batch in self.batches],
+            origin=self.origin and WithMetadata(self.origin, metadata),
         )
 
     def _to_data(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads Hugging Face datasets. No other module uses private parts of `datasets`."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ import pyarrow as pa
 
 from padwise._data.fragment import Fragment, Origin, table_batches
 from padwise._errors import DataError
-from padwise._schema.names import columns_to_read, require_columns, warn_of_lost_boundaries
+from padwise._files.manifest import MANIFEST
+from padwise._schema.names import columns_to_read, require_columns, with_boundaries
+from padwise._schema.notes import merged
 from padwise._util import Integers, optional
 from padwise._util.pickling import Pickled
 
@@ -59,14 +62,29 @@ def open_dataset(dataset: Any, columns: Sequence[str] | None) -> tuple[Fragment,
         columns = columns_to_read(dataset.data.schema, None)
         if not form["output_all_columns"]:
             columns = [name for name in columns if name in form["columns"]]
-    names = require_columns(dataset.column_names, columns)
-    warn_of_lost_boundaries(dataset.column_names, names)
-    metadata = dataset.features.arrow_schema.metadata
-    origin = TableOrigin(dataset.data, names, metadata)
+    names = with_boundaries(dataset.column_names, require_columns(dataset.column_names, columns))
+    origin = TableOrigin(dataset.data, names, _schema_with_notes(dataset).metadata)
     fragment = Fragment(origin.read(), origin=origin if dataset.cache_files else None)
     if dataset._indices is None:
         return fragment, None
     return fragment, dataset._indices.column(0).to_numpy().astype(np.int64)
+
+
+def _schema_with_notes(dataset: Any) -> pa.Schema:
+    """Returns the dataset's schema, with the notes of the files that padwise saved.
+
+    `datasets` drops all metadata but its own when it opens a folder. One file speaks for a folder.
+    """
+    schema, names = (
+        dataset.features.arrow_schema,
+        (file["filename"] for file in dataset.cache_files),
+    )
+    for folder, name in {os.path.dirname(name): name for name in names}.items():
+        if os.path.exists(os.path.join(folder, MANIFEST)):
+            with pa.memory_map(name) as file:
+                stored = pa.ipc.open_stream(file).schema
+            schema = merged(schema, stored, f"{folder} and another part of the dataset")
+    return schema
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from padwise._schema.names import (
     INPUT_IDS,
     check_not_rows,
     require_columns,
-    warn_of_lost_boundaries,
+    with_boundaries,
     with_chosen_columns,
 )
 from padwise._schema.types import empty_batch, storage_array, storage_type
@@ -40,18 +40,24 @@ class ArrowStreamExportable(Protocol):
 
 
 def open_source(
-    source: Any, columns: Sequence[str] | None, split: str | None, cache_dir: str | None = None
+    source: Any,
+    columns: Sequence[str] | None,
+    split: str | None,
+    cache_dir: str | None = None,
+    options: _files.ReadOptions | None = None,
 ) -> View:
     """Opens the `source` argument of `Dataset` as a view. The items of a list are joined."""
+    items = source if isinstance(source, list | tuple) else [source]
+    if options and options.given() and not any(map(_is_path, items)):
+        raise ValueError("read_options was given, but the source is no file")
     if isinstance(source, View) and columns is None and split is None:
         return source
-    items = source if isinstance(source, list | tuple) else [source]
     if not items:
         raise DataError("the list of sources is empty")
     if all(map(_is_path, items)):
         items = [tuple(items)]
     with Warnings().covering():
-        view = joined([_open(item, columns, split, cache_dir) for item in items])
+        view = joined([_open(item, columns, split, cache_dir, options) for item in items])
     if items is source and _are_rows(items):
         check_not_rows([column.leaf for column in view.columns.values()])
     return view
@@ -68,9 +74,9 @@ def open_batch(data: Any, columns: Sequence[str] | None) -> View:
             return _join_rows(data)
         if data and not _are_rows(data):
             return joined([_open(item, columns, None) for item in data])
-        if data and isinstance(data[0], Mapping):
-            warn_of_lost_boundaries(data[0], columns)
-        data = transpose(data, columns if data else None)
+        data = transpose(
+            data, with_boundaries(data[0], columns) if data and columns is not None else None
+        )
     objects: ObjectCells = {}
     if _is_columns(data):
         return SourceView.of(
@@ -123,12 +129,16 @@ def _join_rows(rows: Sequence[Row]) -> View:
 
 
 def _open(
-    item: Any, columns: Sequence[str] | None, split: str | None, cache_dir: str | None = None
+    item: Any,
+    columns: Sequence[str] | None,
+    split: str | None,
+    cache_dir: str | None = None,
+    options: _files.ReadOptions | None = None,
 ) -> View:
     """Opens one source as a view. A tuple of paths counts as one source."""
     if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
         paths = item if isinstance(item, tuple) else [item]
-        files = _files.find(paths, split=split)
+        files = _files.find(paths, split=split, options=options)
         return open_files(files, columns, cache_dir)
     if huggingface.is_a(item, "DatasetDict"):
         item = huggingface.choose_split(item, split)
@@ -140,8 +150,9 @@ def _open(
     if isinstance(item, View):
         if columns is not None and not columns:
             raise ValueError("columns is empty; name at least one, or leave it out")
-        warn_of_lost_boundaries(item.fields, columns)
-        return item if columns is None else with_columns(item, columns)
+        return (
+            item if columns is None else with_columns(item, with_boundaries(item.fields, columns))
+        )
     return open_columns(item, columns)
 
 
@@ -187,18 +198,17 @@ def arrow_batches(
             raise DataError(f"two columns have the same name among {list(data.columns)}")
         data = {str(name): cells for name, cells in data.items()}
     elif is_polars_frame(data) and columns is not None:
-        warn_of_lost_boundaries(data.columns, columns)
         # The columns are selected first, because polars has types that pyarrow cannot import.
-        data = data[require_columns(data.columns, columns)]
+        data = data[require_columns(data.columns, with_boundaries(data.columns, columns))]
     if isinstance(data, Mapping):
-        warn_of_lost_boundaries(data, columns)
-        names = data.keys() if columns is None else require_columns(data.keys(), columns)
+        names = (
+            data.keys()
+            if columns is None
+            else require_columns(data.keys(), with_boundaries(data, columns))
+        )
         data = to_table({name: data[name] for name in names}, objects)
     try:
-        batches = _import(data)
-        if columns is not None:
-            warn_of_lost_boundaries(batches[0].schema.names, columns)
-        batches = with_chosen_columns(batches, columns)
+        batches = with_chosen_columns(_import(data), columns)
         for batch in batches:
             batch.validate()
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:

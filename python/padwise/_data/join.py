@@ -5,13 +5,16 @@ from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
+import pyarrow as pa
 
+from padwise._data.fragment import Fragment
 from padwise._data.packs import Packs
-from padwise._data.project import parts_of, plain, rules_of, with_columns, zipped
+from padwise._data.project import parts_of, plain, rules_of, with_columns, with_part, zipped
 from padwise._data.source import Source, join, join_orders
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
+from padwise._schema.target_masks import all_ones, ids_of_mask, missing_masks
 from padwise._schema.unify import unify_schemas
 from padwise._util import Integers
 
@@ -28,7 +31,7 @@ def joined(views: Sequence[View]) -> View:
         (f"source {number}", view.schema) for number, view in enumerate(views) if view.fields
     ]
     schema = unify_schemas(schemas)
-    parts = [parts_of(view) for view in views if view.fields]
+    parts = [parts_of(_with_masks(view, schema)) for view in views if view.fields]
     # Columns stay together where they share a part in every view.
     groups: dict[tuple[SourceView, ...], list[str]] = {}
     for name in schema.names:
@@ -36,6 +39,16 @@ def joined(views: Sequence[View]) -> View:
         groups.setdefault(holders, []).append(name)
     narrowed = ([_narrowed(part, names) for part in holders] for holders, names in groups.items())
     return zipped([_joined_parts(group) for group in narrowed], schema)
+
+
+def _with_masks(view: View, schema: pa.Schema) -> View:
+    """Returns `view` with a mask of ones for each mask of targets that only `schema` has."""
+    for field in missing_masks(view.schema, schema):
+        ones = all_ones(view.lengths(view.fields[str(ids_of_mask(field.name))]), field)
+        view = with_part(
+            view, SourceView.of(Source([Fragment([pa.record_batch({field.name: ones})])]))
+        )
+    return view
 
 
 def _narrowed(part: SourceView, names: Sequence[str]) -> SourceView:

@@ -49,7 +49,7 @@ class MixOptions(Picklable):
         """Returns the name of a source as error messages give it."""
         return f"source {self.names[number]!r}"
 
-    def check_columns(self, schemas: Sequence[tuple[int, pa.Schema]]) -> None:
+    def check_columns(self, schemas: Sequence[tuple[int, pa.Schema]]) -> pa.Schema:
         """Raises an error if the sources' schemas conflict, or already have `source_column`."""
         schema = unify_schemas((self.label(number), own) for number, own in schemas)
         if self.source_column in schema.names:
@@ -57,6 +57,7 @@ class MixOptions(Picklable):
                 f"the sources have a column {self.source_column!r} already; "
                 "give source_column another name"
             )
+        return schema
 
     def tokens(self, view: View, number: int) -> NDArray[Any] | None:
         """Returns the number of tokens in the main column of each row of source `number`.

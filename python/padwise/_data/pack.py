@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from padwise import _native
 from padwise._data.packs import PackOptions, PackReport, Packs, is_packable
@@ -12,10 +14,21 @@ from padwise._data.source_view import SourceView
 from padwise._data.targets import count_targets, target_columns
 from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._errors import DataError, RowError
-from padwise._schema.names import LABELS, SEQ_LENGTHS, require_columns
+from padwise._schema.names import (
+    ATTENTION_MASK,
+    LABELS,
+    SEQ_LENGTHS,
+    is_named_as_media,
+    is_named_as_tokens,
+    require_columns,
+)
+from padwise._schema.notes import note_of
 from padwise._schema.roles import Column, main_column
+from padwise._schema.types import storage_array
 from padwise._util import Integers
 from padwise._util.messages import columns_option, option, warn
+
+_ROWS_SAMPLED = 256
 
 
 def pack_view(
@@ -25,12 +38,10 @@ def pack_view(
     if view.packs:
         raise ValueError("this dataset is packed already; pack the one that it was made from")
     names = packable_columns(view, columns)
+    _check_separator(view, options)
+    _refuse_stored_padding(view)
     packs = _plan(view, options, names, skip)
-    if left_out := [name for name in view.fields if name not in names]:
-        warn(
-            f"packing leaves out {', '.join(map(repr, left_out))}: "
-            "only columns with a number for each token can be packed"
-        )
+    _leave_out(view, [name for name in view.fields if name not in names])
     is_cut = options.strategy == "best_fit" and options.overflow == "truncate"
     if is_cut and packs.report.tokens_dropped and _cuts_all_targets(view, names, options.length):
         split = option('overflow="split" or "drop"', "--overflow split or drop")
@@ -42,6 +53,70 @@ def pack_view(
     if rows.order is not None:
         packs = replace(packs, rows=rows.order[packs.rows])
     return SourceView(rows.source, None, packs)
+
+
+def _check_separator(view: View, options: PackOptions) -> None:
+    """Refuses a separator that is no token, and the lack of one where lines would run together."""
+    main, separator = _main(view), option("separator", "--separator")
+    note = note_of(view.schema, main.name)
+    size = max(note.vocabulary_size, default=None)
+    if options.separator is not None and size is not None and options.separator >= size:
+        raise DataError(
+            f"{separator} is {options.separator}, but column {main.name!r} holds ids of a "
+            f"vocabulary of {size:,}; pass one of those, such as the tokenizer's eos_token_id, or "
+            "add the token before you tokenize"
+        )
+    if options.separator is None and note.lost_line_breaks and not options.boundaries:
+        keep = option(
+            'read_options={"keep_linebreaks": True}', "padwise tokenize --keep-linebreaks"
+        )
+        raise DataError(
+            f"column {main.name!r} holds the lines of a text file without their line breaks, so "
+            f"packing would run each line into the next; pass a {separator}, or read the file "
+            f"with {keep}"
+        )
+
+
+def _refuse_stored_padding(view: View) -> None:
+    """Refuses rows that a tokenizer has padded, since their padding would be packed as tokens.
+
+    Packing reads no tokens otherwise, so this looks at a sample of the rows. A batch of packs with
+    boundaries is checked in full.
+    """
+    main = _main(view)
+    mask = view.columns.get(main.companion_key(ATTENTION_MASK))
+    if mask is None or not (mask.leaf.is_numeric and mask.leaf.depth == 1):
+        return
+    sample = range(0, len(view), 1 + len(view) // _ROWS_SAMPLED)
+    rows = storage_array(view.array(mask.name, sample))
+    is_padding = pc.equal(rows.flatten().cast(pa.float64()), 0)
+    for row in pc.list_parent_indices(rows).filter(is_padding)[:1].to_pylist():
+        raise DataError(
+            f"column {mask.name!r}, {view.describe_position(sample[row])}: holds a 0, so the rows "
+            "are stored with padding, which would be packed as tokens; tokenize without padding"
+        )
+
+
+def _leave_out(view: View, names: Sequence[str]) -> None:
+    """Reports the columns that cannot be packed. It is an error if a model would need one."""
+    is_main_guessed = _main(view).basis == "guess"
+    for column in view.columns.values():
+        name = column.leaf.path[0]
+        is_tokens = column.role == "tokens" and name != SEQ_LENGTHS
+        is_ids = is_tokens and (column.is_text or is_main_guessed or is_named_as_tokens(name))
+        is_labels = column.is_labels and column.leaf.is_numeric and column.leaf.depth > 0
+        if name in names and (is_ids or is_labels or is_named_as_media(name)):
+            remove = option(f"remove_columns({name!r})", "--columns")
+            raise DataError(
+                f"column {name!r} cannot be packed, since it does not have a number for each "
+                f"token, and a model would need it; pad such rows in place of packing them, or "
+                f"leave it out with {remove}"
+            )
+    if names:
+        warn(
+            f"packing leaves out {', '.join(map(repr, names))}, since only columns with a number "
+            f"for each token can be packed; {columns_option()} saves reading them"
+        )
 
 
 def _cuts_all_targets(view: View, names: Sequence[str], length: int) -> bool:

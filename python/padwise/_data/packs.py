@@ -1,13 +1,12 @@
 """The options, plan and report of packing, and the rules for what each packed column holds."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from padwise._schema.metadata import with_separators
 from padwise._schema.names import (
     ATTENTION_MASK,
     COMPANIONS,
@@ -20,6 +19,7 @@ from padwise._schema.names import (
     SPECIAL_TOKENS_MASK,
     WORD_IDS,
 )
+from padwise._schema.notes import note_of, notes_of, with_notes, with_separators
 from padwise._schema.roles import Column, Columns, main_column
 from padwise._schema.types import Leaf
 from padwise._util import Integers, arguments
@@ -225,7 +225,18 @@ def packed_schema(
     if options.boundaries:
         fields.append((SEQ_LENGTHS, pa.list_(pa.int32())))
     separators = [] if options.separator is None else [options.separator]
-    return with_separators(pa.schema(fields, metadata), separators)
+    schema = with_separators(pa.schema(fields, metadata), separators)
+    main = main_column({own.column.key: own.column for own in packed.values()})
+    notes, note = notes_of(schema), note_of(schema, main.name)
+    has_positions = any(
+        own.column.key == main.companion_key(POSITION_IDS) for own in packed.values()
+    )
+    notes[main.name] = replace(
+        note,
+        lost_line_breaks=note.lost_line_breaks and options.separator is None,
+        joins_documents=has_positions and not options.boundaries,
+    )
+    return with_notes(schema, notes)
 
 
 def _holds(type: pa.DataType, value: object) -> bool:

@@ -42,7 +42,9 @@ class Source(Picklable):
             for number, fragment in enumerate(fragments)
             for batch in fragment.batches
         )
-        chunks = [batch for fragment in fragments for batch in fragment.batches if batch.num_rows]
+        if any(batch.num_columns < len(self.schema) for own in fragments for batch in own.batches):
+            self.fragments = [fragment.with_masks(self.schema) for fragment in fragments]
+        chunks = [batch for own in self.fragments for batch in own.batches if batch.num_rows]
         self.chunks = chunks or [empty_batch(self.schema)]
         self.chunk_lens = [chunk.num_rows for chunk in self.chunks]
         self._columns: dict[tuple[Path, int], _native.Column] = {}

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from padwise._schema.names import ATTENTION_MASK, LABELS, TARGET_GATES
+from padwise._schema.names import ATTENTION_MASK, LABELS, TARGET_MASKS
 from padwise._schema.roles import Column, Columns
 from padwise._schema.types import is_list, list_lengths, storage_array
 from padwise._util import Integers
@@ -21,8 +21,8 @@ def target_columns(columns: Columns, main: Column) -> list[Column]:
     def decides(column: Column) -> bool:
         is_own = column.key == (LABELS,) or column.ids == main.key
         is_labels = is_own and (column.role == "labels" or _is_float_labels(column))
-        is_gate = is_own and column.companion in TARGET_GATES
-        return is_labels or is_gate or column.key in map(main.companion_key, TARGET_GATES)
+        is_gate = is_own and column.companion in TARGET_MASKS
+        return is_labels or is_gate or column.key in map(main.companion_key, TARGET_MASKS)
 
     plain = [
         column

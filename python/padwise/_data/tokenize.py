@@ -37,7 +37,9 @@ def tokenize_view(
     def fragment() -> Fragment:
         if cache_dir is None:
             return Fragment(list(batches()))
-        return cache.cached(cache_dir, "tokenized", [cache.stamp(view), run.identity()], batches)
+        entry = cache.cached(cache_dir, "tokenized", [cache.stamp(view), run.identity()], batches)
+        # The pad id and the sides do not change the ids, so an entry may have noted other ones.
+        return entry.with_metadata(run.metadata(view.schema))
 
     with suppress(EngineDiffers):
         return SourceView.of(Source([fragment()]))

@@ -1,7 +1,8 @@
 """Finds and reads data files, for both Dataset and Stream."""
 
-from padwise._files.file import RETRIES, File, Part, TokenLayout
+from padwise._files.file import RETRIES, File, Part, ReadOptions, TokenLayout
 from padwise._files.finding import find, find_tokens
+from padwise._files.formats.text import notes_of
 from padwise._files.paths import is_url
 from padwise._files.reading import (
     can_map,
@@ -20,6 +21,7 @@ __all__ = [
     "RETRIES",
     "File",
     "Part",
+    "ReadOptions",
     "TokenLayout",
     "can_map",
     "checksum",
@@ -28,6 +30,7 @@ __all__ = [
     "find_tokens",
     "is_mapped",
     "is_url",
+    "notes_of",
     "parts",
     "read",
     "read_part",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import unquote
 
@@ -57,6 +57,27 @@ def _is_named(dtype: object) -> bool:
 
 
 @dataclass(frozen=True)
+class ReadOptions(Picklable):
+    """The keys of `read_options`, in which the user says how files are to be read."""
+
+    _pickled = Pickled("read options", "keep_linebreaks")
+
+    keep_linebreaks: bool = False
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any] | None) -> "ReadOptions":
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"read_options must be a dict, not {given!r}")
+        arguments.check_keywords(given or {}, [option.name for option in fields(cls)])
+        return cls(arguments.flag("keep_linebreaks", (given or {}).get("keep_linebreaks", False)))
+
+    def given(self) -> dict[str, Any]:
+        """Returns the options that differ from their defaults, for cache keys and states."""
+        defaults = vars(ReadOptions())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
+
+@dataclass(frozen=True)
 class File(Picklable):
     """A file as it was when it was found."""
 
@@ -73,6 +94,7 @@ class File(Picklable):
         "checksum",
         "route",
         "retries",
+        "options",
     )
 
     #: An absolute path, or a URL without its secrets.
@@ -95,6 +117,7 @@ class File(Picklable):
     route: Route = field(default=Route(), compare=False, repr=False)
     #: How many times in a row a failed read of this file is tried again.
     retries: int = field(default=RETRIES, compare=False, repr=False)
+    options: ReadOptions = ReadOptions()
 
     @property
     def url(self) -> str:

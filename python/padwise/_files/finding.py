@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from padwise._errors import DataError
 from padwise._files import filenames, manifest, paths
-from padwise._files.file import RETRIES, File, MissingFiles, TokenLayout, cut_off
+from padwise._files.file import RETRIES, File, MissingFiles, ReadOptions, TokenLayout, cut_off
 from padwise._files.globs import WILDCARD, matching
 from padwise._files.manifest import INFO, MANIFEST, SPLITS, STATE, SavedShard
 from padwise._files.pairs import is_megatrons, paired
@@ -48,6 +48,7 @@ def find(
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     retries: int = RETRIES,
+    options: ReadOptions | None = None,
 ) -> list[File]:
     """Returns the data files of all the sources, in order. Each source has at least one."""
     base = Store(dict(storage_options or {}), Retry(retries), warnings=Warnings())
@@ -64,7 +65,7 @@ def find(
     # Some shards may be empty, but if all of them are, an export has probably failed.
     if files and all(file.is_local and not file.size for file in files):
         raise cut_off(files[0], "it is empty")
-    return files
+    return [replace(file, options=options) for file in files] if options else files
 
 
 def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) -> list[File]:

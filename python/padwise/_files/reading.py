@@ -1,6 +1,5 @@
 """Reading a file of any format, whole or in parts."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from padwise._files.formats import FORMATS, format_of
 from padwise._files.storage.content import opened
 from padwise._files.storage.retry import Retry
 from padwise._files.tables import partition_keys
-from padwise._schema.names import SEQ_LENGTHS, warn_of_lost_boundaries, with_chosen_columns
+from padwise._schema.names import with_chosen_columns
 from padwise._schema.types import empty_batch
 from padwise._schema.unify import with_null_columns
 from padwise._util.messages import columns_option, warn
@@ -91,24 +90,15 @@ def schema_of(file: File) -> pa.Schema:
 
 
 def warn_of_lost_columns(files: Sequence[File], columns: Sequence[str] | None) -> None:
-    """Warns of information that reading `columns` from `files` would lose.
-
-    That is either the boundaries within packs, if `columns` leaves them out, or a column whose
-    values exist only in folder names such as label=0.
-    """
-    if columns is None:
-        by_name = {file.name: file for file in files}
-        for key, name in partition_keys(by_name).items():
-            if key not in (_column_names(by_name[name]) or ()):
-                warn(
-                    f"{name} lies in a folder that gives the column {key!r}, and only the "
-                    "columns within files are read; to keep it, pass pyarrow.parquet."
-                    f"read_table(folder), or else name the others with {columns_option()}"
-                )
-    elif SEQ_LENGTHS not in columns:
-        for file in {os.path.dirname(file.name): file for file in reversed(files)}.values():
-            if SEQ_LENGTHS in (names := _column_names(file) or []):
-                return warn_of_lost_boundaries(names, columns)
+    """Warns of a column whose values exist only in folder names such as label=0."""
+    by_name = {file.name: file for file in files} if columns is None else {}
+    for key, name in partition_keys(by_name).items():
+        if key not in (_column_names(by_name[name]) or ()):
+            warn(
+                f"{name} lies in a folder that gives the column {key!r}, and only the "
+                "columns within files are read; to keep it, pass pyarrow.parquet."
+                f"read_table(folder), or else name the others with {columns_option()}"
+            )
 
 
 def _column_names(file: File) -> list[str] | None:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from padwise import _save
-from padwise._collate.collator import Collator, token_costs
-from padwise._collate.options import setting
-from padwise._collate.unpad import lists_of, rows_of, unpad
+from padwise._collate.collator import Collator, token_columns, token_costs
+from padwise._collate.unpad import rows_of
 from padwise._data.cells import to_numpy
 from padwise._data.dataset import Dataset, view_of
 from padwise._data.fragment import Fragment
@@ -24,11 +23,9 @@ from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._loader import building
 from padwise._loader.batching import Batches, Batching, sort_keys
+from padwise._loader.per_token import Unpad, Unpadding
 from padwise._loader.schedules import Job, warn_of_large_rows
-from padwise._schema.names import ATTENTION_MASK, SEQ_LENGTHS
-from padwise._schema.roles import Column, main_column
 from padwise._util import Integers, arguments
-from padwise._util.cached import cached_property
 from padwise._util.messages import Warnings, with_progress
 from padwise._util.threads import ThreadGroup
 
@@ -46,7 +43,7 @@ def infer(
     *,
     batch_size: int | None = None,
     max_tokens: int | None = None,
-    per_token: str | Iterable[str] = (),
+    per_token: str | Iterable[str] | Mapping[str, str] = (),
     device: "torch.device | str | int | None" = None,
     path: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -57,10 +54,12 @@ def infer(
         data: A `Dataset`. All of its rows are run in this process, the longest first.
         function: Takes a batch, without gradients, and returns a mapping of tensors. Those of
             shape `[B]` become numbers, and those of shape `[B, ...]` fixed-size lists.
-        collate_fn: Makes a batch of a list of rows. By default, `Collator()`.
+        collate_fn: Makes a batch of a list of rows. By default, `Collator()`, which pads as the
+            tokenizer does if `tokenize` made the ids.
         batch_size: The most rows in a batch. Without this or `max_tokens`, 32.
         max_tokens: The most tokens in a batch, as for `Loader`.
-        per_token: The outputs of shape `[B, L, ...]` to unpad.
+        per_token: The outputs of shape `[B, L, ...]` to unpad. `{output: name}` says which mask
+            of the batch, or which labels, an output goes with.
         device: Where to deliver the batches.
         path: A new folder in which the result is saved, and from which it is memory-mapped. By
             default, the result is held in memory.
@@ -93,7 +92,7 @@ def infer(
     target = None if device is None else building.checked_device(device, collate_fn)
     seed = building.mask_seed(collate_fn, building.draw_seed(collate_fn))
     maker = building.BatchMaker(data, collate_fn, target, 0, seed)
-    outputs = _Outputs(view_of(data), collate_fn, arguments.column_names("per_token", per_token))
+    outputs = _Outputs(view_of(data), Unpadding(view_of(data), collate_fn, per_token))
     results = _results(view_of(data), plan, maker, function, outputs)
     with (
         closing(results),
@@ -114,7 +113,9 @@ def _longest_first(
     """
     view = view_of(data)
     batching = Batching.checked(batch_size, max_tokens, False, 0, True, False)
-    costs = token_costs(collate_fn, view, None)
+    costs = token_costs(
+        collate_fn, view, None if max_tokens is None else token_columns(collate_fn, view)
+    )
     warn_of_large_rows(batching, costs, Warnings())
     return batching.cut(costs, np.argsort(-sort_keys(costs), kind="stable"), view.describe_position)
 
@@ -164,15 +165,11 @@ def _saved(
     return Dataset(folder, cache_dir=data._cache_dir)
 
 
-Unpad = Callable[[Any], pa.Array]
-
-
 class _Outputs:
     """Converts the function's outputs to Arrow. Every batch must give the columns of the first."""
 
-    def __init__(self, view: View, collate_fn: object, per_token: Sequence[str]) -> None:
-        self._view, self._per_token = view, per_token
-        self._collator = collate_fn if isinstance(collate_fn, Collator) else None
+    def __init__(self, view: View, unpadding: Unpadding) -> None:
+        self._view, self._unpadding = view, unpadding
         self._first: dict[str, pa.DataType] | None = None
 
     def reader(self, batch: Any, positions: Integers) -> Callable[[Any], pa.RecordBatch]:
@@ -180,13 +177,9 @@ class _Outputs:
 
         Call this before the user's function sees `batch`, since that may remove the mask.
         """
-        return functools.partial(
-            self._read,
-            len(positions),
-            self._unpadding(batch, positions) if self._per_token else None,
-        )
+        return functools.partial(self._read, len(positions), self._unpadding.of(batch, positions))
 
-    def _read(self, rows: int, unpadded: Unpad | None, result: Any) -> pa.RecordBatch:
+    def _read(self, rows: int, unpads: Mapping[str, Unpad], result: Any) -> pa.RecordBatch:
         if not isinstance(result, Mapping):
             raise TypeError(
                 "the function must return a mapping of names to tensors, such as "
@@ -194,14 +187,14 @@ class _Outputs:
             )
         if not result:
             raise ValueError("the function returned no outputs")
-        if missing := [name for name in self._per_token if name not in result]:
+        if missing := [name for name in unpads if name not in result]:
             raise ValueError(f"per_token names {missing[0]!r}, but the outputs are {list(result)}")
         columns = {}
         for name, value in result.items():
             if name in self._view.fields:
                 raise ValueError(f"the data has a column {name!r}; give that output another name")
             try:
-                columns[name] = _column(value, rows, unpadded if name in self._per_token else None)
+                columns[name] = _column(value, rows, unpads.get(name))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"output {name!r}: {error}") from None
@@ -218,54 +211,6 @@ class _Outputs:
                     f"output {name!r} had rows of {first[name]}, and now of {type}; "
                     "if it has a value for each token, name it in per_token"
                 )
-
-    def _unpadding(self, batch: Any, positions: Integers) -> Unpad:
-        """Returns a function that removes the padding of `batch` from a per-token output.
-
-        It uses the batch's mask if there is one, and otherwise the lengths of the rows.
-        """
-        for name in self._mask_names if isinstance(batch, Mapping) else ():
-            if name in batch:
-                return functools.partial(unpad, mask=to_numpy(batch[name]).copy())
-        if self._collator is None:
-            raise ValueError(
-                f"per_token needs a mask, but the batch has no {ATTENTION_MASK!r}; have the "
-                "function return padwise.unpad(values, mask), and leave per_token out"
-            )
-        options = self._collator._options
-        is_left = options.padding_side == "left" and SEQ_LENGTHS not in self._view.fields
-        lengths = self._lengths[positions]
-        width = batch[self._main.key[-1]].shape[1]
-        if options.padding_free:
-            return functools.partial(_split, lengths=lengths, width=width)
-        indices = np.arange(width)
-        return functools.partial(
-            unpad, mask=(indices[::-1] if is_left else indices) < lengths[:, None]
-        )
-
-    @cached_property
-    def _main(self) -> Column:
-        if self._collator is None:
-            return main_column(self._view.columns)
-        return self._collator._main_column(self._view, self._collator._recipe(self._view))
-
-    @cached_property
-    def _mask_names(self) -> list[str]:
-        """The names that the mask of the main column may have in a batch."""
-        renamed = self._collator and setting(self._collator._options.mask_names, self._main, None)
-        return [name for name in (renamed, self._main.mask, ATTENTION_MASK) if name]
-
-    @cached_property
-    def _lengths(self) -> Integers:
-        """The length of each row after truncation."""
-        assert self._collator is not None
-        [cost] = self._collator._costs(self._view, None)
-        return np.minimum(self._view.token_counts(self._main), cost.widths)
-
-
-def _split(values: Any, lengths: Integers, width: int) -> pa.Array:
-    """Returns a list for each row of a padding-free batch, whose rows lie end to end."""
-    return lists_of(unpad(values, np.arange(width)[None] < lengths.sum()).flatten(), lengths)
 
 
 def _column(value: Any, rows: int, unpadded: Unpad | None) -> pa.Array:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from padwise._collate.collator import Collator
+from padwise._collate.collator import Collator, token_columns
 from padwise._collate.cost import TokenCost, TokenCosts
 from padwise._data.dataset import Dataset, view_of
 from padwise._data.view import View
@@ -46,7 +46,7 @@ class Loader(PublicObject):
         seed: With the epoch, fixes the order. It must be the same on every rank.
         group_by_length: Put similar lengths together, and the batches in random order.
         length_columns: The columns whose padded sizes are summed for `max_tokens` and for
-            grouping. By default, the main token column.
+            grouping. By default, every token column under `max_tokens`, and else the main one.
         drop_last: Leave out a last batch of fewer than `batch_size` rows, and a last step that
             has no batch for some rank.
         prefetch: How many batches to keep ready. With 0 they are built in the caller.
@@ -355,6 +355,8 @@ def _measure(
     """Returns the token costs of the rows, or zeros if the batching does not need lengths."""
     if not batching.needs_lengths:
         return [TokenCost(np.zeros(len(view), np.int64))]
+    if names is None and batching.max_tokens is not None and policy.counts_all_columns:
+        names = token_columns(collate_fn, view)
     return policy.costs(collate_fn, view, names)
 
 

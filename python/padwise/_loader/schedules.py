@@ -68,8 +68,10 @@ class DatasetSchedule:
         self._costs = functools.cache(functools.partial(measure, view))
         self._epochs = functools.cache(lambda policy: Epochs(batching, self._costs(policy)))
         self._identity = functools.cache(self._describe)
-        # Counting the batches now makes a row over the budget fail here, not in the first pass.
-        self.length(Share())
+        # Counting the batches now makes a row over the budget fail here, and not in the first pass.
+        # Where several columns count, it waits, since a state may yet be loaded that counts fewer.
+        if len(self._costs(CURRENT)) == 1:
+            self.length(Share())
         warn_of_large_rows(batching, self._costs(CURRENT), Warnings())
 
     def identity(self, share: Share, policy: Policy) -> dict[str, Any]:

@@ -108,7 +108,9 @@ class Progress(Picklable):
 
     def load(self, state: Mapping[str, Any], setup: Setup) -> None:
         check_form(state)
-        _check_setup(state["setup"], setup(states.policy_of(state["version"])))
+        usual, *others = states.policies_that_wrote(state["version"])
+        if not any(state["setup"] == setup(policy) for policy in others):
+            _check_setup(state["setup"], setup(usual))
         epoch = arguments.integer("epoch", state["epoch"])
         self._next = Pass(epoch, copy.deepcopy(state["place"]), state["version"])
         self._announced = None

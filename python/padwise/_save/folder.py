@@ -14,7 +14,7 @@ from padwise._files import manifest
 from padwise._save.shards import ShardWriter, Written, even_counts, write_shards
 from padwise._save.staging import prepare, staged
 from padwise._save.storable import require_storable, storable_schema
-from padwise._schema.metadata import is_same_schema
+from padwise._schema.notes import is_same_schema
 from padwise._schema.unify import CommonSchema, conform
 from padwise._util import arguments
 from padwise._util.arguments import parse_size

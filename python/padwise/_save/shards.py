@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from padwise._save.staging import sync
-from padwise._schema.metadata import is_same_schema
+from padwise._schema.notes import is_same_schema
 
 #: The size to aim for in each Arrow record batch and each Parquet row group.
 _GROUP_BYTES = {"arrow": 4 * 2**20, "parquet": 16 * 2**20}

@@ -1,33 +1,12 @@
 """Reads a schema's metadata, and carries it over to the schemas that are derived from it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 import pyarrow as pa
 
-_KEY = b"padwise.separator"
-
-
-def separator_ids(schema: pa.Schema) -> list[int]:
-    """Returns the token ids that packing put between documents, as the metadata records them."""
-    stored = (schema.metadata or {}).get(_KEY, b"")
-    return [int(number) for number in stored.split(b",") if number.isdigit()]
-
-
-def with_separators(schema: pa.Schema, more: Iterable[int]) -> pa.Schema:
-    """Returns `schema` with the ids `more` added to the separators that its metadata records."""
-    own = separator_ids(schema)
-    ids = dict.fromkeys([*own, *more])
-    if len(ids) == len(own):
-        return schema
-    return schema.with_metadata({**(schema.metadata or {}), _KEY: ",".join(map(str, ids))})
-
-
-def is_same_schema(schema: pa.Schema, other: pa.Schema) -> bool:
-    """Returns whether the schemas have equal fields and record the same separators."""
-    return bool(schema == other) and separator_ids(schema) == separator_ids(other)
-
+from padwise._schema.notes import notes_of, with_notes
 
 _HUGGING_FACE, _PANDAS = b"huggingface", b"pandas"
 
@@ -43,7 +22,7 @@ def without_pandas(schema: pa.Schema) -> dict[bytes, bytes]:
 def projected_schema(schema: pa.Schema, names: Mapping[str, str]) -> pa.Schema:
     """Returns a schema of the columns in `names`, which maps each old name to a new one.
 
-    The Hugging Face features in the metadata are renamed too, so a `ClassLabel` stays one.
+    The notes and the Hugging Face features are renamed too, so a `ClassLabel` stays one.
     """
     metadata = without_pandas(schema)
     with suppress(TypeError, KeyError, ValueError):
@@ -53,4 +32,5 @@ def projected_schema(schema: pa.Schema, names: Mapping[str, str]) -> pa.Schema:
         described["info"]["features"] = kept
         metadata[_HUGGING_FACE] = json.dumps(described).encode()
     fields = (schema.field(old).with_name(new) for old, new in names.items())
-    return pa.schema(fields, metadata or None)
+    notes = {names[old]: note for old, note in notes_of(schema).items() if old in names}
+    return with_notes(pa.schema(fields, metadata), notes)

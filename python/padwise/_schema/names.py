@@ -8,7 +8,7 @@ import pyarrow as pa
 from padwise._errors import DataError
 from padwise._schema.metadata import without_pandas
 from padwise._schema.types import Leaf
-from padwise._util.messages import columns_option, option, warn
+from padwise._util.messages import option
 
 IGNORED_LABEL = -100
 #: Special tokens and padding belong to no word, so they have this value in `word_ids`.
@@ -26,8 +26,9 @@ LABEL_ALIASES = ("label", "label_ids")
 SEQ_LENGTHS = "seq_lengths"
 COMPLETION_MASK = "completion_mask"
 ASSISTANT_MASKS = "assistant_masks"
+LOSS_MASK = "loss_mask"
 #: Under a causal objective, a token is a target only where these columns are not 0.
-TARGET_GATES = (COMPLETION_MASK, ASSISTANT_MASKS)
+TARGET_MASKS = (COMPLETION_MASK, ASSISTANT_MASKS, LOSS_MASK)
 #: Models use these columns as indices, so whole-number floats in them are taken as integers.
 INDEX_COMPANIONS = (TOKEN_TYPE_IDS, POSITION_IDS)
 BBOX = "bbox"
@@ -58,12 +59,35 @@ COMPANIONS = (
     POSITION_IDS,
     SPECIAL_TOKENS_MASK,
     OFFSET_MAPPING,
-    *TARGET_GATES,
+    *TARGET_MASKS,
 )
 _USUAL_TEXT = re.compile(r"text|content|sentence\d?|document|prompt|question|messages")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _IMAGES_AND_AUDIO = re.compile(r"pixel_values.*|pixel_(attention_)?mask|input_features")
 _IMAGE_SHAPES = re.compile(r".*_grid_thw|image_sizes")
+_OTHER_MEDIA = re.compile(r"input_values|(image|audio|video)s?")
+#: Other trainers give these names to what `TARGET_MASKS` and `SEQ_LENGTHS` hold, or to the like.
+_OTHER_TARGET_MASKS = re.compile(
+    r"(action|answer|assistant|completion|label|loss|output|prompt|response|target|train)s?_masks?"
+)
+_OTHER_BOUNDARIES = re.compile(
+    r"cu_seq_?lens(_[qk])?|seq_?lens|seq_idx|seq_start_id|doc(ument)?_(lens|lengths)"
+)
+#: These names mean the same in any letter case, as in a spreadsheet's header `Text,Label`.
+IN_ANY_CASE = (INPUT_IDS, LABELS, *LABEL_ALIASES, *COMPANIONS)
+
+
+def is_named_as_media(name: str) -> bool:
+    patterns = (_IMAGES_AND_AUDIO, _IMAGE_SHAPES, _OTHER_MEDIA)
+    return any(pattern.fullmatch(name) for pattern in patterns)
+
+
+def may_mark_targets(name: str) -> bool:
+    return name not in TARGET_MASKS and _OTHER_TARGET_MASKS.fullmatch(name) is not None
+
+
+def may_mark_documents(name: str) -> bool:
+    return _OTHER_BOUNDARIES.fullmatch(name) is not None
 
 
 def is_named_as_labels(name: str) -> bool:
@@ -163,25 +187,22 @@ def check_not_row(schema: pa.Schema) -> None:
             )
 
 
-def warn_of_lost_boundaries(
-    present: Collection[str], wanted: Collection[str] | None, choice: str | None = None
-) -> None:
-    """Warns if the columns that the user chose, `wanted`, leave out the `seq_lengths` of packs.
+def with_boundaries(present: Collection[str], wanted: Iterable[str]) -> list[str]:
+    """Returns the columns that a user chose, and `seq_lengths` too if they hold packed ids.
 
-    `choice` is what the message calls that selection. By default, it names the `columns` option.
+    Without it, the documents of a pack would attend to each other. Ids that go by another name
+    than `input_ids` may be in any column.
     """
-    if wanted is not None and SEQ_LENGTHS in present and SEQ_LENGTHS not in wanted:
-        warn(
-            f"{choice or columns_option()} leaves out {SEQ_LENGTHS!r}, so the documents of a pack "
-            "attend to each other; add it, or pack with "
-            f"{option('boundaries=False', '--no-boundaries')}"
-        )
+    names = list(wanted)
+    has_ids = INPUT_IDS in names or (bool(names) and INPUT_IDS not in present)
+    is_missing = has_ids and SEQ_LENGTHS in present and SEQ_LENGTHS not in names
+    return [*names, SEQ_LENGTHS] if is_missing else names
 
 
 def columns_to_read(schema: pa.Schema, wanted: Iterable[str] | None) -> list[str]:
-    """Returns the names in `wanted`, or by default all but those of a pandas frame's index."""
+    """Returns `wanted` with its boundaries, or by default all names but a pandas frame's index."""
     if wanted is not None:
-        return require_columns(schema.names, wanted)
+        return with_boundaries(schema.names, require_columns(schema.names, wanted))
     index = _pandas_index(schema)
     return [name for name in schema.names if not (name in index or _PANDAS_INDEX.fullmatch(name))]
 

@@ -15,6 +15,7 @@ from padwise._schema.names import (
     BBOX,
     COMPANIONS,
     IGNORED_LABEL,
+    IN_ANY_CASE,
     INPUT_IDS,
     LABEL_ALIASES,
     LABELS,
@@ -33,6 +34,7 @@ from padwise._schema.names import (
     shares_affix,
     suffix_of,
 )
+from padwise._schema.notes import notes_of
 from padwise._schema.types import MAX_DEPTH, Leaf, Path, leaves
 from padwise._util.messages import columns_option
 
@@ -168,6 +170,10 @@ def classify(
     `misfits` names columns that have been found not to have the lengths of their ids.
     """
     columns = _by_options_and_names(schema, roles or {}, stack)
+    tokenized = {name for name, note in notes_of(schema).items() if note.vocabulary}
+    for key, column in columns.items():
+        if column.name in tokenized and (column.role, column.basis) == ("tokens", "guess"):
+            columns[key] = replace(column, basis="name")
     # The ids come first, since the other roles refer to them.
     columns = {key: _as_suffixed_ids(column, columns) or column for key, column in columns.items()}
     columns = {
@@ -190,7 +196,8 @@ def _by_options_and_names(
 ) -> dict[Path, Column]:
     """Returns the columns with the roles that the options give them, or else `_by_name`."""
     found = {leaf.path: leaf for leaf in leaves(schema)}
-    named = (_by_name(leaf, key, found) for key, leaf in _keyed(found))
+    by_key = dict(_keyed(found))
+    named = (_by_name(leaf, key, by_key) for key, leaf in by_key.items())
     columns = {column.key: column for column in named}
     for key, column in columns.items():
         role = next((roles[name] for name in column.spellings if name in roles), None)
@@ -206,13 +213,18 @@ def _by_options_and_names(
 def _keyed(found: Mapping[Path, Leaf]) -> Iterable[tuple[Path, Leaf]]:
     """Pairs each leaf with its key in a batch.
 
-    The key is the leaf's path, except that `label` or `label_ids` becomes `labels` if that is free.
+    The key is the leaf's path, with two exceptions, each of which applies if the new name is free.
+    A known name in another letter case, such as `Labels`, is spelled as models expect it. And
+    `label` or `label_ids`, in any case, becomes `labels`.
     """
     keys = {path: path for path in found}
     taken = {path[:end] for path in found for end in range(1, len(path) + 1)}
-    for alias in LABEL_ALIASES:
-        for path in found:
-            if path[-1] == alias and (renamed := (*path[:-1], LABELS)) not in taken:
+    # An exact name comes before those that differ from it in case.
+    by_exactness = sorted(found, key=lambda path: path[-1] not in IN_ANY_CASE)
+    for known in IN_ANY_CASE:
+        for path in by_exactness:
+            renamed = (*path[:-1], LABELS if known in LABEL_ALIASES else known)
+            if path[-1].strip().lower() == known and renamed not in taken:
                 keys[path] = renamed
                 taken.add(renamed)
     return zip(keys.values(), found.values(), strict=True)

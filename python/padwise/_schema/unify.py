@@ -8,7 +8,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from padwise._errors import DataError
-from padwise._schema.metadata import is_same_schema, separator_ids, with_separators
+from padwise._schema.names import SEQ_LENGTHS
+from padwise._schema.notes import is_same_schema, merged
+from padwise._schema.target_masks import missing_masks, with_masks
 from padwise._schema.types import is_list, list_array, list_lengths
 from padwise._util.messages import columns_option
 
@@ -54,14 +56,15 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
         if unified is None:
             first_origin, unified = origin, plain
             continue
-        if lone := sorted(set(plain.names) ^ set(unified.names)):
+        masks = [*missing_masks(plain, unified), *missing_masks(unified, plain)]
+        if lone := sorted((set(plain.names) ^ set(unified.names)) - {mask.name for mask in masks}):
             has, lacks = (
                 (origin, first_origin) if lone[0] in plain.names else (first_origin, origin)
             )
-            raise DataError(
-                f"column {lone[0]!r} is in {has} but not in {lacks}; "
-                f"{columns_option()} chooses the ones that all have"
-            )
+            remedy = f"{columns_option()} chooses the ones that all have"
+            if lone[0] == SEQ_LENGTHS:
+                remedy = "pack both with boundaries, or take it out with remove_columns"
+            raise DataError(f"column {lone[0]!r} is in {has} but not in {lacks}; {remedy}")
         try:
             unified = pa.unify_schemas([unified, plain], promote_options="permissive")
         except pa.ArrowException as error:
@@ -69,7 +72,7 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
                 f"{origin} and {first_origin} disagree on the type of a column ({error}); "
                 f"{columns_option()} leaves it out"
             ) from error
-        unified = with_separators(unified, separator_ids(plain))
+        unified = merged(unified, plain, f"{origin} and {first_origin}")
     return pa.schema([]) if unified is None else unified
 
 
@@ -128,6 +131,8 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Returns `batch` with the columns and types of `schema`, which `unify_schemas` made."""
     if not schema.names:
         return batch
+    if batch.num_columns < len(schema):
+        batch = with_masks(batch, schema)
     columns = [cast_array(batch[field.name], field.type, field.name) for field in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
@@ -147,7 +152,7 @@ def with_null_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch
     if present == names:
         return batch
     arrays = [batch[name] if name in present else pa.nulls(len(batch)) for name in names]
-    return pa.RecordBatch.from_arrays(arrays, names)
+    return pa.RecordBatch.from_arrays(arrays, names, metadata=batch.schema.metadata)
 
 
 def cast_array(array: pa.Array, type: pa.DataType, name: str) -> pa.Array:

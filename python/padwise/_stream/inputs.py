@@ -20,9 +20,8 @@ from padwise._data.dataset import with_views
 from padwise._data.inputs import arrow_batches, is_one_batch, open_source
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.names import check_not_row, warn_of_lost_boundaries
+from padwise._schema.names import check_not_row, with_boundaries
 from padwise._stream.policy import Policy
-from padwise._util.messages import Warnings
 from padwise._util.optional import require_version
 from padwise._util.pickling import Picklable, Pickled
 from padwise._util.threads import Prefetcher, ThreadGroup
@@ -107,18 +106,22 @@ def open_shards(
     batch_size: int,
     storage_options: Mapping[str, Any] | None,
     retries: int,
+    options: _files.ReadOptions,
 ) -> Sharded:
     """Returns the kind of `Sharded` that reads `source`, as it was given to `Stream`."""
     paths = source if isinstance(source, list | tuple) else [source]
     if not paths:
         raise ValueError("source is an empty list; give at least one path")
     if all(isinstance(path, str | os.PathLike) for path in paths):
-        files = _files.find(paths, storage_options=storage_options, retries=retries)
+        files = _files.find(
+            paths, storage_options=storage_options, retries=retries, options=options
+        )
         _files.warn_of_lost_columns(files, columns)
         return ShardedFiles(files, columns)
+    if options.given():
+        raise ValueError("read_options was given, but the source is not a list of files")
     if huggingface.is_a(source, "IterableDataset"):
         require_version("datasets", "a Stream over an IterableDataset")
-        warn_of_lost_boundaries(source.column_names or (), columns)
         return ShardedIterable(source, columns, batch_size)
     if huggingface.is_a(source, "IterableDatasetDict") or (
         huggingface.is_a(source, "DatasetDict") and len(source) > 1
@@ -212,7 +215,8 @@ class ShardedFiles(Sharded):
         # A file that can only be read whole is divided into different parts, so the same cursor
         # would point at other rows.
         whole = "" if all(f.seekable for f in self.files) else " without range requests"
-        return f"{len(self.files)} files{whole}, {checksum(listing.encode() + samples)}"
+        options = self.files[0].options.given() or ""
+        return f"{len(self.files)} files{whole}{options}, {checksum(listing.encode() + samples)}"
 
 
 def _sample(file: _files.File) -> bytes:
@@ -270,10 +274,8 @@ class ShardedFunction(Sharded):
                     "make a new one inside the function"
                 )
             _begun.add(result)
-        warnings = Warnings()
         for item in [result] if is_one_batch(result) else result:
-            with warnings.covering():
-                batches = arrow_batches(owned(item), self.columns)
+            batches = arrow_batches(owned(item), self.columns)
             if isinstance(item, Mapping):
                 check_not_row(batches[0].schema)
             yield from batches
@@ -303,14 +305,11 @@ class ShardedIterable(Sharded):
     def _read(self, count: int, index: int, epoch: int) -> Iterator[pa.RecordBatch]:
         data = self.data.shard(count, index) if count > 1 else self.data
         if self.columns is not None and set(self.columns) <= set(data.column_names or ()):
-            data = data.select_columns(list(self.columns))
+            data = data.select_columns(with_boundaries(data.column_names, self.columns))
         data = data.with_format("arrow")
         data.set_epoch(self.data.epoch + epoch)
-        warnings = Warnings()
         for table in data.iter(self.batch_size):
-            with warnings.covering():
-                batches = arrow_batches(table, self.columns)
-            yield from batches
+            yield from arrow_batches(table, self.columns)
 
     def identity(self, policy: Policy) -> str:
         return f"an IterableDataset of {self.data.num_shards} shards, {self.data.column_names!a}"

@@ -189,14 +189,13 @@ class Mix(Node):
         limit = NO_LIMIT
         if options.size is not None:
             limit = len(range(share.index, options.size, share.count))
-        inputs, is_checked = [source for source in inputs if source.weight], False
+        inputs, schema = [source for source in inputs if source.weight], None
         while sum(source.taken for source in inputs) < limit:
             sizes = [source.look_ahead() for source in inputs]
-            if not is_checked:
-                options.check_columns(
+            if schema is None:
+                schema = options.check_columns(
                     [(source.number, source.view.schema) for source in inputs if source.view]
                 )
-                is_checked = True
             for source in inputs:
                 cursors[source.number] = source.cursor
             cursor, weights = list(cursors), [source.weight for source in inputs]
@@ -206,7 +205,11 @@ class Mix(Node):
             if is_last := inputs[turns[-1]].view is None:
                 counts[turns[-1]], turns = 0, turns[:-1]
             if len(turns):
-                fragments = [source.take(n) for source, n in zip(inputs, counts, strict=True) if n]
+                fragments = [
+                    source.take(count).with_masks(schema)
+                    for source, count in zip(inputs, counts, strict=True)
+                    if count
+                ]
                 order = np.argsort(np.argsort(turns, kind="stable"))
                 yield Window(SourceView.of(Source(fragments, order)), cursor)
             if is_last:

@@ -12,7 +12,8 @@ from padwise._data.pack import document_lengths, pack_view, packable_columns
 from padwise._data.packs import PackOptions, PackReport
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
-from padwise._data.view import CACHED_BATCH_BYTES
+from padwise._data.view import CACHED_BATCH_BYTES, View
+from padwise._schema.target_masks import ids_of_mask
 from padwise._stream.node import Context, Node, RowQueue, Stage, Window
 from padwise._stream.policy import Policy
 from padwise._util import Integers
@@ -85,7 +86,7 @@ class Pack(Stage):
                 drop_last=holds_back or self.options.drop_last,
             )
             with warnings.covering():
-                packed = pack_view(view, options, columns, skip=skip)
+                packed = pack_view(view, options, _with_own_masks(columns, view), skip=skip)
             assert packed.packs is not None
             report = packed.packs.report
             kept = report.tokens_in - report.tokens_dropped
@@ -119,6 +120,17 @@ class Pack(Stage):
             if missing <= 0:
                 break
         return np.concatenate(lengths), missing > 0
+
+
+def _with_own_masks(columns: list[str], view: View) -> list[str]:
+    """Returns the columns that the first window packed, but with this window's masks of targets.
+
+    Some of a stream's files may have such a mask, and others not.
+    """
+    shared = [name for name in columns if name in view.fields or not ids_of_mask(name)]
+    return shared + [
+        name for name in view.fields if name not in shared and ids_of_mask(name) in shared
+    ]
 
 
 def _locate(lengths: Integers, token: int) -> tuple[int, int]:

@@ -28,6 +28,8 @@ class Policy:
     limits_shuffle_bytes: bool = True
     #: The state of a stream records the collator's options that decide what a row costs.
     records_widths: bool = True
+    #: Without `length_columns`, `max_tokens` counts every token column, and not only the main one.
+    counts_all_columns: bool = True
     #: Returns what the rows of a view count against `max_tokens`. See `token_costs`.
     costs: Callable[[object, View, Sequence[str] | None], TokenCosts] = token_costs
     #: Returns a row of a view, for the checksum by which a state recognizes its data.

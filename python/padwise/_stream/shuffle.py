@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from padwise import _native
+from padwise._data.project import with_columns
+from padwise._schema.names import SEQ_LENGTHS
 from padwise._stream.node import Context, Node, RowQueue, ShuffleOptions, Stage, Window
 from padwise._stream.pack import Pack
 from padwise._stream.policy import Policy
@@ -68,12 +70,25 @@ class Shuffle(Stage):
             return most
         rows = 0
         for view in queue.ahead():
+            if self._has_unnamed_boundaries and SEQ_LENGTHS in view.fields:
+                view = with_columns(view, [name for name in view.fields if name != SEQ_LENGTHS])
             ends = np.cumsum(view.row_bytes())
             fitting = int(np.searchsorted(ends, room, "right"))
             rows, room = rows + fitting, room - int(ends[-1])
             if rows >= most or fitting < len(view):
                 break
         return min(max(rows, 1), most)
+
+    @property
+    def _has_unnamed_boundaries(self) -> bool:
+        """Whether any `seq_lengths` came along with the columns that the user named.
+
+        The size of a buffer, and with it the order for a seed, goes by the named columns alone.
+        """
+        if any(isinstance(node, Pack) for node in self.walk()):
+            return False
+        chosen = (source.columns for source in sources_of(self) if not source.transform)
+        return any(columns is not None and SEQ_LENGTHS not in columns for columns in chosen)
 
     def _most_rows(self, parts: int) -> int:
         """Returns the most rows that a source of `parts` parts may have without a warning."""

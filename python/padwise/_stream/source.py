@@ -2,16 +2,18 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from padwise import _native
 from padwise._data.fragment import Fragment
 from padwise._data.inputs import arrow_batches
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
+from padwise._schema.notes import notes_of, with_notes
 from padwise._schema.unify import CommonSchema
 from padwise._stream.inputs import Request, Sharded, owned
 from padwise._stream.node import Context, Node, Window
@@ -91,9 +93,21 @@ class StreamSource(Node):
         except Exception as error:
             error.add_note(f"while transforming {origin}")
             raise
+        batches = list(map(_without_stale_notes, batches))
         if sum(map(len, batches)) == len(chunk.batch):
             return Fragment(batches, chunk.name, chunk.first_row)
         return Fragment(batches, f"what the transform made of {origin}")
+
+
+def _without_stale_notes(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Takes back the note that lines lack their breaks, if a transform has put them back."""
+    notes = notes_of(batch.schema)
+    for name, note in notes.items():
+        is_text = batch.schema.field(name).type in (pa.string(), pa.large_string())
+        if note.lost_line_breaks and is_text and pc.all(pc.ends_with(batch[name], "\n")).as_py():
+            notes[name] = replace(note, lost_line_breaks=False)
+            batch = batch.replace_schema_metadata(with_notes(batch.schema, notes).metadata)
+    return batch
 
 
 def sources_of(node: Node) -> list[StreamSource]:

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, Unpack
 import pyarrow as pa
 
 from padwise import _files, _save, _text
+from padwise._collate.trainers import cannot_dispatch, guard_dispatcher
 from padwise._data.packs import Overflow, PackOptions, Strategy
 from padwise._data.rows import row_pool
 from padwise._data.view import CACHED_BATCH_BYTES, View
@@ -47,6 +48,8 @@ class Stream(PublicObject):
         lookahead: Reading pauses when this much output is waiting.
         storage_options: Credentials and settings for URLs.
         retries: How many times in a row a failed read is tried again.
+        read_options: How to read the files. `{"keep_linebreaks": True}` keeps the line break at
+            the end of each row of a text file.
 
     Example:
         >>> with open("corpus.jsonl", "w") as file:
@@ -70,6 +73,7 @@ class Stream(PublicObject):
         lookahead: int | str = "64MB",
         storage_options: Mapping[str, Any] | None = None,
         retries: int = _files.RETRIES,
+        read_options: Mapping[str, Any] | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function, not {transform!r}")
@@ -82,7 +86,14 @@ class Stream(PublicObject):
         num_threads = arguments.integer("num_threads", num_threads, 1)
         lookahead = parse_size(lookahead, "lookahead")
         retries = arguments.integer("retries", retries)
-        data = open_shards(source, names, batch_size, storage_options, retries)
+        data = open_shards(
+            source,
+            names,
+            batch_size,
+            storage_options,
+            retries,
+            _files.ReadOptions.checked(read_options),
+        )
         leaf = StreamSource((), data, names, transform, batch_size, num_threads, lookahead)
         self._root: Node = leaf
         self._epoch = SharedEpoch()
@@ -195,6 +206,11 @@ class Stream(PublicObject):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the shuffled order of later passes, also in derived streams and workers."""
         self._epoch.set(arguments.integer("epoch", epoch))
+        # accelerate calls this before each pass, whatever the `collate_fn` returns.
+        if (dispatcher := guard_dispatcher()) is not None and dispatcher.state.num_processes > 1:
+            packs = (node for node in self._root.walk() if isinstance(node, Pack))
+            if any(pack.options.boundaries for pack in packs):
+                raise cannot_dispatch("packed batches")
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
         """Yields light rows. In a `DataLoader` worker, it yields only that worker's share."""

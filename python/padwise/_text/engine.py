@@ -13,7 +13,9 @@ from typing import Any
 import pyarrow as pa
 
 from padwise import _native
+from padwise._schema.notes import Note
 from padwise._text import reference
+from padwise._text.describe import vocabulary_note
 from padwise._text.texts import Encoded, EncodeOptions, Texts
 from padwise._text.tokenizer import LOCK, Tokenizer
 
@@ -53,6 +55,11 @@ class Engine:
         self._native = None if isinstance(native, str) else native
         #: The reason why the tokenizer has to encode every row, or None if the engine can be used.
         self.refusal = native if isinstance(native, str) else None
+        self._vocabulary: Note | None = None
+
+    def vocabulary(self, tokenizer: Tokenizer) -> Note:
+        self._vocabulary = self._vocabulary or vocabulary_note(tokenizer)
+        return self._vocabulary
 
     def encode(
         self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 import pyarrow as pa
@@ -17,12 +17,15 @@ from padwise._schema.names import (
     TOKEN_TYPE_IDS,
     in_any_case,
 )
+from padwise._schema.notes import Note, notes_of, with_notes
 from padwise._text.chats import Renderer
+from padwise._text.describe import settings_note
 from padwise._text.encoder import Encoder, warn_if_slow
 from padwise._text.engine import load_engine
 from padwise._text.texts import EncodeOptions, Flattened, Texts, require_text
 from padwise._text.tokenizer import Tokenizer
 from padwise._util import arguments
+from padwise._util.cached import cached_property
 from padwise._util.pickling import Picklable, Pickled
 
 
@@ -74,7 +77,7 @@ class ChatKeywords(TypedDict, total=False):
 
 def text_task(given: Any, column: str, keywords: TextKeywords) -> Task:
     """Checks the arguments of `tokenize` and returns its task. `given` is the user's tokenizer."""
-    arguments.check_keywords(keywords, TextKeywords)
+    arguments.check_keywords(keywords, TextKeywords.__annotations__)
     tokenizer, prefix = Tokenizer(given), keywords.get("prefix", "")
     pair, completion = keywords.get("pair"), keywords.get("completion")
     add_special_tokens = keywords.get("add_special_tokens", True)
@@ -109,7 +112,7 @@ def text_task(given: Any, column: str, keywords: TextKeywords) -> Task:
 
 def chat_task(given: Any, column: str, keywords: ChatKeywords) -> Task:
     """Checks the arguments of `tokenize_chat` and returns its task."""
-    arguments.check_keywords(keywords, ChatKeywords)
+    arguments.check_keywords(keywords, ChatKeywords.__annotations__)
     tokenizer = Tokenizer(given)
     max_length = arguments.optional_integer("max_length", keywords.get("max_length"), 1)
     truncation = tokenizer.truncation(max_length)
@@ -204,4 +207,22 @@ class TaskRun:
             if field.name == names[0]:
                 fields += map(pa.field, self._task.outputs, (array.type for array in made))
                 columns += made
-        return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields, batch.schema.metadata))
+        schema = pa.schema(fields, self.metadata(batch.schema))
+        return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+    def metadata(self, schema: pa.Schema) -> dict[bytes, bytes]:
+        """Returns the metadata of the result for rows of `schema`, with a note for the new ids."""
+        task, note, notes = self._task, self._note, notes_of(schema)
+        text = notes.get(in_any_case(schema.names, task.inputs[0]), Note())
+        is_delimited = note.leading_ids or note.trailing_ids or task.options.end_of_text
+        notes[task.outputs[0]] = replace(
+            note, lost_line_breaks=text.lost_line_breaks and not is_delimited
+        )
+        return dict(with_notes(schema, notes).metadata)
+
+    @cached_property
+    def _note(self) -> Note:
+        task, options = self._task, self._task.options
+        is_pair = len(task.inputs) > 1 and not (task.is_chat or options.end_of_text)
+        settings = settings_note(task.tokenizer, options.add_special_tokens, is_pair)
+        return self._engine.vocabulary(task.tokenizer) | settings

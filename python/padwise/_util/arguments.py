@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -51,13 +51,10 @@ def choice(name: str, value: T, allowed: tuple[Any, ...]) -> T:
     return value
 
 
-def check_keywords(given: Mapping[str, object], keywords: type) -> None:
-    """Raises `TypeError` for a key of `given` that the `TypedDict` class `keywords` lacks."""
-    if unknown := given.keys() - keywords.__annotations__.keys():
-        raise TypeError(
-            f"there is no option {min(unknown)!r}; "
-            f"the options are: {', '.join(keywords.__annotations__)}"
-        )
+def check_keywords(given: Mapping[str, object], known: Collection[str]) -> None:
+    """Raises `TypeError` for any option in `given` that is not one of the `known` ones."""
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(f"there is no option {unknown[0]!r}; the options are: {', '.join(known)}")
 
 
 def column_names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:

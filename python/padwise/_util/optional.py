@@ -3,7 +3,6 @@
 import importlib
 import re
 import sys
-import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -54,5 +53,8 @@ ACCELERATE_LOADERS = "accelerate.data_loader"
 
 def calls_from(*modules: str) -> Iterator[FrameType]:
     """Yields the frames on the current stack that belong to `modules`, the innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return (frame for frame in frames if frame.f_globals.get("__name__") in modules)
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_globals.get("__name__") in modules:
+            yield frame
+        frame = frame.f_back

@@ -14,9 +14,15 @@ from typing import Any, TypeVar
 
 from padwise._collate.collator import Collator
 from padwise._collate.masking import Seeds
+from padwise._collate.trainers import decoder_inputs_of, needed_columns
 from padwise._data import huggingface
 from padwise._data.dataset import Dataset, view_of
-from padwise._schema.names import INPUT_IDS, LABEL_ALIASES, SEQ_LENGTHS, TARGET_GATES
+from padwise._schema.names import (
+    DECODER_INPUT_IDS,
+    INPUT_IDS,
+    LABEL_ALIASES,
+    LABELS,
+)
 from padwise._schema.types import Leaf
 from padwise._util.arguments import flag
 from padwise._util.messages import warn
@@ -178,6 +184,22 @@ class _WhileUnchanged:
         return self._stock(rows)
 
 
+class _WithDecoderInputs:
+    """Adds `decoder_input_ids` to a `Collator`'s batches, as `DataCollatorForSeq2Seq` does.
+
+    A model makes them from the labels, but a trainer that computes the loss keeps those from it.
+    """
+
+    def __init__(self, collator: Collator, prepare: Callable[..., Any]) -> None:
+        self._collator, self._prepare = collator, prepare
+
+    def __call__(self, rows: Any) -> Any:
+        batch = self._collator(rows)
+        if DECODER_INPUT_IDS not in batch and getattr(batch.get(LABELS), "ndim", 0) == 2:
+            batch[DECODER_INPUT_IDS] = self._prepare(labels=batch[LABELS])
+        return batch
+
+
 def _get_dataloader(
     trainer: Any,
     seeds: dict[int | None, Seeds],
@@ -207,6 +229,8 @@ def _get_dataloader(
             if collator._seeds:
                 collator._seeds = seeds.setdefault(stock.seed, collator._seeds)
             collator = _WhileUnchanged(stock, collator)
+        elif isinstance(stock, Collator) and (prepare := decoder_inputs_of(trainer.model)):
+            collator = _WithDecoderInputs(stock, prepare)
         if sampler_fn is not None and _samples_by_length(trainer.args):
             sampler_fn = functools.partial(_sampler, trainer, sampler_fn, rows)
     trainer.data_collator = collator
@@ -230,10 +254,8 @@ def _open(trainer: Any, dataset: Any, description: str | None) -> tuple[Any, Dat
         rows = fast = dataset
     elif huggingface.is_a(dataset, "Dataset") and type(dataset).__module__.startswith("datasets."):
         rows = trainer._remove_unused_columns(dataset, description=description)
-        fast = Dataset(rows)
+        fast = _with_needed_columns(rows, dataset, collator)
         _check_format(rows, fast, collator)
-        if collator is trainer.data_collator:
-            _warn_of_removed(set(dataset.column_names) - set(rows.column_names), collator)
     else:
         raise TypeError(
             "speed_up needs a plain datasets.Dataset or a padwise.Dataset, "
@@ -270,14 +292,12 @@ def _retypes_label(format_type: str, field: Any) -> bool:
     return leaf.depth > usual_depth or (leaf.kind == "bool" and usual_depth > 0)
 
 
-def _warn_of_removed(removed: set[str], collator: Collator) -> None:
-    """Warns if the trainer has removed a column that the user's `padwise.Collator` would use."""
-    gates = TARGET_GATES if collator._options.objective == "causal" else ()
-    if needed := sorted(removed & {SEQ_LENGTHS, *gates}):
-        warn(
-            f"the trainer removes {', '.join(map(repr, needed))} before the Collator can use it; "
-            "give the trainer padwise.Dataset(dataset), or set remove_unused_columns=False"
-        )
+def _with_needed_columns(rows: Any, dataset: Any, collator: Collator) -> Dataset:
+    """Opens `rows`, with the columns of `dataset` that the trainer removed but a batch needs."""
+    fast = Dataset(rows)
+    needed = needed_columns(collator._options, dataset.column_names)
+    removed = [name for name in needed if name not in fast.column_names]
+    return Dataset(dataset, columns=[*fast.column_names, *removed]) if removed else fast
 
 
 def _try_out(collator: Collator, dataset: Dataset, has_fixed_width: bool) -> None:

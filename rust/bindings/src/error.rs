@@ -27,6 +27,8 @@ fn kind(fault: &Fault) -> Option<&'static str> {
         Fault::TooLong { .. } => Some("too long"),
         Fault::Ragged { .. } => Some("ragged"),
         Fault::Misaligned(_) => Some("misaligned"),
+        Fault::HiddenDocuments => Some("restart"),
+        Fault::TangledPositions => Some("tangled"),
         _ => None,
     }
 }

@@ -1,11 +1,20 @@
-//! Runs a recipe's checks on a finished batch. Python gives a warning for each check that finds
-//! something.
+//! Runs a recipe's checks on a finished batch. For each check that finds something, Python raises
+//! an error or gives a warning.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::plan::{Lines, Placed, Plan, Ranges, product};
+use bytemuck::Pod;
+
+use crate::plan::{Lines, Placed, Plan, Ranges, Span, product};
 use crate::recipe::{Change, Check, Effect, Excuse};
 use crate::{DType, Tensor};
+
+/// Labels are shifted, and masks are numbered, throughout a dataset or not at all. So the checks for
+/// those look at only this many targets and rows of a batch.
+const TARGETS_SAMPLED: usize = 16;
+const ROWS_SAMPLED: usize = 2;
+/// Fewer targets could equal the next ids by chance.
+const FEWEST_SHIFTED_TARGETS: usize = 4;
 
 /// One group of a finished batch. `plans` and `tensors` start at the group's first output.
 pub(crate) struct Made<'a> {
@@ -28,6 +37,15 @@ impl Made<'_> {
                     || self.has_target(output, shifted)
                     || is_explained)
             }
+            Check::Shifted { labels, ids } => match self.tensors[labels].dtype() {
+                DType::Int32 => self.is_shifted::<i32>(labels, ids),
+                _ => self.is_shifted::<i64>(labels, ids),
+            },
+            Check::NumberedMask(input) => {
+                let mut spans = self.placed.inputs[input].spans.iter().take(ROWS_SAMPLED);
+                spans.any(numbers_documents)
+            }
+            Check::KeptPadding { mask, pad } => self.has_kept_padding(mask, pad),
             Check::Rounding(output) => self.plans[output].rounded.load(Relaxed),
             Check::Change(ref change) => self.has_changed(change),
         }
@@ -61,6 +79,41 @@ impl Made<'_> {
         }
     }
 
+    fn has_kept_padding(&self, mask: usize, pad: i64) -> bool {
+        let (ids, mask) = (&self.placed.inputs[0], &self.placed.inputs[mask]);
+        let places = self.placed.grid.places.iter().enumerate();
+        let mut truncated = places.filter(|(_, place)| place.truncated && place.len > 0);
+        truncated.any(|(line, place)| {
+            let uncut_end = place.at + if place.skip > 0 { place.len - 1 } else { 0 };
+            mask.integer(line, uncut_end) == Some(0) && ids.integer(line, uncut_end) == Some(pad)
+        })
+    }
+
+    /// Returns whether the targets in the first row of `labels` each equal the next of `ids`.
+    ///
+    /// Ids that are all alike, or that count up in even steps, show nothing: such labels could as
+    /// well belong to the ids in their own places.
+    fn is_shifted<T: Pod + Into<i64>>(&self, labels: usize, ids: usize) -> bool {
+        let (labels, ids) = (&self.tensors[labels], &self.tensors[ids]);
+        let (labels, ids) = (labels.elements::<T>(), ids.elements::<T>());
+        let Some(first_row) = self.placed.grid.places.first() else {
+            return false;
+        };
+        let places = first_row.at..(first_row.at + first_row.len).saturating_sub(1);
+        let targets = places.filter(|&at| labels[at].into() >= 0);
+        let (mut count, mut first_step, mut is_even) = (0, None, true);
+        for at in targets.take(TARGETS_SAMPLED) {
+            let (label, id, next) = (labels[at].into(), ids[at].into(), ids[at + 1].into());
+            if label != next {
+                return false;
+            }
+            let step = next.wrapping_sub(id);
+            is_even &= *first_step.get_or_insert(step) == step;
+            count += 1;
+        }
+        count >= FEWEST_SHIFTED_TARGETS && !is_even
+    }
+
     /// Returns whether one of the effects in `change` happened to its input, and its excuse does
     /// not apply.
     fn has_changed(&self, change: &Change) -> bool {
@@ -88,6 +141,24 @@ impl Made<'_> {
                 Some(Excuse::NotMultiHot) => !texts().any(has_lengths_of) && is_multi_hot(lines),
             }
     }
+}
+
+/// Returns whether the last value of a mask, before any zeros at its end, is more than 1.
+fn numbers_documents(mask: &Span) -> bool {
+    let value = |index| mask.origin.get(index).integer().unwrap_or(0);
+    let (mut last, mut end) = (0, mask.len);
+    if end > 0 && value(end - 1) != 0 {
+        last = end - 1;
+    }
+    while last + 1 < end {
+        let middle = last.midpoint(end);
+        *(if value(middle) == 0 {
+            &mut end
+        } else {
+            &mut last
+        }) = middle;
+    }
+    mask.len > 0 && value(last) > 1
 }
 
 /// Returns the number of values in `lines`, not counting padding and nulls.

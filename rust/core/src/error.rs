@@ -40,11 +40,15 @@ pub enum Fault {
          tokenize without padding"
     )]
     PaddingInPack,
-    #[error(
-        "positions restart inside a document, so the row seems packed already; \
-         give its document lengths in a seq_lengths column"
-    )]
+    #[error("positions restart inside a document, so the row seems to hold several")]
     HiddenDocuments,
+    #[error("positions repeat or fall back, but not to where a document starts")]
+    TangledPositions,
+    #[error(
+        "holds a pair of texts, which the tokenizer would truncate from both, and not from one \
+         end; tokenize it with max_length, or pass keep_special_tokens=False to cut it plainly"
+    )]
+    UnevenPair,
     #[error(
         "holds values other than 1, so it seems to number documents, which would be taken for \
          one; give their lengths in a seq_lengths column, and leave the mask out"

@@ -31,7 +31,7 @@ pub struct Group {
     /// The input whose zeros mark tokens that are padding already.
     pub stored_mask: Option<usize>,
     /// How to find the documents of a packed batch. It is `None` for other batches.
-    pub documents: Option<Documents>,
+    pub documents: Option<Boundaries>,
     pub masking: Option<Masking>,
     /// The special tokens around a text that truncation must keep, if any.
     pub special_tokens: Option<SpecialTokens>,
@@ -55,6 +55,9 @@ pub struct Input {
     /// Whether truncation keeps one unbroken range of this input even where it keeps special tokens
     /// of the others. Stored positions need this, so that they have no jump.
     pub cut_whole: bool,
+    /// Whether it holds stored positions, which must rise from each real token of a document to the
+    /// next. A restart reveals a boundary that the recipe does not know of.
+    pub must_rise: bool,
 }
 
 /// The size of one level of features.
@@ -135,17 +138,11 @@ pub struct SpecialTokens {
     pub count: usize,
     /// The id of stored padding, which may lie between the special tokens and that end.
     pub pad_id: Option<i64>,
+    /// The id that stands between the two texts of a pair.
+    pub pair_separator: Option<i64>,
 }
 
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Documents {
-    pub boundaries: Boundaries,
-    /// The input that holds stored positions. They must rise within each document, because a
-    /// restart would reveal a boundary that `boundaries` lacks.
-    pub stored_positions: Option<usize>,
-}
-
+/// Where the documents of a packed batch start.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Boundaries {
@@ -155,6 +152,8 @@ pub enum Boundaries {
     Pieces,
     /// This column lists the lengths of each row's documents.
     Column(usize),
+    /// A document starts wherever the stored positions in this input restart.
+    Positions(usize),
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -181,8 +180,9 @@ pub enum Content {
     NextTokens { input: usize, gates: Vec<usize> },
     /// Only padding, for [`Masking`] to write into.
     Blank,
-    /// Counts the real tokens of each line or document, from this number.
-    Positions(i64),
+    /// Counts the real tokens of each line or document, from this number. Without one, it counts
+    /// from where stored positions restart, or else from 0.
+    Positions(Option<i64>),
     /// The number of each token's document.
     DocumentIndex,
     /// Where each document starts in the flattened grid, then the grid's size.
@@ -204,6 +204,19 @@ pub enum Check {
     NoTarget {
         output: usize,
         shifted: bool,
+    },
+    /// The labels in one output are the ids in another, shifted one place to the left.
+    Shifted {
+        labels: usize,
+        ids: usize,
+    },
+    /// The stored mask in this input numbers documents, as in `[1, 1, 2, 2, 0]`.
+    NumberedMask(usize),
+    /// Truncation cut a line at one end, and kept stored padding at its other end: the id `pad`
+    /// where the input `mask` is 0.
+    KeptPadding {
+        mask: usize,
+        pad: i64,
     },
     /// A whole number was rounded when it was converted to this output's type.
     Rounding(usize),

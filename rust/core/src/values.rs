@@ -108,6 +108,16 @@ impl Values {
         })
     }
 
+    /// Counts the consecutive values at the start of `range` that are each higher than the one
+    /// before. The first value always counts.
+    pub fn rising(&self, range: Range<usize>) -> usize {
+        let mut before = None;
+        with_numbers!(self, range, numbers => {
+            let rises = |number: &Number| !falls(std::mem::replace(&mut before, number.integer()), *number);
+            numbers.take_while(rises).count()
+        })
+    }
+
     /// Returns the memory behind `range`, for prefetching. It is empty for nulls and booleans,
     /// which are too small to gain from a prefetch.
     #[inline(always)]
@@ -127,6 +137,12 @@ impl Values {
             Self::Null | Self::Bool(_) => &[],
         }
     }
+}
+
+/// Returns whether `number` is an integer that is no higher than the integer `before` it.
+#[inline(always)]
+pub(crate) fn falls(before: Option<i64>, number: Number) -> bool {
+    matches!((before, number.integer()), (Some(before), Some(number)) if number <= before)
 }
 
 const SHORT_BUFFER: Fault = Fault::Corrupt("a buffer is missing, short or misaligned");

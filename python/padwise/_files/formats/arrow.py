@@ -12,6 +12,7 @@ from padwise._errors import DataError
 from padwise._files.file import File, Part, cut_off, part_size, require_in_file, require_rows, runs
 from padwise._files.formats.format import ColumnChoice, Format, SchemaAndBatches
 from padwise._files.storage.content import Content
+from padwise._schema.names import with_boundaries
 
 _AS_BYTES = {pa.string().id: pa.binary(), pa.large_string().id: pa.large_binary()}
 
@@ -51,7 +52,10 @@ class ArrowFile(Format):
             and indices
             and not (_can_map(content) and _is_mapped(reader.get_batch(indices[0])))
         ):
-            reader = _open_file(content, columns, sorted(map(reader.schema.names.index, columns)))
+            names = reader.schema.names
+            reader = _open_file(
+                content, columns, sorted(map(names.index, with_boundaries(names, columns)))
+            )
         return _checked(reader.schema, map(reader.get_batch, indices), columns)
 
     def is_mapped(self, file: File, batch: pa.RecordBatch) -> bool:
@@ -198,7 +202,8 @@ def _checked(
 ) -> SchemaAndBatches:
     """Puts the columns in the chosen order, and checks every offset, which pyarrow trusts."""
     if columns is not None and list(columns) != schema.names:
-        schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
+        names = with_boundaries(schema.names, columns)
+        schema = pa.schema([schema.field(name) for name in names], schema.metadata)
         batches = (batch.select(schema.names) for batch in batches)
     # Checking text as bytes looks at its offsets alone, so that it need not be read from disk.
     views = [_AS_BYTES.get(kind.id) for kind in schema.types]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from padwise._files.formats.json_text import JsonRow
 from padwise._files.formats.lines import BadLine
-from padwise._schema.names import INPUT_IDS, LABELS
+from padwise._schema.names import INPUT_IDS, LABELS, LOSS_MASK
 from padwise._schema.roles import Column, classify_by_fixed_names
 from padwise._schema.types import Leaf, list_lengths
 
@@ -84,7 +84,8 @@ def _is_whole(array: pa.Array) -> bool:
 def _holds_ids(column: Column, batch: pa.RecordBatch) -> bool:
     """Returns whether a column holds token ids or other per-token integers."""
     if column.key != (LABELS,) or not column.leaf.depth:
-        return column.role in ("tokens", "per_token")
+        # Trainers multiply their losses by a `loss_mask`, so its floats stay floats.
+        return column.role in ("tokens", "per_token") and column.companion != LOSS_MASK
     # Lists of float labels are multi-label targets if they all have one length, and that length is
     # not the length of the input ids.
     lengths = list_lengths(batch[column.name])

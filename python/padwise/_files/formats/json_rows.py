@@ -16,6 +16,7 @@ import pyarrow.json
 from padwise._files.formats.json_ids import has_inexact_floats, with_integer_ids
 from padwise._files.formats.json_text import MAX_DEPTH, TOO_DEEP, JsonRow, parse_lines
 from padwise._files.formats.lines import BadLine
+from padwise._schema.names import SEQ_LENGTHS, with_boundaries
 from padwise._util.messages import columns_option
 
 MAX_KEYS = 1000
@@ -39,7 +40,10 @@ def from_lines(first: int, lines: list[bytes], columns: Sequence[str] | None) ->
 
 
 def from_rows(rows: list[JsonRow], columns: Sequence[str] | None) -> pa.RecordBatch:
-    names = _keys(rows) if columns is None else list(columns)
+    if columns is None:
+        names = _keys(rows)
+    else:
+        names = with_boundaries(next((row for _, row in rows if SEQ_LENGTHS in row), {}), columns)
     return with_integer_ids(pa.record_batch({name: _column(name, rows) for name in names}), rows)
 
 

@@ -1,6 +1,6 @@
 """Parquet, by row group."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain
 
 import pyarrow as pa
@@ -10,6 +10,7 @@ from padwise._files.file import Part, part_size, require_in_file, require_rows, 
 from padwise._files.formats.format import ColumnChoice, Format, SchemaAndBatches
 from padwise._files.storage.blocks import LARGEST_REQUEST
 from padwise._files.storage.content import Content
+from padwise._schema.names import with_boundaries
 
 _BATCH_BYTES = 4 * 2**20
 #: The most rows in a batch. A limit in bytes is not enough, because the footer understates the size
@@ -44,12 +45,17 @@ class Parquet(Format):
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
         reader = _open(content, columns)
         schema = reader.schema_arrow
-        if columns is not None:
-            schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
+        names = None if columns is None else with_boundaries(schema.names, columns)
+        if names is not None:
+            schema = pa.schema([schema.field(name) for name in names], schema.metadata)
         groups = range(reader.num_row_groups) if span is None else span
         if not content.file.is_local:
-            _announce(content, reader.metadata, columns, groups)
-        return schema, _batches(content, reader, columns, groups)
+            _announce(content, reader.metadata, names, groups)
+        # Loader states count on these sizes, which go by the columns that the user named.
+        sizes = (
+            (index, _batch_rows(reader.metadata.row_group(index), columns)) for index in groups
+        )
+        return schema, _batches(content, reader, names, sizes)
 
 
 def _open(content: Content, columns: ColumnChoice) -> pq.ParquetFile:
@@ -84,12 +90,14 @@ def _extent(chunk: pq.ColumnChunkMetaData) -> range:
 
 
 def _batches(
-    content: Content, reader: pq.ParquetFile, columns: ColumnChoice, groups: range
+    content: Content,
+    reader: pq.ParquetFile,
+    names: list[str] | None,
+    sizes: Iterable[tuple[int, int]],
 ) -> Iterator[pa.RecordBatch]:
-    names = None if columns is None else list(columns)
-    for index in groups:
+    """Yields the row groups in `sizes`, which pairs each group's index with its batches' size."""
+    for index, size in sizes:
         group = reader.metadata.row_group(index)
-        size = _batch_rows(group, columns)
         rows = 0
         for batch in reader.iter_batches(size, [index], names, use_threads=False):
             rows += batch.num_rows

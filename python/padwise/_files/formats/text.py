@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from padwise._files import filenames
-from padwise._files.file import Part, require_in_file
+from padwise._files.file import File, Part, require_in_file
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
 from padwise._files.formats.lines import (
     BLOCK_BYTES,
@@ -22,6 +22,7 @@ from padwise._files.formats.lines import (
 )
 from padwise._files.storage.content import Content
 from padwise._schema.names import TEXT
+from padwise._schema.notes import Note, with_notes
 
 _SMALLEST_PART = 2**20
 _SCHEMA = pa.schema([(TEXT, pa.string())])
@@ -32,7 +33,7 @@ class PlainText(Format):
     goes_by_name = True
 
     def recognizes(self, content: Content) -> bool:
-        return filenames.text_extension(content.file.name, content.file.url) == "txt"
+        return _is_named_as_text(content.file)
 
     def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
         require_in_file(content.file, columns, _SCHEMA.names)
@@ -40,10 +41,21 @@ class PlainText(Format):
 
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
         require_in_file(content.file, columns, _SCHEMA.names)
-        return _SCHEMA, _batches(content, span)
+        schema = with_notes(_SCHEMA, notes_of(content.file))
+        return schema, _batches(content, span, schema)
 
 
-def _batches(content: Content, span: range | None) -> RecordBatches:
+def notes_of(file: File) -> dict[str, Note]:
+    """Returns a note that the rows lack their line breaks, if `file` is read as such lines."""
+    is_lost = _is_named_as_text(file) and not file.options.keep_linebreaks
+    return {TEXT: Note(lost_line_breaks=True)} if is_lost else {}
+
+
+def _is_named_as_text(file: File) -> bool:
+    return filenames.text_extension(file.name, file.url) == "txt"
+
+
+def _batches(content: Content, span: range | None, schema: pa.Schema) -> RecordBatches:
     chunks = chunks_within(content, span) if span else stored_chunks(content)
     start, line = span.start if span else 0, 1
     with naming_lines(content, start):
@@ -54,8 +66,12 @@ def _batches(content: Content, span: range | None) -> RecordBatches:
             if not text:
                 continue
             lines = pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").values
+            if content.file.options.keep_linebreaks:
+                ended = len(lines) - (not text.endswith("\n"))
+                with_breaks = pc.binary_join_element_wise(lines[:ended], "", "\n")
+                lines = pa.concat_arrays([with_breaks, lines[ended:]])
             line += len(lines)
-            yield pa.record_batch([lines], schema=_SCHEMA)
+            yield pa.record_batch([lines], schema=schema)
 
 
 def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -19,9 +19,13 @@ _BYTES_HASHED_AT_ONCE = 4 * 2**20
 def stamp(file: File) -> str:
     """Returns a string for a cache key, which changes whenever the file's content may have."""
     sidecar = file.sidecar and stamp(file.sidecar)
-    return json.dumps(
-        [file.name + file.route.query, file.size, _version(file, Retry(file.retries)), sidecar]
-    )
+    spelled = [
+        file.name + file.route.query,
+        file.size,
+        _version(file, Retry(file.retries)),
+        sidecar,
+    ]
+    return json.dumps(spelled + list(file.options.given().items()))
 
 
 def _version(file: File, retry: Retry) -> object:

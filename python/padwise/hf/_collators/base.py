@@ -9,11 +9,11 @@ from padwise._collate.batch import Batch
 from padwise._collate.builder import Builder, Group
 from padwise._collate.collator import Collator
 from padwise._collate.options import CollateOptions, Keywords
-from padwise._collate.recipe import Recipe
+from padwise._collate.recipe import Evidence, Recipe
 from padwise._collate.spec import Padding
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.names import INPUT_IDS, require_columns
+from padwise._schema.names import INPUT_IDS, SEQ_LENGTHS, require_columns
 from padwise._schema.roles import Column
 from padwise._schema.types import Leaf
 from padwise._util.pickling import Pickled
@@ -22,8 +22,8 @@ from padwise._util.pickling import Pickled
 class StockBuilder(Builder):
     """A builder that knows columns only by name, as stock collators do."""
 
-    def __init__(self, view: View, options: CollateOptions) -> None:
-        super().__init__(view, options)
+    def __init__(self, view: View, options: CollateOptions, evidence: Evidence) -> None:
+        super().__init__(view, options, evidence)
         self.found = view.fields
         self.unset = _unset_columns(view)
 
@@ -31,7 +31,7 @@ class StockBuilder(Builder):
         """Returns the column `name`, which must hold numbers, in `depth` list levels if given."""
         require_columns(self.found, [name])
         leaf = self.found[name]
-        if self.packs and name not in self.packs.names:
+        if name == SEQ_LENGTHS:
             raise DataError(
                 f"this collator does not understand {name!r}; "
                 "use padwise.Collator, or pack with boundaries=False"
@@ -111,8 +111,8 @@ class Converted(Collator):
     def _finish(self, batch: Batch) -> None:
         """Applies the quirks that no recipe can express, a whole tensor at a time."""
 
-    def _build(self, view: View, misfits: frozenset[str]) -> Builder:
-        builder = StockBuilder(view, self._options)
+    def _build(self, view: View, evidence: Evidence) -> Builder:
+        builder = StockBuilder(view, self._options, evidence)
         self._add_outputs(builder)
         return builder
 

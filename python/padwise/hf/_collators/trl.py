@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from padwise._collate.batch import Batch
-from padwise._collate.recipe import Recipe
+from padwise._collate.recipe import NO_EVIDENCE, Evidence, Recipe
 from padwise._collate.spec import Side
 from padwise._data.view import View
 from padwise._errors import DataError
@@ -27,6 +27,7 @@ from padwise._schema.names import (
     PROMPT_IDS,
     REFERENCE_LOGPS,
     SEQ_LENGTHS,
+    USE_CACHE,
 )
 from padwise._util import arguments
 from padwise._util.optional import installed_version
@@ -87,13 +88,13 @@ class _Trl(Converted):
             key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)
         )
 
-    def _recipe(self, view: View, misfits: frozenset[str] = frozenset()) -> Recipe:
+    def _recipe(self, view: View, evidence: Evidence = NO_EVIDENCE) -> Recipe:
         for name in self._unmatched & view.fields.keys():
             raise DataError(
                 f"with the column {name!r}, this release of TRL builds other batches than padwise; "
                 f"{_REMEDY}"
             )
-        return super()._recipe(view, misfits)
+        return super()._recipe(view, evidence)
 
 
 def _described(batch: Mapping[str, Any]) -> dict[str, object]:
@@ -106,6 +107,7 @@ def _described(batch: Mapping[str, Any]) -> dict[str, object]:
         if hasattr(value, "is_floating_point")
         else value
         for key, value in batch.items()
+        if key != USE_CACHE
     }
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from padwise._collate.batch import Batch
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.names import INPUT_IDS, LABEL_ALIASES, LABELS
+from padwise._schema.names import INPUT_IDS, LABEL_ALIASES, LABELS, POSITION_IDS, SEQ_LENGTHS
 from padwise._util import arguments
 from padwise._util.optional import is_older_than
 from padwise._util.pickling import Pickled
@@ -112,8 +112,17 @@ class WithFlattening(Converted):
         group.add_causal_labels(targets, self._separator)
         if self._has_positions:
             group.add_positions(start=self._start)
+        # The stock collator would take a row that is packed already for one document.
+        lengths, positions = map(builder.found.get, (SEQ_LENGTHS, POSITION_IDS))
+        stored_positions = None
+        if positions and positions.is_numeric and positions.depth == 1 and not lengths:
+            stored_positions = group.read(positions)
+            group.watch_positions(stored_positions, positions, may_mark_documents=True)
         group.add_documents(
-            None, flash_attn_kwargs=self._has_flash_attn_kwargs, seq_idx=self._has_seq_idx
+            lengths,
+            flash_attn_kwargs=self._has_flash_attn_kwargs,
+            seq_idx=self._has_seq_idx,
+            stored_positions=stored_positions,
         )
 
     def _finish(self, batch: Batch) -> None:

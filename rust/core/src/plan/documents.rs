@@ -70,23 +70,22 @@ impl<'a> Documents<'a> {
         Ok(Self(tiles))
     }
 
-    /// Checks that stored `positions` rise within each document.
-    pub fn check_positions(&self, positions: &[Span]) -> Result<()> {
-        let mut starts = self.0.iter().map(|span| span.at).peekable();
-        let mut before = None;
-        for span in positions {
-            for index in 0..span.len {
-                while starts.next_if(|&at| at <= span.at + index).is_some() {
-                    before = None;
-                }
-                let position = span.origin.get(index).integer();
-                if position <= before {
-                    return Err(Fault::HiddenDocuments.at(span.row));
-                }
-                before = position;
+    /// Returns whether a document starts at `at`.
+    pub fn starts_at(&self, at: usize) -> bool {
+        self.0.binary_search_by_key(&at, |span| span.at).is_ok()
+    }
+
+    /// Starts a new document at each of `starts`, which must be in ascending order.
+    pub fn split(&mut self, starts: impl Iterator<Item = usize>) {
+        let mut starts = starts.peekable();
+        for mut document in std::mem::take(&mut self.0) {
+            while let Some(at) = starts.next_if(|&at| at < document.range().end) {
+                let len = at - document.at;
+                self.0.push(Span { len, ..document });
+                (document.at, document.len) = (at, document.len - len);
             }
+            self.0.push(document);
         }
-        Ok(())
     }
 
     /// Returns every position except the first of each document.

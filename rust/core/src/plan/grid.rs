@@ -81,12 +81,13 @@ impl Grid {
     }
 
     /// Makes truncation keep the special tokens of `lines`, which must not be placed yet.
-    pub fn spare(&mut self, special: &SpecialTokens, lines: &Lines) {
+    pub fn spare(&mut self, special: &SpecialTokens, lines: &Lines) -> Result<()> {
         if self.is_cut() {
             let places = self.places.iter().enumerate();
-            self.spared =
-                (places.map(|(line, place)| special.spared(lines, line, place))).collect();
+            let spared = places.map(|(line, place)| special.spared(lines, line, place));
+            self.spared = spared.collect::<Result<_>>()?;
         }
+        Ok(())
     }
 
     pub fn is_cut(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 
+use super::restarts::{first_position, restarts};
 use super::{Documents, Grid, Lines, Nulls, Origin, Plan, Ranges, Reader, Span};
 use crate::recipe::{Boundaries, Content, Group, Masking, Output, Separator};
 use crate::{Column, DType, Fault, Number, Result};
@@ -12,6 +13,8 @@ pub(crate) struct Placed<'a> {
     pub inputs: Vec<Lines<'a>>,
     pub grid: Grid,
     documents: Option<Documents<'a>>,
+    /// The position to which stored positions go back, if they mark the documents.
+    first_position: Option<i64>,
     /// The positions of the tokens that are attended to. They are found on first use, because plain
     /// padding never needs them, and finding them can mean reading a stored mask.
     real: OnceCell<Ranges>,
@@ -32,7 +35,7 @@ impl<'a> Placed<'a> {
         let mut grid = Grid::new(&inputs[0], group.padding.as_ref(), reader.max_bytes)
             .map_err(|error| error.in_column(name))?;
         if let Some(special) = &group.special_tokens {
-            grid.spare(special, &inputs[0]);
+            (grid.spare(special, &inputs[0])).map_err(|error| error.in_column(name))?;
         }
         for (lines, input) in inputs.iter_mut().zip(&group.inputs) {
             let stride = lines.stride();
@@ -47,10 +50,12 @@ impl<'a> Placed<'a> {
             inputs,
             grid,
             documents: None,
+            first_position: None,
             real: OnceCell::new(),
         };
         placed.documents =
             (placed.find_documents(columns, reader)).map_err(|error| error.in_column(name))?;
+        placed.follow_positions()?;
         Ok(placed)
     }
 
@@ -59,12 +64,12 @@ impl<'a> Placed<'a> {
         columns: &[&'a Column],
         mut reader: Reader,
     ) -> Result<Option<Documents<'a>>> {
-        let Some(packed) = self.group.documents else {
+        let Some(boundaries) = self.group.documents else {
             return Ok(None);
         };
         let lead = &self.inputs[0];
-        let spans = match packed.boundaries {
-            Boundaries::Rows => Documents::whole(lead),
+        let spans = match boundaries {
+            Boundaries::Rows | Boundaries::Positions(_) => Documents::whole(lead),
             Boundaries::Pieces => lead.pieces.clone(),
             Boundaries::Column(column) => {
                 // A null length counts as 0 at most, so the lengths must still add up.
@@ -76,12 +81,31 @@ impl<'a> Placed<'a> {
         if let Some(mask) = self.group.stored_mask {
             self.check_mask(&self.inputs[mask])?;
         }
-        let documents = Documents::place(spans, &self.grid, self.real())?;
-        if let Some(positions) = packed.stored_positions.map(|input| &self.inputs[input]) {
-            (documents.check_positions(&positions.spans))
-                .map_err(|error| error.in_column(positions.column))?;
+        Documents::place(spans, &self.grid, self.real()).map(Some)
+    }
+
+    /// Splits the documents where their stored positions restart, if the recipe says that those
+    /// mark them. Any other restart within a document is an error.
+    fn follow_positions(&mut self) -> Result<()> {
+        if let (Some(Boundaries::Positions(input)), Some(documents)) =
+            (self.group.documents, &mut self.documents)
+        {
+            let Lines { spans, column, .. } = &self.inputs[input];
+            let restarts = restarts(spans);
+            self.first_position =
+                first_position(spans, &restarts).map_err(|error| error.in_column(column))?;
+            documents.split(restarts.iter().map(|restart| restart.at));
         }
-        Ok(Some(documents))
+        let inputs = self.inputs.iter().zip(&self.group.inputs);
+        for (lines, _) in inputs.filter(|(_, input)| input.must_rise) {
+            let is_known = |at| (self.documents.as_ref()).is_some_and(|known| known.starts_at(at));
+            let restarts = restarts(&self.real().keep(&lines.spans));
+            if let Some(hidden) = restarts.iter().find(|restart| !is_known(restart.at)) {
+                let error = Fault::HiddenDocuments.at(hidden.row);
+                return Err(error.in_column(lines.column));
+            }
+        }
+        Ok(())
     }
 
     /// Returns an error if a stored mask holds values other than 0 and 1, as a mask that numbers
@@ -132,8 +156,10 @@ impl<'a> Placed<'a> {
                 self.next_tokens(input, gates)
             }
             (Content::Blank, _) => Vec::new(),
-            (&Content::Positions(start), Some(documents)) => documents.positions(start),
-            (&Content::Positions(start), None) => self.positions(start),
+            (&Content::Positions(start), Some(documents)) => {
+                documents.positions(start.or(self.first_position).unwrap_or(0))
+            }
+            (&Content::Positions(start), None) => self.positions(start.unwrap_or(0)),
             (Content::DocumentIndex, Some(documents)) => documents.indices(),
             (Content::DocumentOffsets, Some(documents)) => {
                 let ends = documents.ends();

@@ -11,6 +11,7 @@ mod group;
 mod lines;
 mod ranges;
 mod read;
+mod restarts;
 mod special;
 
 use std::ops::Range;

@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 
 use arbitrary::{Arbitrary, Result, Unstructured};
 use padwise_core::recipe::{
-    Axis, Boundaries, Content, Documents, Group, Input, Output, Padding, Segment, Separator, Side,
+    Axis, Boundaries, Content, Group, Input, Output, Padding, Segment, Separator, Side,
     SpecialTokens,
 };
 use padwise_core::{Column, DType, Fault, Number, Packs, Recipe, Value, View};
@@ -73,6 +73,7 @@ impl Case {
             ids: (0..128).collect(),
             count: u.int_in_range(1..=3)?,
             pad_id: u.ratio(1, 2)?.then_some(-1),
+            pair_separator: None,
         };
         let special_tokens = (features.is_empty() && u.arbitrary()?).then_some(special_tokens);
         let indices = (0..u.int_in_range(0..=5)?).map(|_| u.int_in_range(0..=30));
@@ -173,7 +174,7 @@ impl Case {
             output(Content::ValueMask(0), 0),
         ];
         if !self.padding.flat {
-            outputs.push(output(Content::Positions(0), 0));
+            outputs.push(output(Content::Positions(None), 0));
         }
         if !self.padding.flat && self.features.is_empty() {
             let (input, gates) = (0, Vec::new());
@@ -193,10 +194,7 @@ impl Case {
             }],
             padding: Some(self.padding),
             stored_mask: None,
-            documents: self.has_documents().then_some(Documents {
-                boundaries: Boundaries::Rows,
-                stored_positions: None,
-            }),
+            documents: self.has_documents().then_some(Boundaries::Rows),
             masking: None,
             special_tokens: self.special_tokens.clone(),
             outputs,
