@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
 
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model or TOKENIZER)
+    if tokenizer.eos_token_id is None:
+        raise SystemExit("the tokenizer has no end-of-text token to put between documents")
     if options.model:
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
     else:

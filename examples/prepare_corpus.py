@@ -12,6 +12,8 @@ import padwise
 
 def prepare(source: str, destination: str, tokenizer_name: str, column: str, length: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    if tokenizer.eos_token_id is None:
+        raise SystemExit("the tokenizer has no end-of-text token to put between documents")
     documents = padwise.Stream(source, columns=[column]).tokenize(tokenizer, column)
     packs = documents.pack(length, overflow="split", separator=tokenizer.eos_token_id)
     packs.save(destination)

@@ -18,6 +18,8 @@ def mixed_packs(
     weights: dict[str, float], tokenizer: PreTrainedTokenizerBase, given: argparse.Namespace
 ) -> padwise.Dataset:
     """One rank tokenizes each folder into the cache. The others, and later runs, map it."""
+    if tokenizer.eos_token_id is None:
+        raise SystemExit("the tokenizer has no end-of-text token to put between documents")
     cache = given.output / "cache"
     sources = {
         folder: padwise.Dataset(folder, cache_dir=cache).tokenize(tokenizer) for folder in weights

@@ -56,8 +56,8 @@ impl Lines<'_> {
         }
     }
 
-    /// Returns the value at `index` of a line, or `None` if it is null or not an integer. The spans
-    /// must not be placed yet.
+    /// Returns the value at `index` of a line, or `None` if it is null or not an integer. Once the
+    /// spans are placed, `index` counts from the start of the grid.
     pub fn integer(&self, line: usize, index: usize) -> Option<i64> {
         let is_before = |span: &Span| (span.line, span.range().end) <= (line, index);
         let span = self.spans.get(self.spans.partition_point(is_before))?;
