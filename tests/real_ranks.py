@@ -15,12 +15,13 @@ def torchrun(script, *arguments, ranks=2, **options):
         port = free.getsockname()[1]
     launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     with subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", *launch, script, *arguments],
         env={
             **os.environ,
             "GLOO_SOCKET_IFNAME": loopback,
-            "PYTHONPATH": str(Path(__file__).parent),
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         },
         **options,
     ) as process:
