@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike
 
 from padwise import _files, _native, _save, _text
-from padwise._data import cache
+from padwise._data import cache, repeats
 from padwise._data.inputs import open_columns, open_files, open_source
 from padwise._data.mix_report import MixReport
 from padwise._data.pack import pack_view
@@ -205,8 +205,9 @@ class Dataset(PublicObject):
         integer.
         """
         count, shuffled = count_test_rows(test_size, len(self)), self.shuffle(seed)
-        train, test = range(count, len(self)), range(count)
-        return {"train": shuffled.select(train), "test": shuffled.select(test)}
+        train, test = shuffled.select(range(count, len(self))), shuffled.select(range(count))
+        repeats.check_apart(train._view, test._view)
+        return {"train": train, "test": test}
 
     def select_columns(self, names: str | Iterable[str]) -> Self:
         """Returns a view of the columns `names`, in that order."""
@@ -317,7 +318,9 @@ class Dataset(PublicObject):
         threads = _text.thread_count(num_threads)
         folder = cache.folder(cache_dir) or self._cache_dir
         arguments.flag("progress", progress)
-        return self._of(tokenize_view(self._view, task, threads, folder, progress), folder)
+        return self._of(
+            tokenize_view(repeats.marked(self._view), task, threads, folder, progress), folder
+        )
 
     def pack(
         self,
@@ -353,10 +356,12 @@ class Dataset(PublicObject):
 
     def to_arrow(self) -> pa.Table:
         """Returns a copy of the rows of this view as an Arrow table."""
-        return pa.Table.from_batches(self._view.batches(), self.schema)
+        view = repeats.marked(self._view)
+        return pa.Table.from_batches(view.batches(), view.schema)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        reader = pa.RecordBatchReader.from_batches(self.schema, self._view.batches())
+        view = repeats.marked(self._view)
+        reader = pa.RecordBatchReader.from_batches(view.schema, view.batches())
         return reader.__arrow_c_stream__(requested_schema)
 
     def save(
@@ -384,10 +389,11 @@ class Dataset(PublicObject):
             >>> padwise.Dataset("saved")
             padwise.Dataset(2 rows, columns=['input_ids'])
         """
+        view = repeats.marked(self._view)
         _save.save(
-            lambda: self._view.batches(CACHED_BATCH_BYTES),
+            lambda: view.batches(CACHED_BATCH_BYTES),
             path,
-            schema=self.schema,
+            schema=view.schema,
             rows=len(self),
             format=format,
             max_shard_size=max_shard_size,

@@ -101,7 +101,11 @@ def _keeps_rules(part: SourceView, view: SourceView) -> bool:
 
 def _joined_packs(parts: Sequence[SourceView]) -> SourceView:
     """Joins the pack plans of `parts` into one plan over all of their fragments."""
-    like = next(part.packs for part in parts if part.packs)
+    # The options of "best_fit" come first, since a split must not part the pieces of its documents.
+    like = min(
+        (part.packs for part in parts if part.packs),
+        key=lambda own: own.options.strategy == "concat",
+    )
     packs = [part.packs or _as_packs(part, like) for part in parts]
     first_rows = accumulate((int(part.source.starts[-1]) for part in parts), initial=0)
     first_pieces = accumulate((len(plan.rows) for plan in packs), initial=0)

@@ -16,7 +16,7 @@ import pyarrow as pa
 from padwise._errors import DataError
 
 VERSION = 1
-_NOTES, _SEPARATORS = b"padwise.notes", b"padwise.separator"
+_NOTES, _SEPARATORS, _REPEATS = b"padwise.notes", b"padwise.separator", b"padwise.repeats"
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,15 @@ def with_separators(schema: pa.Schema, more: Iterable[int]) -> pa.Schema:
     return schema.with_metadata({**(schema.metadata or {}), _SEPARATORS: ",".join(map(str, ids))})
 
 
+def is_marked_as_repeating(schema: pa.Schema) -> bool:
+    """Returns whether several rows may hold copies or pieces of one document."""
+    return _REPEATS in (schema.metadata or {})
+
+
+def marked_as_repeating(schema: pa.Schema) -> pa.Schema:
+    return schema.with_metadata({**(schema.metadata or {}), _REPEATS: "1"})
+
+
 def merged(schema: pa.Schema, other: pa.Schema, origins: str) -> pa.Schema:
     """Returns `schema` with what `other` notes too, and refuses ids of different vocabularies.
 
@@ -125,6 +134,8 @@ def merged(schema: pa.Schema, other: pa.Schema, origins: str) -> pa.Schema:
                 f"column {name!r} holds the ids of different vocabularies in {origins}; "
                 "tokenize both with one tokenizer"
             )
+    if is_marked_as_repeating(other):
+        schema = marked_as_repeating(schema)
     return with_separators(with_notes(schema, notes), separator_ids(other))
 
 
@@ -132,5 +143,5 @@ def is_same_schema(schema: pa.Schema, other: pa.Schema) -> bool:
     """Returns whether the schemas have equal fields, notes and separators."""
     own, others = schema.metadata or {}, other.metadata or {}
     return bool(schema == other) and all(
-        own.get(key) == others.get(key) for key in (_NOTES, _SEPARATORS)
+        own.get(key) == others.get(key) for key in (_NOTES, _SEPARATORS, _REPEATS)
     )
