@@ -10,6 +10,7 @@ import psutil
 import pyarrow as pa
 import pytest
 import torch
+import transformers
 
 import padwise
 
@@ -132,6 +133,31 @@ def test_packing_inside_map_batches():
     assert rows < 1.2 * sum(map(len, DOCUMENTS)) / 32
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_packed_documents_stay_apart(model_type):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+    ids = {"bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(model_type, initializer_range=0.2, **sizes, **ids)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+
+    def logits_of_next(first):
+        packs = blocks(input_ids=[[first, 5, 6, 7], [21, 22, 23]]).map_batches(
+            lambda table: padwise.Dataset(table).pack(7).to_arrow(),
+            batch_format="pyarrow",
+            batch_size=2,
+        )
+        (batch,) = packs.iter_torch_batches(collate_fn=padwise.ray.Collator())
+        assert batch["input_ids"].tolist() == [[first, 5, 6, 7, 21, 22, 23]]
+        # The control is the same batch without the key that turns the cache off.
+        control = {key: batch[key] for key in batch if key != "use_cache"}
+        return model(**batch).logits[0, 4:], model(**control).logits[0, 4:]
+
+    (before, control_before), (after, control_after) = logits_of_next(3), logits_of_next(4)
+    assert torch.equal(before, after)
+    assert (control_before - control_after).abs().max() > 1e-2
+
+
 def test_a_worker_loads_an_engine_once(bert, texts):
     def tokenize(table):
         from padwise._text.engine import _engines
@@ -148,6 +174,30 @@ def test_a_worker_loads_an_engine_once(bert, texts):
     )
     assert [list(row["input_ids"]) for row in rows] == bert(texts[:200], verbose=False)["input_ids"]
     assert sum(row["calls"] == 1 for row in rows) <= 40
+
+
+# This leaves a second engine in the workers, so it must come after the test above.
+@pytest.mark.parametrize("packs", [False, True], ids=["documents", "packs"])
+def test_the_noted_pad_id_arrives(gpt2, packs):
+    texts = [" ".join(["word"] * len(document)) for document in DOCUMENTS]
+    data = blocks(text=texts).map_batches(
+        lambda table: padwise.Dataset(table).tokenize(gpt2, progress=False).to_arrow(),
+        batch_format="pyarrow",
+        batch_size=25,
+    )
+    if packs:
+        data = data.map_batches(
+            lambda table: padwise.Dataset(table, columns=["input_ids"]).pack(23).to_arrow(),
+            batch_format="pyarrow",
+            batch_size=40,
+        )
+    data, tokens = data.materialize(), sum(map(len, DOCUMENTS))
+    assert data.num_blocks() > 1
+    # Some of the small batches lie within a block, and the large one spans all blocks.
+    for batch_size in 7, 90:
+        batches = data.iter_torch_batches(batch_size=batch_size, collate_fn=padwise.ray.Collator())
+        ids = torch.cat([batch["input_ids"].flatten() for batch in batches])
+        assert (ids != gpt2.eos_token_id).sum() == tokens < len(ids)
 
 
 def test_bad_data_reaches_the_consumer():

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from loading_samples import dataset, row_numbers
-from padwise import BatchSampler, Collator, Loader, Stream
+from padwise import BatchSampler, Collator, Dataset, Loader, Stream
 
 ROWS, EPOCHS = 36, 3
 BUDGET = {"max_tokens": 30, "shuffle": True}
@@ -197,6 +197,32 @@ def fit_once(loader):
     trainer.fit(Module(), loader)
 
 
+def packed_stream_under_trainer(folder, **options):
+    """The ids and the boundaries of each batch that a default `Trainer` trains on."""
+    seen = []
+
+    class PackedModel(Model):
+        def forward(self, input_ids, cu_seq_lens_q, **_):
+            seen.append([input_ids.flatten().tolist(), cu_seq_lens_q.tolist()])
+            return {"loss": self.embedding(input_ids).square().mean()}
+
+    documents = [[row + 1] * (4 - row % 2) for row in range(16)]
+    packs = Stream(Dataset({"input_ids": documents})).pack(7)
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=2,
+        per_device_train_batch_size=2,
+        save_strategy="no",
+        use_cpu=True,
+        ddp_backend="gloo",
+        disable_tqdm=True,
+        report_to=[],
+        **options,
+    )
+    transformers.Trainer(PackedModel(), arguments, Collator(), packs).train()
+    return seen
+
+
 def main(folder):
     torch.distributed.init_process_group("gloo")
     results = {}
@@ -211,6 +237,10 @@ def main(folder):
     results["lightning sampler"] = message_of(lambda: fit_once(sampled(StatefulDataLoader)))
     whole = DataLoader(Stream(DATA), batch_size=3, collate_fn=Collator())
     results["lightning whole stream"] = message_of(lambda: fit_once(whole))
+    results["dispatched packs"] = message_of(lambda: packed_stream_under_trainer(folder / "packs"))
+    results["undispatched packs"] = packed_stream_under_trainer(
+        folder / "packs", accelerator_config={"dispatch_batches": False}
+    )
     results["accumulated dataset"] = accumulated(lambda data: data)
     results["accumulated stream"] = accumulated(Stream)
     (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results))

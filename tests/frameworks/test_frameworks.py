@@ -159,6 +159,14 @@ def test_hugging_face_on_two_ranks(ranks, framework, kind):
         assert_every_row_in_each_epoch(*(run["unbroken"] for run in both))
 
 
+def test_trainer_on_two_ranks_refuses_to_dispatch_packs_and_its_remedy_works(ranks):
+    for message in ranks["dispatched packs"]:
+        assert 'accelerator_config={"dispatch_batches": False}' in message
+    batches = flat(ranks["undispatched packs"])
+    assert [boundaries for _, boundaries in batches] == [[0, 4, 7, 11, 14]] * 4
+    assert set(flat(ids for ids, _ in batches)) == set(range(1, 17))
+
+
 @pytest.mark.parametrize("kind", ["dataset", "stream"])
 def test_accumulation_ends_with_the_epoch_and_metrics_have_each_row_once(ranks, kind):
     for run in ranks[f"accumulated {kind}"]:

@@ -61,6 +61,18 @@ def tiny(model_type, auto_class, seed=0, attention=None, **overrides):
     return getattr(transformers, auto_class).from_config(config, attn_implementation=attention)
 
 
+class Recorder:
+    """Keeps the keyword arguments and the output of each call of a model."""
+
+    def __init__(self, model):
+        self.batches, self.outputs = [], []
+        model.register_forward_hook(self._record, with_kwargs=True)
+
+    def _record(self, model, arguments, batch, output):
+        self.batches.append(dict(batch))
+        self.outputs.append(output)
+
+
 def token_lists(rng, rows, longest=12, shortest=1, low=3):
     lengths = rng.integers(shortest, longest + 1, rows)
     return [rng.integers(low, VOCABULARY, length).tolist() for length in lengths]
@@ -79,3 +91,8 @@ def assert_same_batch(got, expected):
             assert got[key].tolist() == value.tolist(), key
         else:
             assert got[key] == value, key
+
+
+def with_cache_off(batch):
+    """Returns a stock batch, plus the key that padwise adds to it if it is packed."""
+    return {**batch, "use_cache": False}

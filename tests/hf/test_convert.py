@@ -22,6 +22,7 @@ from hf_support import (
     sft_collator,
     tiny,
     token_lists,
+    with_cache_off,
 )
 from transformers import (
     DataCollatorForLanguageModeling,
@@ -72,13 +73,14 @@ def grid(**choices):
     return [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
 
 
-def check(stock, columns):
+def check(stock, columns, is_packed=False):
     """Light rows, Python rows and a Loader must all give the stock batch."""
     data = datasets.Dataset.from_dict(columns)
     converted, fast = convert(stock), padwise.Dataset(data)
     order = np.random.default_rng(1).permutation(len(data))
     for indices in np.split(order, [1, 4, 11]):
         expected = stock(data.__getitems__(indices))
+        expected = with_cache_off(expected) if is_packed else expected
         assert_same_batch(converted(fast.__getitems__(indices)), expected)
         assert_same_batch(converted(data.__getitems__(indices)), expected)
         loader = padwise.Loader(fast.select(indices), converted, batch_size=len(data), prefetch=0)
@@ -294,8 +296,9 @@ def test_flattening(rng):
         {"return_tensors": "np", "return_flash_attn_kwargs": True, "return_seq_idx": True},
     ]:
         stock = DataCollatorWithFlattening(**options)
-        check(stock, {"input_ids": ids, "text": ["a"] * ROWS})
-        check(stock, {"input_ids": ids, "labels": like(rng, ids), "attention_mask": like(rng, ids)})
+        labelled = {"labels": like(rng, ids), "attention_mask": like(rng, ids)}
+        for more in {"text": ["a"] * ROWS}, labelled:
+            check(stock, {"input_ids": ids, **more}, is_packed=True)
 
 
 SFT_OPTIONS = grid(
@@ -311,16 +314,26 @@ def test_sft(options, rng):
     ignored = {"attention_mask": like(rng, ids), "completion_mask": like(rng, ids)}
     labels = [[-100 if token % 3 else token for token in row] for row in ids]
     for more in ignored, {"labels": labels}:
-        check(stock, {"input_ids": ids, **more})
-        check(stock, {"input_ids": ids, "seq_lengths": lengths, **more})
+        check(stock, {"input_ids": ids, **more}, is_packed=options["padding_free"])
+        check(stock, {"input_ids": ids, "seq_lengths": lengths, **more}, is_packed=True)
 
 
 @pytest.mark.parametrize("boundaries", [False, True])
 def test_packed_views(boundaries, rng):
     packs = padwise.Dataset({"input_ids": token_lists(rng, ROWS)})
     packs = packs.pack(20, separator=2, boundaries=boundaries)
-    for stock in sft_collator(pad_token_id=0), DataCollatorWithFlattening():
-        assert_same_batch(convert(stock)(packs), stock(list(packs)))
+    stock, rows = sft_collator(pad_token_id=0), list(packs)
+    expected = with_cache_off(stock(rows)) if boundaries else stock(rows)
+    assert_same_batch(convert(stock)(packs), expected)
+    if boundaries:
+        # The stock flattening collator would take a pack for one document, so it gets those apart.
+        rows = [
+            {"input_ids": ids.tolist()}
+            for row in rows
+            for ids in np.split(row["input_ids"], np.cumsum(row["seq_lengths"])[:-1])
+        ]
+    stock = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    assert_same_batch(convert(stock)(packs), with_cache_off(stock(rows)))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Batches that are not only text: the loss of tiny real models, and the inputs of many more."""
 
+import re
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ import transformers as hf
 from hf_support import needs_keywords
 from torch.nn.utils.rnn import pad_sequence
 
-from padwise import Collator, Dataset
+from padwise import Collator, DataError, Dataset
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -86,7 +86,7 @@ def test_whisper(rng):
 def test_wav2vec2(rng):
     audio, labels = [rng.normal(size=n) for n in (4000, 2000)], [[3, 4, 5], [6]]
     columns = {"input_values": audio, "labels": labels}
-    with pytest.warns(UserWarning, match="mask_names"):
+    with pytest.raises(DataError, match="mask_names"):
         collated(columns)
     by_hand = {
         "input_values": padded(audio, dtype=torch.float32),
@@ -168,24 +168,32 @@ INPUTS = {
     [{}, {"max_length": 5, "truncation": True}, {"padding_side": "left", "pad_to_multiple_of": 8}],
     ids=["plain", "cut", "moved"],
 )
-def test_each_input_comes_out_right_or_is_warned_of(model, options, rng):
+def test_each_input_comes_out_right_or_is_refused_until_it_has_a_role(model, options, rng):
     shapes = {"input_ids": ("L",), **INPUTS[model]}
     columns = {
-        name: [rng.integers(2, 9, [n if it == "L" else it for it in shape]) for n in LENGTHS]
+        name: [rng.integers(2, 9, [n if size == "L" else size for size in shape]) for n in LENGTHS]
         for name, shape in shapes.items()
     }
-    with warnings.catch_warnings(record=True) as given:
-        warnings.simplefilter("always")
-        batch = collated(columns, **options)
+    # Larger numbers in the mask of a text would number its documents.
+    for name in columns.keys() & {"attention_mask_j", "answer_attention_mask"}:
+        columns[name] = list(map(np.ones_like, columns[name]))
+    roles, batch = {}, None
+    while batch is None:
+        try:
+            batch = collated(columns, roles=roles, **options)
+        except DataError as error:
+            (name,) = re.findall(r"column '(\w+)' has no known role", str(error))
+            roles = with_role(roles, name, shapes[name])
     is_real = batch["attention_mask"].bool()
     for name, rows in columns.items():
-        # A mask that goes with a guess is put right with it.
-        named = name.replace("entity_attention_mask", "entity_ids")
-        if any(f"column {named!r}" in str(it.message) for it in given):
-            assert name not in ("bbox", "pixel_values", "input_features", "token_type_ids")
-        elif shapes[name][:1] == ("L",):
+        if shapes[name][:1] == ("L",):
             kept = np.concatenate([row[: options.get("max_length")] for row in rows])
             assert np.array_equal(batch[name][is_real], kept), name
             assert "input_ids" in name or not batch[name][~is_real].any(), name
         else:
             assert np.array_equal(batch[name], np.stack(rows)), name
+
+
+def with_role(roles, name, shape):
+    assert name not in (*roles, "bbox", "pixel_values", "input_features", "token_type_ids")
+    return roles | {name: "per_token" if shape[:1] == ("L",) else "features"}

@@ -510,10 +510,12 @@ def test_a_plain_trainer_keeps_packed_documents_apart(tmp_path, python_rows):
     assert not python_rows
 
 
-def test_removing_a_column_that_the_collator_needs_warns(words, tmp_path):
+@pytest.mark.filterwarnings("error:.*seq_lengths")
+def test_a_column_that_the_collator_needs_is_kept(words, tmp_path):
     trainer = causal(words, tmp_path, padwise.Collator(words, objective="causal"))
     trainer.train_dataset = datasets.Dataset.from_dict(
-        {"input_ids": [[5, 6]], "seq_lengths": [[1, 1]]}
+        {"input_ids": [[5, 6, 7]], "seq_lengths": [[1, 2]], "idx": [0]}
     )
-    with pytest.warns(UserWarning, match="removes 'seq_lengths'"):
-        speed_up(trainer)
+    (batch,) = speed_up(trainer).get_train_dataloader()
+    assert batch["cu_seq_lens_q"].tolist() == [0, 1, 3]
+    assert "idx" not in batch

@@ -6,7 +6,7 @@ import datasets
 import numpy as np
 import pytest
 import transformers
-from hf_support import assert_same_batch, preference_collator, sft_collator, tiny
+from hf_support import assert_same_batch, preference_collator, sft_collator, tiny, with_cache_off
 
 import padwise
 from padwise._util import optional
@@ -60,7 +60,9 @@ def test_what_this_release_collates_is_the_same_or_refused(bert):
             with pytest.raises(padwise.DataError, match=f"before transformers {since}"):
                 convert(stock)(rows)
         else:
-            assert_same_batch(convert(stock)(rows), stock(rows))
+            is_packed = isinstance(stock, transformers.DataCollatorWithFlattening)
+            expected = with_cache_off(stock(rows)) if is_packed else stock(rows)
+            assert_same_batch(convert(stock)(rows), expected)
 
 
 def test_what_the_oldest_release_collates_differently_is_refused(pretend, bert):

@@ -36,6 +36,9 @@ def needed_columns(options: "CollateOptions", names: Iterable[str]) -> list[str]
 
 def check_trainer(collator: object, recipe: "Recipe", view: View) -> None:
     """Raises if a `Trainer` calls `collator` directly, and its batches would be wrong there."""
+    if _is_packed(recipe):
+        # A `collate_fn` that wraps the collator may return a plain dict, which cannot guard itself.
+        guard_dispatcher()
     if _TRAINER not in sys.modules or not (calls := list(calls_from(_TRAINER))):
         return
     trainer: Any = calls[0].f_locals.get("self")
@@ -61,6 +64,10 @@ def check_trainer(collator: object, recipe: "Recipe", view: View) -> None:
         )
 
 
+def _is_packed(recipe: "Recipe") -> bool:
+    return any("documents" in group for group in recipe.groups)
+
+
 def decoder_inputs_of(model: Any) -> Any:
     """Returns the method that makes an encoder-decoder's inputs from labels, or else None."""
     return getattr(model, "prepare_decoder_input_ids_from_labels", None)
@@ -70,6 +77,8 @@ def _dataset_in_use(trainer: Any, calls: Iterable[FrameType]) -> object:
     for call in calls:
         if argument := _DATASET_ARGUMENTS.get(call.f_code.co_name):
             given = call.f_locals.get(argument)
+            if isinstance(given, str):
+                return trainer.eval_dataset[given]
             return trainer.eval_dataset if given is None else given
     return trainer.train_dataset
 
@@ -112,8 +121,7 @@ def check_versions(recipe: "Recipe") -> None:
 
     Older versions of transformers ignore `position_ids` when they build an attention mask.
     """
-    is_packed = any("documents" in group for group in recipe.groups)
-    if not (is_packed and sys.modules.get("transformers") and sys.modules.get("torch")):
+    if not (_is_packed(recipe) and sys.modules.get("transformers") and sys.modules.get("torch")):
         return
     if is_older_than("transformers", "5.0" if is_older_than("torch", "2.6") else "4.54"):
         transformers, torch = map(installed_version, ("transformers", "torch"))
