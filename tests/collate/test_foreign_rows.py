@@ -176,5 +176,72 @@ def test_rows_from_a_tokenizer_that_returned_tensors_have_no_default_length(bert
 )
 def test_packing_does_not_leave_out_what_a_model_needs(kind, column):
     rows = pa.table({"input_ids": IDS, **column})
-    with pytest.raises(DataError, match=f"remove_columns.'{next(iter(column))}'"):
+    with pytest.raises(DataError, match=f"'{next(iter(column))}' cannot be packed"):
         list(Loader(kind(rows).pack(8), batch_size=1))
+
+
+def test_a_numbered_mask_is_found_in_any_row():
+    rows = {"input_ids": [[5, 6, 7, 8]] * 9, "attention_mask": [[1] * 4] * 8 + [[1, 1, 2, 2]]}
+    with pytest.raises(DataError, match="number packed documents"):
+        pad_batch(rows)
+
+
+def test_one_padded_row_among_many_is_not_packed():
+    masks = [[1, 1]] * 601
+    masks[301] = [1, 0]
+    with pytest.raises(DataError, match="row 301: holds a 0"):
+        Dataset({"input_ids": [[5, 6]] * 601, "attention_mask": masks}).pack(4, strategy="concat")
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens", "seq_lens", "response_mask"])
+def test_packing_does_not_drop_what_marks_documents_or_targets(name):
+    data = Dataset({"input_ids": [[1, 2, 3, 4]], name: [[0, 1, 4]]})
+    with pytest.raises(DataError, match=f"{name!r} cannot be packed"):
+        data.pack(8)
+    assert len(Dataset(data, columns=["input_ids"]).pack(8)) == 1
+
+
+def test_blocks_do_not_switch_off_the_boundaries_of_a_joined_source():
+    rows = {"input_ids": [[1, 2, 3], [4, 5]], "position_ids": [[0, 1, 2], [0, 1]]}
+    data = Dataset([Dataset(rows).pack(5, strategy="concat"), PACKED])
+    assert pad_batch(data, [1])["cu_seq_lens_q"].tolist() == [0, 4, 7]
+
+
+def test_rows_without_boundaries_are_single_documents_beside_packs(tmp_path):
+    packs = Dataset({"input_ids": [[1], [2, 3]]}).pack(3)
+    plain = {"input_ids": [[4, 5], []]}
+    packs.save(tmp_path / "packs", progress=False)
+    for first in (packs, tmp_path / "packs"):
+        data = Dataset([first, plain], columns=["input_ids"])
+        assert data["seq_lengths"].to_pylist() == [packs[0]["seq_lengths"], [2], []]
+    with pytest.raises(DataError, match="'seq_lengths' is missing from row 0"):
+        Collator(columns=["input_ids"])([{"input_ids": [4, 5]}, packs[0]])
+
+
+def test_only_lists_of_lengths_come_along_and_only_with_ids():
+    counted = {"input_ids": [[1, 2], [3]], "seq_lengths": [2, 1]}
+    assert Dataset(counted, columns=["input_ids"]).column_names == ["input_ids"]
+    assert list(pad_batch(counted, columns=["input_ids"])) == ["input_ids", "attention_mask"]
+    packs = Dataset({"text": ["a b"], "ids": [[1, 2]], "seq_lengths": [[1, 1]]})
+    assert packs.select_columns("text").column_names == ["text"]
+    assert packs.select_columns("ids").column_names == ["ids", "seq_lengths"]
+
+
+@pytest.mark.parametrize("source", [Dataset, Stream])
+@pytest.mark.parametrize(
+    ("labels", "rows"), [([3] * 30, 2), ([3, 4], 32), ([0, 1] * 15, 32)], ids=str
+)
+def test_labels_count_as_tokens_if_they_are_a_text_of_their_own(source, labels, rows):
+    data = source({"input_ids": [[1, 2]] * 64, "labels": [labels] * 64})
+    assert {len(batch["labels"]) for batch in Loader(data, max_tokens=64)} == {rows}
+
+
+def test_padding_that_nothing_marks_is_refused(bert):
+    row = bert("a b", padding="max_length", max_length=8)
+    unmasked = {"input_ids": row["input_ids"]}
+    assert Collator(bert)([row])["attention_mask"].sum() == 4
+    with pytest.raises(DataError, match="padding that nothing marks"):
+        Collator(bert)([unmasked])
+    with pytest.raises(DataError, match="'labels' is stored with padding"):
+        Collator(bert)([{**bert("a"), "labels": row["input_ids"]}])
+    assert Collator(bert, roles={"input_ids": "tokens"})([unmasked])["attention_mask"].all()

@@ -108,3 +108,20 @@ def test_labels_that_are_padded_already(bert):
 def test_a_pack_gains_no_document(bert):
     data = {"input_ids": [[101, 1, 2, 3, 102, 101, 102]], "seq_lengths": [[5, 2]]}
     assert Collator(bert, **KEEP)(data)["cu_seq_lens_q"].tolist() == [0, 5]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_pair_without_an_opening_token_is_cut_as_its_tokenizer_does_or_refused(side):
+    t5 = AutoTokenizer.from_pretrained("google-t5/t5-small", truncation_side=side)
+    outcomes = set()
+    for first, second in itertools.product(range(1, 8), repeat=2):
+        pair = " ".join(["one"] * first), " ".join(["two"] * second)
+        expected = t5(*pair, truncation=True, max_length=8)["input_ids"]
+        try:
+            batch = Collator(t5, truncation=True, max_length=8)([t5(*pair)])
+        except DataError:
+            outcomes.add("refused")
+        else:
+            assert batch["input_ids"][0].tolist() == expected, (first, second)
+            outcomes.add("cut" if first + second > 6 else "whole")
+    assert outcomes == {"refused", "cut", "whole"}

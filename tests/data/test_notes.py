@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pytest
 from transformers import AutoTokenizer
 
-from padwise import Collator, DataError, Dataset, Loader, Stream, mix, pad_batch
+from padwise import Collator, DataError, Dataset, Loader, Stream, infer, mix, pad_batch
 from padwise._cli.main import main
 from reference import lists
 
@@ -276,3 +276,39 @@ def test_a_stream_packs_a_mask_that_only_some_windows_have(order, tmp_path):
         )
         labels = {tuple(row) for batch in loader for row in batch["labels"].tolist()}
     assert labels == {(-100, 5, 6), (-100, -100, 3)}
+
+
+def test_rows_that_were_read_one_by_one_bring_their_notes(gpt2, bert):
+    texts = Dataset({"text": ["a b c", "d"]})
+    data = texts.tokenize(gpt2, progress=False)
+    changed = data.__getitems__([0, 1])
+    for row in changed:
+        row["weight"] = 1.0
+    transformed = Stream(data, transform=lambda batch: {"input_ids": batch["input_ids"]})
+    for rows in ([data[0], data[1]], list(data), changed, list(transformed)):
+        assert Collator()(rows)["input_ids"][1, -1] == gpt2.eos_token_id
+    assert type(pickle.loads(pickle.dumps(data[0]))) is dict
+    with pytest.raises(DataError, match="different vocabularies"):
+        Collator()([data[0], texts.tokenize(bert, progress=False).select_columns("input_ids")[0]])
+
+
+def test_a_left_side_for_generating_does_not_shift_the_positions_of_a_loss(gpt2):
+    tokenizer = copy.deepcopy(gpt2)
+    tokenizer.padding_side = "left"
+    data = Dataset({"text": ["a b c", "d e"]}).tokenize(tokenizer, progress=False)
+    assert Collator()(data)["attention_mask"][1].tolist() == [0, 1, 1]
+    assert Collator(objective="causal")(data)["attention_mask"][1].tolist() == [1, 1, 0]
+    places = infer(data, lambda b: {"at": b["input_ids"].ge(0).cumsum(1)}, per_token="at")
+    assert places["at"].to_pylist() == [[1, 2, 3], [1, 2]]
+
+
+def test_saved_blocks_are_cut_as_they_are(bert):
+    blocks = Dataset({"text": ["a", "b c d e f g"]}).tokenize(bert).pack(8, strategy="concat")
+    batch = Collator(bert, truncation=True, max_length=5)(blocks.to_arrow())
+    assert batch["input_ids"][0].tolist() == blocks[0]["input_ids"][:5]
+
+
+def test_a_separator_may_belong_to_a_source_without_notes(gpt2):
+    ids = Dataset({"text": ["a"]}).tokenize(gpt2).select_columns("input_ids")
+    packs = Dataset([ids, {"input_ids": [[60000]]}]).pack(8, separator=60001)
+    assert packs[0]["input_ids"].count(60001) == 2

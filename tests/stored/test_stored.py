@@ -162,3 +162,14 @@ def test_the_dropped_tokens_of_stored_packs_stay_out_of_a_join(folder):
         packs = Unpickler(file, folder, None).load()
     assert packs.report.tokens_dropped > 0
     assert list(Dataset([packs, packs])) == list(packs) * 2
+
+
+class RestoredByHand(Dataset):
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+def test_a_subclass_may_restore_its_attributes_itself():
+    data = RestoredByHand({"input_ids": [[1], [2, 3]]})
+    twice = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(data))))
+    assert list(twice) == list(data)

@@ -99,6 +99,14 @@ def kept_padding(name: str) -> str:
     )
 
 
+def unmasked_padding(column: Column) -> str:
+    return (
+        f"column {column.name!r} is stored with padding that nothing marks, so it would count as "
+        f"{column.role}; tokenize without padding, or if that is no padding, pass "
+        f'roles={{{column.name!r}: "{column.role}"}}'
+    )
+
+
 def unknown_first_position(name: str) -> str:
     return (
         f"column {name!r} has a tokenizer of RoBERTa's kind, so it is not known where positions "

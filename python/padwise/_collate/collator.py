@@ -282,27 +282,41 @@ def token_costs(collate_fn: object, view: View, names: Sequence[str] | None) -> 
 def token_columns(collate_fn: object, view: View) -> list[str] | None:
     """Returns the names of the columns of tokens in a batch, or None if it has only its main one.
 
-    A list of integers that is only guessed to hold tokens is left out if it has the lengths of a
-    known text, as its tags would.
+    Labels count if they are a text of their own, as in translation. A list of integers that is only
+    guessed to hold tokens is left out if it has the lengths of a known text, as its tags would.
     """
     columns = (
         collate_fn._recipe(view).columns
         if isinstance(collate_fn, Collator)
         else view.columns.values()
     )
-    tokens = [
-        column for column in columns if column.role == "tokens" and column.name != SEQ_LENGTHS
+    padded = [
+        column
+        for column in columns
+        if column.role in ("tokens", "labels") and column.name != SEQ_LENGTHS
     ]
-    if len(tokens) < 2:
+    if len(padded) < 2:
         return None
-    texts = [view.lengths(column.leaf) for column in tokens if column.is_text]
+    texts = [column for column in padded if column.is_text]
+    tokens = [column for column in padded if column.role == "tokens"]
 
     def is_tags(column: Column) -> bool:
+        owners = tokens if column.role == "labels" else texts
         return not column.is_text and any(
-            np.array_equal(view.lengths(column.leaf), text) for text in texts
+            np.array_equal(view.lengths(column.leaf), view.lengths(ids.leaf)) for ids in owners
         )
 
-    return [column.name for column in tokens if not is_tags(column)]
+    return [column.name for column in padded if not (is_tags(column) or is_multi_hot(view, column))]
+
+
+def is_multi_hot(view: View, column: Column) -> bool:
+    """Returns whether labels seem to be classes: equally long, and all 0 or 1 in the first row."""
+    if column.role != "labels" or column.leaf.depth != 1 or not len(view):
+        return False
+    lengths = view.lengths(column.leaf)
+    first = view.array(column.leaf.path[0], [0]) if len(column.leaf.path) == 1 else None
+    is_bits = first is not None and set(first[0].as_py() or ()) <= {0, 1}
+    return is_bits and bool((lengths == lengths[0]).all())
 
 
 def _positions(view: View, indices: Iterable[SupportsIndex] | None) -> Integers:

@@ -18,7 +18,8 @@ def completed(options: CollateOptions, notes: Iterable[Note]) -> CollateOptions:
     """Returns `options` with the sides and special tokens that `notes` agree on."""
     note, unset = functools.reduce(operator.or_, notes, Note()), options.left_to_notes
     changes: dict[str, Any] = {}
-    if "padding_side" in unset and not options.shares_rows:
+    # A tokenizer pads on the left for generating. For a loss, that would only shift the positions.
+    if "padding_side" in unset and not (options.shares_rows or options.objective):
         changes["padding_side"] = _agreed("padding_side", note.padding_side, "right")
     if options.truncation:
         side: Any = options.truncation

@@ -9,7 +9,7 @@ import numpy as np
 
 from padwise._collate.masking import MaskedLM, Vocabulary
 from padwise._collate.spec import Side
-from padwise._collate.special_tokens import SpecialTokens, special_tokens
+from padwise._collate.special_tokens import SpecialTokens, padded_ending, special_tokens
 from padwise._schema.roles import GIVEN_ROLES, Column, GivenRole
 from padwise._text.describe import offsets_positions
 from padwise._util.arguments import (
@@ -93,6 +93,7 @@ class CollateOptions(Picklable):
         "roles",
         "float_dtype",
         "special_tokens",
+        "padded_ending",
         "offsets_positions",
         "left_to_notes",
     )
@@ -130,6 +131,8 @@ class CollateOptions(Picklable):
     float_dtype: str = "float32"
     #: The special tokens that truncation keeps.
     special_tokens: SpecialTokens | None = None
+    #: The last id of a text and the pad id, by which stored padding shows.
+    padded_ending: tuple[int, int] | None = None
     #: Whether the tokenizer leaves it unknown where positions start. See `Note`.
     offsets_positions: bool = False
     #: The options that neither the user nor a tokenizer has set, so that the data's notes decide.
@@ -234,6 +237,7 @@ def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
         special_tokens=special_tokens(tokenizer, cut_side)
         if keeps_special and truncation
         else None,
+        padded_ending=padded_ending(tokenizer),
         offsets_positions=offsets_positions(tokenizer),
         left_to_notes=_left_to_notes(given) if tokenizer is None else (),
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from padwise._data.view import View
 from padwise._errors import RowError
-from padwise._schema.names import SEQ_LENGTHS
+from padwise._schema.names import SEQ_LENGTHS, TARGET_MASKS
 from padwise._schema.roles import Column
 
 
@@ -42,6 +42,11 @@ def _role(column: Column, role: str) -> str:
 
 
 def _for_null(column: Column, others: Sequence[Column], view: View) -> str:
+    if column.companion in TARGET_MASKS:
+        return (
+            "if all tokens of such rows are targets, fill their masks with ones, or open those "
+            "rows without the column and join the two with padwise.Dataset([...])"
+        )
     holding = (
         other for other in others if other.null is None and view.stored(other.leaf).has_nulls
     )

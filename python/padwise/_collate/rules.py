@@ -264,6 +264,8 @@ class Rules:
         if lead.role == "tokens":
             self._watch_for_documents(members)
             self._watch_stored_padding(members)
+        if lead.role in ("tokens", "labels"):
+            self._watch_unmasked_padding(members)
 
     def _add_positions(self, members: _Members) -> None:
         main, start = members.lead, self.options.position_ids_start
@@ -300,12 +302,23 @@ class Rules:
             check = {"mask": mask, "pad": options.pad_id}
             members.group.refuse({"kept_padding": check}, checks.kept_padding(members.lead.name))
 
+    def _watch_unmasked_padding(self, members: _Members) -> None:
+        """Refuses ids or labels that a tokenizer has padded, if nothing marks that padding."""
+        lead, ending = members.lead, self.options.padded_ending
+        is_masked = lead.role == "tokens" and lead.key in self.stored_masks
+        is_masked |= members.group.spec.get("stored_mask") is not None
+        is_known = lead.basis in ("name", "fit") and not lead.features
+        if ending and is_known and not is_masked:
+            check = {"last": ending[0], "pad": ending[1]}
+            members.group.refuse({"unmasked_padding": check}, checks.unmasked_padding(lead))
+
     def _special_tokens(self, lead: Column) -> dict[str, object] | None:
         """Returns the special tokens that truncation keeps in the group of `lead`, or None."""
         special = self.options.special_tokens
         # Packs keep none, because the tokens at the end of a pack belong to its last document, and
         # not to the document that is cut.
-        if not special or lead.features or self.packs or self.has_packed_rows:
+        is_pack = self.packs or self.has_packed_rows or self._note(lead).joins_documents
+        if not special or lead.features or is_pack:
             return None
         if lead.role == "labels":
             return asdict(replace(special, pad_id=IGNORED_LABEL))

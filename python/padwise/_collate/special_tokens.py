@@ -22,27 +22,37 @@ class SpecialTokens(Picklable):
 
 
 def special_tokens(tokenizer: Any, side: Side) -> SpecialTokens | None:
-    """Returns the special tokens that `tokenizer` adds at `side`, or None if it adds none there.
-
-    `side` is the end of a text that truncation cuts.
-    """
+    """Returns what truncation must mind at the end `side` of a text, or None if it is nothing."""
     leading, trailing = added_ids(tokenizer)
     added = leading if side == "left" else trailing
-    if not added:
+    separator = getattr(tokenizer, "sep_token_id", None)
+    if separator not in trailing:
+        # A tokenizer that only closes its texts, as T5's does, closes the first of a pair too.
+        separator = trailing[-1] if trailing and not leading else None
+    if not added and separator is None:
         return None
     # A row may have a different special token in that position, such as the code of another
     # language. So all special tokens count, except those that can occur within a text.
     within_text = (getattr(tokenizer, f"{kind}_token_id", None) for kind in ("pad", "unk", "mask"))
     ids = {*tokenizer.all_special_ids}.difference(within_text).union(added)
     pad_id = None if tokenizer.pad_token_id in added else tokenizer.pad_token_id
-    separator = getattr(tokenizer, "sep_token_id", None)
-    return SpecialTokens(
-        tuple(sorted(ids)), len(added), pad_id, separator if separator in trailing else None
-    )
+    return SpecialTokens(tuple(sorted(ids)), len(added), pad_id, separator)
 
 
 def noted_special_tokens(note: Note, side: Side) -> SpecialTokens | None:
     """Returns what `special_tokens` does, from the note that `tokenize` made."""
     added = note.leading_ids if side == "left" else note.trailing_ids
     separator = min(note.pair_separator, default=None)
-    return SpecialTokens(tuple(sorted(added)), len(added), None, separator) if added else None
+    if not added and separator is None:
+        return None
+    ids = tuple(sorted(note.leading_ids | note.trailing_ids))
+    return SpecialTokens(ids, len(added), None, separator)
+
+
+def padded_ending(tokenizer: Any) -> tuple[int, int] | None:
+    """Returns the id that closes a text and the pad id, if a padded text shows by those two."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return None
+    _, trailing = added_ids(tokenizer)
+    pad_id = tokenizer.pad_token_id
+    return (trailing[-1], pad_id) if trailing and pad_id not in (None, *trailing) else None

@@ -14,12 +14,13 @@ from padwise._data.mix_report import MixReport
 from padwise._data.pack import pack_view
 from padwise._data.packs import Overflow, PackOptions, PackReport, Strategy
 from padwise._data.project import projected, with_part
-from padwise._data.rows import row_pool
+from padwise._data.rows import as_noted, row_pool
 from padwise._data.selection import check_names, count_test_rows, refuse_many, true_positions
 from padwise._data.tokenize import tokenize_view
 from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._errors import DataError
-from padwise._schema.names import require_columns, with_boundaries
+from padwise._schema.names import columns_to_read, require_columns
+from padwise._schema.notes import own_metadata
 from padwise._schema.roles import named_or_main
 from padwise._util import Integers, arguments
 from padwise._util.cached import cached_property
@@ -129,11 +130,12 @@ class Dataset(PublicObject):
         if isinstance(index, str):
             return self._view.chunked(require_columns(self.column_names, [index])[0])
         refuse_many(index, len(self))
-        return self._view.row(index)
+        return as_noted(self._view.row(index), self._noted_schema)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in self._view.batches(1 << 20):
-            yield from batch.to_pylist()
+            for row in batch.to_pylist():
+                yield as_noted(row, self._noted_schema)
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Mapping[str, Any]]:
         """Returns light rows, which act as dicts but read a value only when it is asked for.
@@ -141,6 +143,10 @@ class Dataset(PublicObject):
         A `Collator` reads their Arrow data directly, without building Python values.
         """
         return self._row_pool.handles(indices)
+
+    @cached_property
+    def _noted_schema(self) -> pa.Schema | None:
+        return self.schema if own_metadata(self.schema) else None
 
     def __repr__(self) -> str:
         return f"padwise.Dataset({len(self):,} rows, columns={self.column_names})"
@@ -212,7 +218,7 @@ class Dataset(PublicObject):
     def select_columns(self, names: str | Iterable[str]) -> Self:
         """Returns a view of the columns `names`, in that order."""
         return self._projected(
-            {name: name for name in with_boundaries(self.column_names, self._known(names))}
+            {name: name for name in columns_to_read(self.schema, self._known(names))}
         )
 
     def remove_columns(self, names: str | Iterable[str]) -> Self:

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from padwise._data.ipc import deserialize, serialize
 from padwise._errors import DataError
+from padwise._schema.implied import ids_that_imply, implied_fields, with_implied
 from padwise._schema.metadata import projected_schema
-from padwise._schema.target_masks import ids_of_mask, missing_masks, with_masks
 from padwise._schema.types import empty_batch
 from padwise._util.cached import cached_property
 from padwise._util.pickling import Picklable, Pickled
@@ -37,16 +37,16 @@ class Projection(Origin):
 
 
 @dataclass(frozen=True)
-class WithMasks(Origin):
-    """Another origin, with masks that make all of its tokens targets."""
+class WithImplied(Origin):
+    """Another origin, with the columns that its ids imply."""
 
-    _pickled = Pickled("with masks", "origin", "masks")
+    _pickled = Pickled("with implied", "origin", "fields")
 
     origin: Origin
-    masks: Sequence[pa.Field]
+    fields: Sequence[pa.Field]
 
     def read(self) -> Sequence[pa.RecordBatch]:
-        return [with_masks(batch, self.masks) for batch in self.origin.read()]
+        return [with_implied(batch, self.fields) for batch in self.origin.read()]
 
 
 @dataclass(frozen=True)
@@ -98,15 +98,15 @@ class Fragment(Picklable):
             copied_from=None if renames else self.copied_from,
         )
 
-    def with_masks(self, fields: Iterable[pa.Field]) -> "Fragment":
-        """Returns a fragment that has the masks of targets among `fields`, of ones if need be."""
-        fields = [field for field in fields if ids_of_mask(field.name)]
-        if not any(missing_masks(batch.schema, fields) for batch in self.batches):
+    def with_implied(self, fields: Iterable[pa.Field]) -> "Fragment":
+        """Returns a fragment that also has those of `fields` that its ids imply."""
+        fields = [field for field in fields if ids_that_imply(field.name)]
+        if not any(implied_fields(batch.schema, fields) for batch in self.batches):
             return self
         return replace(
             self,
-            batches=[with_masks(batch, fields) for batch in self.batches],
-            origin=self.origin and WithMasks(self.origin, fields),
+            batches=[with_implied(batch, fields) for batch in self.batches],
+            origin=self.origin and WithImplied(self.origin, fields),
             stamp=self.stamp and f"{self.stamp}{[field.name for field in fields]}",
         )
 

@@ -13,8 +13,8 @@ import pyarrow as pa
 from padwise._data.fragment import Fragment, Origin, table_batches
 from padwise._errors import DataError
 from padwise._files.manifest import MANIFEST
-from padwise._schema.names import columns_to_read, require_columns, with_boundaries
-from padwise._schema.notes import merged
+from padwise._schema.names import columns_to_read
+from padwise._schema.notes import merged_metadata
 from padwise._util import Integers, optional
 from padwise._util.pickling import Pickled
 
@@ -62,29 +62,27 @@ def open_dataset(dataset: Any, columns: Sequence[str] | None) -> tuple[Fragment,
         columns = columns_to_read(dataset.data.schema, None)
         if not form["output_all_columns"]:
             columns = [name for name in columns if name in form["columns"]]
-    names = with_boundaries(dataset.column_names, require_columns(dataset.column_names, columns))
-    origin = TableOrigin(dataset.data, names, _schema_with_notes(dataset).metadata)
+    names = columns_to_read(dataset.data.schema, columns)
+    origin = TableOrigin(dataset.data, names, _metadata_with_notes(dataset))
     fragment = Fragment(origin.read(), origin=origin if dataset.cache_files else None)
     if dataset._indices is None:
         return fragment, None
     return fragment, dataset._indices.column(0).to_numpy().astype(np.int64)
 
 
-def _schema_with_notes(dataset: Any) -> pa.Schema:
-    """Returns the dataset's schema, with the notes of the files that padwise saved.
+def _metadata_with_notes(dataset: Any) -> dict[bytes, bytes]:
+    """Returns the metadata of the dataset's schema, with the notes of the files that padwise saved.
 
     `datasets` drops all metadata but its own when it opens a folder. One file speaks for a folder.
     """
-    schema, names = (
-        dataset.features.arrow_schema,
-        (file["filename"] for file in dataset.cache_files),
-    )
-    for folder, name in {os.path.dirname(name): name for name in names}.items():
+    files = {os.path.dirname(file["filename"]): file["filename"] for file in dataset.cache_files}
+    stored = []
+    for folder, name in files.items():
         if os.path.exists(os.path.join(folder, MANIFEST)):
             with pa.memory_map(name) as file:
-                stored = pa.ipc.open_stream(file).schema
-            schema = merged(schema, stored, f"{folder} and another part of the dataset")
-    return schema
+                stored.append(pa.ipc.open_stream(file).schema)
+    notes = merged_metadata(stored, "two parts of the dataset") if stored else {}
+    return {**dataset.features.arrow_schema.metadata, **notes}
 
 
 @dataclass(frozen=True)

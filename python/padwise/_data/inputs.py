@@ -14,7 +14,7 @@ from padwise._data.cells import ObjectCells, to_table, transpose
 from padwise._data.fragment import Fragment, Origin, table_batches
 from padwise._data.join import joined
 from padwise._data.project import with_columns
-from padwise._data.rows import Row
+from padwise._data.rows import Row, metadata_of_rows
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
@@ -22,6 +22,7 @@ from padwise._errors import DataError
 from padwise._schema.names import (
     INPUT_IDS,
     check_not_rows,
+    columns_to_read,
     require_columns,
     with_boundaries,
     with_chosen_columns,
@@ -69,20 +70,22 @@ def open_batch(data: Any, columns: Sequence[str] | None) -> View:
         return data
     if _is_path(data) or huggingface.is_a(data, "DatasetDict"):
         raise TypeError(f"a {type(data).__name__} is no batch; open it with padwise.Dataset")
+    metadata: dict[bytes, bytes] = {}
     if isinstance(data, list | tuple):
         if data and all(type(row) is Row and not row._changed for row in data):
             return _join_rows(data)
         if data and not _are_rows(data):
             return joined([_open(item, columns, None) for item in data])
-        data = transpose(
-            data, with_boundaries(data[0], columns) if data and columns is not None else None
-        )
+        metadata = metadata_of_rows(data)
+        present = {name for row in data if _is_columns(row) for name in row} if columns else ()
+        data = transpose(data, with_boundaries(present, columns) if data and columns else None)
+    if not _is_columns(data):
+        return _open(data, columns, None)
     objects: ObjectCells = {}
-    if _is_columns(data):
-        return SourceView.of(
-            Source([Fragment(arrow_batches(data, columns, objects))], objects=objects)
-        )
-    return _open(data, columns, None)
+    batches = arrow_batches(data, columns, objects)
+    if metadata:
+        batches = [batch.replace_schema_metadata(metadata) for batch in batches]
+    return SourceView.of(Source([Fragment(batches)], objects=objects))
 
 
 def is_one_batch(value: object) -> bool:
@@ -151,7 +154,7 @@ def _open(
         if columns is not None and not columns:
             raise ValueError("columns is empty; name at least one, or leave it out")
         return (
-            item if columns is None else with_columns(item, with_boundaries(item.fields, columns))
+            item if columns is None else with_columns(item, columns_to_read(item.schema, columns))
         )
     return open_columns(item, columns)
 

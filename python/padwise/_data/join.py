@@ -14,7 +14,7 @@ from padwise._data.source import Source, join, join_orders
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
-from padwise._schema.target_masks import all_ones, ids_of_mask, missing_masks
+from padwise._schema.implied import ids_that_imply, implied_column, implied_fields
 from padwise._schema.unify import unify_schemas
 from padwise._util import Integers
 
@@ -31,7 +31,7 @@ def joined(views: Sequence[View]) -> View:
         (f"source {number}", view.schema) for number, view in enumerate(views) if view.fields
     ]
     schema = unify_schemas(schemas)
-    parts = [parts_of(_with_masks(view, schema)) for view in views if view.fields]
+    parts = [parts_of(_with_implied(view, schema)) for view in views if view.fields]
     # Columns stay together where they share a part in every view.
     groups: dict[tuple[SourceView, ...], list[str]] = {}
     for name in schema.names:
@@ -41,13 +41,12 @@ def joined(views: Sequence[View]) -> View:
     return zipped([_joined_parts(group) for group in narrowed], schema)
 
 
-def _with_masks(view: View, schema: pa.Schema) -> View:
-    """Returns `view` with a mask of ones for each mask of targets that only `schema` has."""
-    for field in missing_masks(view.schema, schema):
-        ones = all_ones(view.lengths(view.fields[str(ids_of_mask(field.name))]), field)
-        view = with_part(
-            view, SourceView.of(Source([Fragment([pa.record_batch({field.name: ones})])]))
-        )
+def _with_implied(view: View, schema: pa.Schema) -> View:
+    """Returns `view` with the columns of `schema` that it lacks, but that its ids imply."""
+    for field in implied_fields(view.schema, schema):
+        lengths = view.lengths(view.fields[str(ids_that_imply(field.name))])
+        column = pa.record_batch({field.name: implied_column(field, lengths)})
+        view = with_part(view, SourceView.of(Source([Fragment([column])])))
     return view
 
 

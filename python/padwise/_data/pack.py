@@ -20,6 +20,8 @@ from padwise._schema.names import (
     SEQ_LENGTHS,
     is_named_as_media,
     is_named_as_tokens,
+    may_mark_documents,
+    may_mark_targets,
     require_columns,
 )
 from padwise._schema.notes import note_of
@@ -27,8 +29,6 @@ from padwise._schema.roles import Column, main_column
 from padwise._schema.types import storage_array
 from padwise._util import Integers
 from padwise._util.messages import columns_option, option, warn
-
-_ROWS_SAMPLED = 256
 
 
 def pack_view(
@@ -78,23 +78,23 @@ def _check_separator(view: View, options: PackOptions) -> None:
 
 
 def _refuse_stored_padding(view: View) -> None:
-    """Refuses rows that a tokenizer has padded, since their padding would be packed as tokens.
-
-    Packing reads no tokens otherwise, so this looks at a sample of the rows. A batch of packs with
-    boundaries is checked in full.
-    """
+    """Refuses rows that a tokenizer has padded, since their padding would be packed as tokens."""
     main = _main(view)
     mask = view.columns.get(main.companion_key(ATTENTION_MASK))
     if mask is None or not (mask.leaf.is_numeric and mask.leaf.depth == 1):
         return
-    sample = range(0, len(view), 1 + len(view) // _ROWS_SAMPLED)
-    rows = storage_array(view.array(mask.name, sample))
-    is_padding = pc.equal(rows.flatten().cast(pa.float64()), 0)
-    for row in pc.list_parent_indices(rows).filter(is_padding)[:1].to_pylist():
-        raise DataError(
-            f"column {mask.name!r}, {view.describe_position(sample[row])}: holds a 0, so the rows "
-            "are stored with padding, which would be packed as tokens; tokenize without padding"
-        )
+    first = 0
+    for batch in with_columns(view, [mask.name]).batches(CACHED_BATCH_BYTES):
+        rows = storage_array(batch.column(0))
+        values = rows.flatten()
+        if len(values) > values.null_count and not pc.min(values).as_py():
+            is_padding = pc.equal(values.cast(pa.float64()), 0)
+            row = first + pc.list_parent_indices(rows).filter(is_padding)[0].as_py()
+            raise DataError(
+                f"column {mask.name!r}, {view.describe_position(row)}: holds a 0, so the rows are "
+                "stored with padding, which would be packed as tokens; tokenize without padding"
+            )
+        first += len(batch)
 
 
 def _leave_out(view: View, names: Sequence[str]) -> None:
@@ -105,12 +105,13 @@ def _leave_out(view: View, names: Sequence[str]) -> None:
         is_tokens = column.role == "tokens" and name != SEQ_LENGTHS
         is_ids = is_tokens and (column.is_text or is_main_guessed or is_named_as_tokens(name))
         is_labels = column.is_labels and column.leaf.is_numeric and column.leaf.depth > 0
-        if name in names and (is_ids or is_labels or is_named_as_media(name)):
-            remove = option(f"remove_columns({name!r})", "--columns")
+        is_marker = column.leaf.depth > 0 and (may_mark_documents(name) or may_mark_targets(name))
+        is_media = is_named_as_media(name) and column.leaf.kind != "null"
+        if name in names and (is_ids or is_labels or is_marker or is_media):
             raise DataError(
                 f"column {name!r} cannot be packed, since it does not have a number for each "
                 f"token, and a model would need it; pad such rows in place of packing them, or "
-                f"leave it out with {remove}"
+                f"leave it out: open the data with {columns_option()}"
             )
     if names:
         warn(

@@ -234,7 +234,7 @@ def packed_schema(
     notes[main.name] = replace(
         note,
         lost_line_breaks=note.lost_line_breaks and options.separator is None,
-        joins_documents=has_positions and not options.boundaries,
+        joins_documents=bool(has_positions or note.vocabulary) and not options.boundaries,
     )
     return with_notes(schema, notes)
 

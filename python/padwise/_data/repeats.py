@@ -54,7 +54,7 @@ def _has_repeats(view: View) -> bool:
     rows = _source_rows(view)
     is_used = np.zeros(rows.max(initial=0) + 1, bool)
     is_used[rows] = True
-    return np.count_nonzero(is_used) < len(rows)
+    return int(np.count_nonzero(is_used)) < len(rows)
 
 
 def _deciding_part(view: View) -> SourceView:

@@ -1,11 +1,14 @@
-"""Light rows: what a `DataLoader` passes to a `collate_fn`."""
+"""The rows that a `collate_fn` is given: light rows, and dicts that know their schema."""
 
 import functools
-from collections.abc import Iterator, KeysView, MutableMapping
+from collections.abc import Iterator, KeysView, MutableMapping, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from padwise import _native
 from padwise._data.view import View
+from padwise._schema.notes import merged_metadata
 
 _UNREAD = object()
 
@@ -86,6 +89,41 @@ class Row(_native.Handle):
 
 
 MutableMapping.register(Row)
+
+
+class _NotedRow(dict[str, Any]):
+    """A dict that brings the notes of its columns, such as their pad id, to a `Collator`."""
+
+    __slots__ = ("schema",)
+    schema: pa.Schema
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def as_noted(values: dict[str, Any], schema: pa.Schema | None) -> dict[str, Any]:
+    """Returns the row `values` with the notes in `schema`, if there is one."""
+    if schema is None:
+        return values
+    row = _NotedRow(values)
+    row.schema = schema
+    return row
+
+
+def metadata_of_rows(rows: Sequence[object]) -> dict[bytes, bytes]:
+    """Returns the notes that those of `rows` bring which came from padwise."""
+    schemas = {
+        id(schema): schema
+        for row in rows
+        if type(row) is not dict and (schema := _schema_of(row)) is not None
+    }
+    return merged_metadata(schemas.values(), "two rows of the batch") if schemas else {}
+
+
+def _schema_of(row: object) -> pa.Schema | None:
+    if isinstance(row, Row):
+        return row._view.schema
+    return row.schema if isinstance(row, _NotedRow) else None
 
 
 def row_pool(view: View) -> _native.HandlePool:

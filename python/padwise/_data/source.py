@@ -43,7 +43,7 @@ class Source(Picklable):
             for batch in fragment.batches
         )
         if any(batch.num_columns < len(self.schema) for own in fragments for batch in own.batches):
-            self.fragments = [fragment.with_masks(self.schema) for fragment in fragments]
+            self.fragments = [fragment.with_implied(self.schema) for fragment in fragments]
         chunks = [batch for own in self.fragments for batch in own.batches if batch.num_rows]
         self.chunks = chunks or [empty_batch(self.schema)]
         self.chunk_lens = [chunk.num_rows for chunk in self.chunks]

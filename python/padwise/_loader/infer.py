@@ -78,7 +78,9 @@ def infer(
         raise TypeError(f"function must be a function of a batch, not {function!r}")
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError(f"collate_fn must be a function, not {collate_fn!r}")
-    collate_fn = Collator() if collate_fn is None else collate_fn
+    if collate_fn is None:
+        # Padding on the left would shift the positions, and only generating needs it.
+        collate_fn = Collator(padding_side="right") if per_token else Collator()
     if isinstance(collate_fn, Collator) and collate_fn._options.pack_rows:
         raise ValueError(
             "pack_rows=True reorders and joins rows, so their outputs cannot be told apart; "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from padwise._collate.collator import Collator
+from padwise._collate.collator import Collator, is_multi_hot
 from padwise._collate.options import setting
 from padwise._collate.unpad import lists_of, unpad
 from padwise._data.cells import to_numpy
@@ -89,6 +89,7 @@ class Unpadding:
             for column in columns or view.columns.values()
             if column.role in ("tokens", "labels", "values", "features")
             and column.leaf.depth - len(column.features) == 1
+            and not is_multi_hot(view, column)
             and not np.array_equal(view.lengths(column.leaf), view.lengths(main.leaf))
         ]
 

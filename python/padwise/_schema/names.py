@@ -202,9 +202,17 @@ def with_boundaries(present: Collection[str], wanted: Iterable[str]) -> list[str
 def columns_to_read(schema: pa.Schema, wanted: Iterable[str] | None) -> list[str]:
     """Returns `wanted` with its boundaries, or by default all names but a pandas frame's index."""
     if wanted is not None:
-        return with_boundaries(schema.names, require_columns(schema.names, wanted))
+        names = require_columns(schema.names, wanted)
+        lists = [field.name for field in schema if _holds_lists_of_numbers(field)]
+        is_packed = SEQ_LENGTHS in lists and not set(lists).isdisjoint(names)
+        return with_boundaries(lists, names) if is_packed else names
     index = _pandas_index(schema)
     return [name for name in schema.names if not (name in index or _PANDAS_INDEX.fullmatch(name))]
+
+
+def _holds_lists_of_numbers(field: pa.Field) -> bool:
+    leaf = Leaf.of((field.name,), field.type)
+    return leaf.is_numeric and leaf.depth > 0
 
 
 def with_chosen_columns(

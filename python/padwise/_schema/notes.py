@@ -8,7 +8,7 @@ A renamed column keeps its note (`projected_schema`), and joining merges the not
 import functools
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import pyarrow as pa
@@ -43,7 +43,8 @@ class Note:
     offsets_positions: bool = False
     #: Whether the rows are lines of a file, and nothing stands where their line breaks were.
     lost_line_breaks: bool = False
-    #: Whether the rows were packed without boundaries, so that restarting positions mark none.
+    #: Whether the rows were packed without boundaries, so that they are no texts of their own, and
+    #: restarting positions mark no documents.
     joins_documents: bool = False
 
     def __or__(self, other: "Note") -> "Note":
@@ -126,9 +127,9 @@ def merged(schema: pa.Schema, other: pa.Schema, origins: str) -> pa.Schema:
 
     `origins` names the two sources in that error.
     """
-    notes = notes_of(schema)
-    for name, note in notes_of(other).items():
-        notes[name] = notes.get(name, Note()) | note
+    notes, others = notes_of(schema), notes_of(other)
+    for name in {*notes, *others}:
+        notes[name] = _of_both(notes.get(name, Note()), others.get(name, Note()))
         if len(notes[name].vocabulary) > 1:
             raise DataError(
                 f"column {name!r} holds the ids of different vocabularies in {origins}; "
@@ -139,9 +140,28 @@ def merged(schema: pa.Schema, other: pa.Schema, origins: str) -> pa.Schema:
     return with_separators(with_notes(schema, notes), separator_ids(other))
 
 
+def _of_both(first: Note, second: Note) -> Note:
+    """Returns the note for the rows of two sources. A limit or an excuse must hold for both."""
+    both = first | second
+    knows_size = first.vocabulary_size and second.vocabulary_size
+    return replace(
+        both,
+        vocabulary_size=both.vocabulary_size if knows_size else frozenset(),
+        joins_documents=first.joins_documents and second.joins_documents,
+    )
+
+
+def own_metadata(schema: pa.Schema) -> dict[bytes, bytes]:
+    """Returns the part of the schema's metadata that this module wrote."""
+    metadata = schema.metadata or {}
+    return {key: metadata[key] for key in (_NOTES, _SEPARATORS, _REPEATS) if key in metadata}
+
+
+def merged_metadata(schemas: Iterable[pa.Schema], origins: str) -> dict[bytes, bytes]:
+    """Returns the `own_metadata` for the rows of all `schemas`, of which there is at least one."""
+    return own_metadata(functools.reduce(functools.partial(merged, origins=origins), schemas))
+
+
 def is_same_schema(schema: pa.Schema, other: pa.Schema) -> bool:
     """Returns whether the schemas have equal fields, notes and separators."""
-    own, others = schema.metadata or {}, other.metadata or {}
-    return bool(schema == other) and all(
-        own.get(key) == others.get(key) for key in (_NOTES, _SEPARATORS, _REPEATS)
-    )
+    return bool(schema == other) and own_metadata(schema) == own_metadata(other)

@@ -8,9 +8,8 @@ import pyarrow as pa
 from pyarrow import types
 
 from padwise._errors import DataError
-from padwise._schema.names import SEQ_LENGTHS
+from padwise._schema.implied import implied_fields, with_implied
 from padwise._schema.notes import is_same_schema, merged
-from padwise._schema.target_masks import missing_masks, with_masks
 from padwise._schema.types import is_list, list_array, list_lengths
 from padwise._util.messages import columns_option
 
@@ -56,15 +55,16 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
         if unified is None:
             first_origin, unified = origin, plain
             continue
-        masks = [*missing_masks(plain, unified), *missing_masks(unified, plain)]
-        if lone := sorted((set(plain.names) ^ set(unified.names)) - {mask.name for mask in masks}):
+        implied = [*implied_fields(plain, unified), *implied_fields(unified, plain)]
+        differing = set(plain.names) ^ set(unified.names)
+        if lone := sorted(differing - {field.name for field in implied}):
             has, lacks = (
                 (origin, first_origin) if lone[0] in plain.names else (first_origin, origin)
             )
-            remedy = f"{columns_option()} chooses the ones that all have"
-            if lone[0] == SEQ_LENGTHS:
-                remedy = "pack both with boundaries, or take it out with remove_columns"
-            raise DataError(f"column {lone[0]!r} is in {has} but not in {lacks}; {remedy}")
+            raise DataError(
+                f"column {lone[0]!r} is in {has} but not in {lacks}; "
+                f"{columns_option()} chooses the ones that all have"
+            )
         try:
             unified = pa.unify_schemas([unified, plain], promote_options="permissive")
         except pa.ArrowException as error:
@@ -132,7 +132,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     if not schema.names:
         return batch
     if batch.num_columns < len(schema):
-        batch = with_masks(batch, schema)
+        batch = with_implied(batch, schema)
     columns = [cast_array(batch[field.name], field.type, field.name) for field in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 

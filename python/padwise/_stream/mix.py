@@ -206,7 +206,7 @@ class Mix(Node):
                 counts[turns[-1]], turns = 0, turns[:-1]
             if len(turns):
                 fragments = [
-                    source.take(count).with_masks(schema)
+                    source.take(count).with_implied(schema)
                     for source, count in zip(inputs, counts, strict=True)
                     if count
                 ]

@@ -93,21 +93,26 @@ class StreamSource(Node):
         except Exception as error:
             error.add_note(f"while transforming {origin}")
             raise
-        batches = list(map(_without_stale_notes, batches))
+        batches = [_with_notes(batch, chunk.batch.schema) for batch in batches]
         if sum(map(len, batches)) == len(chunk.batch):
             return Fragment(batches, chunk.name, chunk.first_row)
         return Fragment(batches, f"what the transform made of {origin}")
 
 
-def _without_stale_notes(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Takes back the note that lines lack their breaks, if a transform has put them back."""
-    notes = notes_of(batch.schema)
+def _with_notes(batch: pa.RecordBatch, before: pa.Schema) -> pa.RecordBatch:
+    """Returns what a transform made, in which a column that kept its name keeps its note.
+
+    The note that lines lack their breaks is taken back if the transform has put them back.
+    """
+    notes = notes_of(before) | notes_of(batch.schema)
+    notes = {name: note for name, note in notes.items() if name in batch.schema.names}
     for name, note in notes.items():
         is_text = batch.schema.field(name).type in (pa.string(), pa.large_string())
         if note.lost_line_breaks and is_text and pc.all(pc.ends_with(batch[name], "\n")).as_py():
             notes[name] = replace(note, lost_line_breaks=False)
-            batch = batch.replace_schema_metadata(with_notes(batch.schema, notes).metadata)
-    return batch
+    if not notes:
+        return batch
+    return batch.replace_schema_metadata(with_notes(batch.schema, notes).metadata)
 
 
 def sources_of(node: Node) -> list[StreamSource]:

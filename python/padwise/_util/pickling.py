@@ -87,7 +87,9 @@ class PublicObject(Picklable):
     """An object that users may subclass or give attributes, which its pickle then keeps too."""
 
     def __getstate__(self) -> State:
-        own = self._pickled.attributes.values()
+        # A `__setstate__` of the user's expects all attributes, as it would of any other base.
+        is_restored_by_user = type(self).__setstate__ is not Picklable.__setstate__
+        own = [OWN_PART, *(() if is_restored_by_user else self._pickled.attributes.values())]
         added = {
             name: value
             for name, value in vars(self).items()

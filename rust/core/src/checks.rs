@@ -9,10 +9,9 @@ use crate::plan::{Lines, Placed, Plan, Ranges, Span, product};
 use crate::recipe::{Change, Check, Effect, Excuse};
 use crate::{DType, Tensor};
 
-/// Labels are shifted, and masks are numbered, throughout a dataset or not at all. So the checks for
-/// those look at only this many targets and rows of a batch.
+/// Labels are shifted throughout a dataset or not at all. So the check for that looks at only this
+/// many targets of a batch.
 const TARGETS_SAMPLED: usize = 16;
-const ROWS_SAMPLED: usize = 2;
 /// Fewer targets could equal the next ids by chance.
 const FEWEST_SHIFTED_TARGETS: usize = 4;
 
@@ -41,9 +40,13 @@ impl Made<'_> {
                 DType::Int32 => self.is_shifted::<i32>(labels, ids),
                 _ => self.is_shifted::<i64>(labels, ids),
             },
-            Check::NumberedMask(input) => {
-                let mut spans = self.placed.inputs[input].spans.iter().take(ROWS_SAMPLED);
-                spans.any(numbers_documents)
+            Check::NumberedMask(input) => self.placed.inputs[input]
+                .spans
+                .iter()
+                .any(numbers_documents),
+            Check::UnmaskedPadding { last, pad } => {
+                let mut spans = self.placed.inputs[0].spans.iter();
+                spans.any(|span| ends_in_padding(span, last, pad))
             }
             Check::KeptPadding { mask, pad } => self.has_kept_padding(mask, pad),
             Check::Rounding(output) => self.plans[output].rounded.load(Relaxed),
@@ -159,6 +162,16 @@ fn numbers_documents(mask: &Span) -> bool {
         }) = middle;
     }
     mask.len > 0 && value(last) > 1
+}
+
+/// Returns whether `span` ends in `last` and then one or more of `pad`. Labels that hold a negative
+/// value are classes, which may have those numbers by chance.
+fn ends_in_padding(span: &Span, last: i64, pad: i64) -> bool {
+    let backwards = (0..span.len).rev();
+    let mut values = backwards.map(|index| span.origin.get(index).integer());
+    values.next() == Some(Some(pad))
+        && values.find(|&value| value != Some(pad)) == Some(Some(last))
+        && values.all(|value| value >= Some(0))
 }
 
 /// Returns the number of values in `lines`, not counting padding and nulls.

@@ -218,6 +218,11 @@ pub enum Check {
         mask: usize,
         pad: i64,
     },
+    /// A line of the first input ends in `last`, which closes a text, and then in `pad` ids.
+    UnmaskedPadding {
+        last: i64,
+        pad: i64,
+    },
     /// A whole number was rounded when it was converted to this output's type.
     Rounding(usize),
     Change(Change),

@@ -41,7 +41,8 @@ impl SpecialTokens {
         } else {
             0..start
         };
-        if count > 0 && self.unbalances_pair(lines, line, text, cut - padding, from_left) {
+        let is_text = count > 0 || self.count == 0;
+        if is_text && self.unbalances_pair(lines, line, text, cut - padding, from_left) {
             return Err(Fault::UnevenPair.at(lines.lines[line].row));
         }
         Ok(start..start + count)
@@ -69,13 +70,16 @@ impl SpecialTokens {
         let Some(between) = separators.next() else {
             return false;
         };
-        // One special token stands at the end that is not cut: `[CLS]`, or the last separator.
+        // At the end that is not cut stands the last separator, or `[CLS]` if the tokenizer has one.
         if from_left {
             separators.next().is_some_and(|last| {
                 (between.start - text.start).saturating_sub(cut) < last.start - between.end
             })
         } else {
-            text.end.saturating_sub(between.end + cut) < between.start.saturating_sub(1)
+            let opens = lines
+                .integer(line, 0)
+                .is_some_and(|id| self.ids.contains(&id));
+            text.end.saturating_sub(between.end + cut) < between.start.saturating_sub(opens.into())
         }
     }
 }
