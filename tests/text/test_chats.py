@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from importlib import resources
 
 import datasets
@@ -104,27 +103,6 @@ def test_a_turn_that_starts_or_ends_at_a_token_of_spaces(name):
     chats = [chat("hi", it) for it in ("a cat", "'s", "élan", "0.5", " a", "a ", " ", "日本")]
     got = tokenize_chat(shared(name), chats, chat_template=template)
     assert got == stock(shared(name), chats, template)
-
-
-def test_integers_that_became_floats_give_a_warning(tmp_path):
-    def calling(number):
-        function = {"name": "f", "arguments": {"x": number}}
-        call = {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}
-        return [*chat("Hi"), call]
-
-    smollm2, options = shared("smollm2"), {"chat_template": template_of_trl("qwen2_5")}
-    chats, path = [calling(1), calling(2.5)], tmp_path / "chats.jsonl"
-    path.write_text("".join(json.dumps({"messages": it}) + "\n" for it in chats))
-    with pytest.warns(UserWarning, match="rendered as 1.0") as caught:
-        Dataset(path).tokenize_chat(smollm2, progress=False, **options)
-    assert len(caught) == 1
-
-    warnings.filterwarnings("error", "tool calls")
-    loaded = datasets.Dataset.from_json(str(path), cache_dir=str(tmp_path / "cache"))
-    exact = Dataset(loaded).tokenize_chat(smollm2, progress=False, **options)
-    expected = smollm2.apply_chat_template(chats, **options)["input_ids"]
-    assert [row["input_ids"] for row in exact] == expected
-    tokenize_chat(smollm2, [[{**it, "weight": 1.0} for it in calling(2.5)]], **options)
 
 
 def test_a_template_that_marks_nothing():
@@ -237,7 +215,7 @@ def test_only_the_assistant_is_trained_on():
         ([chat("a"), chat("a", "b")], "{{ messages[1] and raise_exception('no') }}", "row 1: .*no"),
         ([chat("a"), None], None, "row 1: the chat is null"),
         ([chat("a"), []], None, "row 1: .*one or more"),
-        ([[{"from": "human", "value": "a"}]], None, "needs a 'role'"),
+        ([[{"speaker": "human", "value": "a"}]], None, "needs a 'role'"),
         (["plain text"], None, "row 0: it holds text"),
     ],
 )

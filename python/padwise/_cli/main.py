@@ -2,10 +2,12 @@
 
 import argparse
 import io
+import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from padwise._cli.inspect import inspect_files
@@ -52,6 +54,13 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"padwise: error: {escaped(message)}; see {self.prog} --help\n")
+
+
+def _json_object(text: str) -> dict[str, object]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError('needs a JSON object, such as {"enable_thinking": false}')
 
 
 def _positive(text: str) -> int:
@@ -113,6 +122,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--column", metavar="NAME", help="default: text, or with --chat messages")
     add("--chat", action="store_true", help="apply the chat template, and add assistant_masks")
     add("--max-length", type=_positive, metavar="N", help="truncate rows to this many tokens")
+    add("--completion", metavar="NAME", help="a column that follows, and holds the targets")
+    add("--no-tools", action="store_true", help="with --chat, ignore the column tools")
+    add("--add-generation-prompt", action="store_true", help="with --chat, make prompts")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="with --chat, variables for the template",
+    )
     add(
         "--keep-linebreaks", action="store_true", help="keep the line break after each line of text"
     )

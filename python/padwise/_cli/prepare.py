@@ -20,7 +20,7 @@ from padwise._data.packs import PackOptions
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._errors import DataError
-from padwise._schema.names import INPUT_IDS, TEXT
+from padwise._schema.names import INPUT_IDS, MESSAGES, TEXT
 from padwise._schema.unify import with_same_columns
 from padwise._stream.stream import Stream
 from padwise._util.arguments import parse_size
@@ -104,6 +104,22 @@ def _mapped(
 _ROWS_READ_AT_ONCE = 16_384
 
 
+def _tokenized(texts: Stream, options: Namespace) -> Stream:
+    common = {"max_length": options.max_length, "completion": options.completion}
+    if options.chat:
+        return texts.tokenize_chat(
+            _load(options.tokenizer),
+            options.column or MESSAGES,
+            tools=False if options.no_tools else None,
+            chat_template_kwargs=options.chat_template_kwargs,
+            add_generation_prompt=options.add_generation_prompt,
+            **common,
+        )
+    if options.no_tools or options.chat_template_kwargs or options.add_generation_prompt:
+        raise ValueError("the options for chats need --chat")
+    return texts.tokenize(_load(options.tokenizer), options.column or TEXT, **common)
+
+
 def tokenize_files(options: Namespace) -> None:
     # The options and paths are checked first, so that a mistake is reported before the tokenizer is
     # loaded.
@@ -118,9 +134,7 @@ def tokenize_files(options: Namespace) -> None:
         batch_size=_ROWS_READ_AT_ONCE,
         read_options={"keep_linebreaks": options.keep_linebreaks},
     )
-    tokenize = texts.tokenize_chat if options.chat else texts.tokenize
-    column = options.column or ("messages" if options.chat else TEXT)
-    tokenized = tokenize(_load(options.tokenizer), column, max_length=options.max_length)
+    tokenized = _tokenized(texts, options)
     counts = {"rows": 0, "tokens": 0}
 
     def batches() -> Iterator[pa.RecordBatch]:

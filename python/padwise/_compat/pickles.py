@@ -19,6 +19,7 @@ from padwise._stream.node import Node, ShuffleOptions
 from padwise._stream.pack import Pack
 from padwise._stream.shuffle import Shuffle
 from padwise._stream.source import StreamSource
+from padwise._text.chat.options import ChatOptions
 from padwise._util.pickling import OWN_PART, VERSION, Picklable, State, _rebuild, class_of
 
 
@@ -246,6 +247,13 @@ def _change_pass(attributes: State) -> None:
     attributes.setdefault("version", 1)
 
 
+def _change_task(attributes: State) -> None:
+    """A task for chats held its template, and the column of its tools as a second input."""
+    template, (_, *tools) = attributes.pop("chat_template"), attributes["inputs"]
+    if attributes.pop("is_chat"):
+        attributes["chat"] = ChatOptions(template, next(iter(tools), None))
+
+
 #: By kind, the attributes that are now computed when they are needed.
 _DERIVED = {
     "batch sampler": ("_planned", "_setup"),
@@ -260,4 +268,5 @@ _CHANGES = {
     "pass": _change_pass,
     "stream": _change_stream,
     "streamed files": _change_streamed_files,
+    "tokenize task": _change_task,
 }

@@ -108,9 +108,10 @@ def _version_1_shards(dataset: Any, shares: int) -> int:
 
 _POLICIES = {
     VERSION: CURRENT,
-    2: Policy(counts_all_columns=False),
+    2: Policy(counts_all_columns=False, infers_chats=False),
     1: Policy(
         counts_all_columns=False,
+        infers_chats=False,
         equal_epochs=False,
         balanced_steps=False,
         shares_by_rows=False,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from padwise import _native
 from padwise._errors import DataError
+from padwise._schema.chats import are_chat_values, chat_array
 from padwise._schema.names import require_columns
 from padwise._schema.types import MAX_DEPTH, Path
 
@@ -104,7 +105,7 @@ def _to_array(path: Path, cells: Any, objects: ObjectCells | None) -> pa.Array |
     if objects is not None:
         objects[path] = cells
         return pa.nulls(len(cells), pa.string() if isinstance(first, str) else pa.binary())
-    return pa.array(cells)
+    return chat_array(name, cells) if are_chat_values(name, cells) else pa.array(cells)
 
 
 def _from_series(series: Any) -> Any:

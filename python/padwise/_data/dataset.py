@@ -299,10 +299,17 @@ class Dataset(PublicObject):
         The arguments that are not listed here are those of `tokenize`.
 
         Args:
-            column: The column that holds each chat as a list of messages.
-            options: `max_length` and `keep_text` as in `tokenize`, and the following keywords.
-                tools: A column with the tools of each chat.
+            column: The column that holds each chat as a list of messages. Without a column
+                "messages", the default is "conversations".
+            options: `max_length`, `prefix` and `keep_text` as in `tokenize`, and these keywords.
+                tools: A column with each chat's tools, by default "tools". Or a list of tools for
+                    all rows, or False for none.
+                completion: A column of the messages that follow. They are marked by
+                    `completion_mask`, which replaces `assistant_masks`.
                 chat_template: A template, or the name of one, in place of the tokenizer's own.
+                chat_template_kwargs: Variables for the template. A column of that name overrides
+                    them for its row. `date_string` pins the date.
+                add_generation_prompt: End each row in the prompt for an answer, and add no mask.
 
         Example:
             >>> from transformers import AutoTokenizer

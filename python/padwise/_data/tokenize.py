@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Generator
 from contextlib import closing, suppress
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -11,8 +12,7 @@ from padwise._data.fragment import Fragment
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
-from padwise._errors import RowError
-from padwise._text import EngineDiffers, Task, TaskRun
+from padwise._text import EngineDiffers, Findings, Task, TaskRun
 from padwise._util.messages import with_progress
 from padwise._util.threads import Prefetcher, ThreadGroup
 
@@ -49,23 +49,28 @@ def tokenize_view(
 
 
 def _batches(view: View, run: TaskRun, threads: int) -> Generator[pa.RecordBatch, None, None]:
-    work = functools.partial(tokenize_piece, view, run)
+    work, findings = functools.partial(tokenize_piece, view, run), Findings()
     with ThreadGroup() as group:
         pieces = view.pieces(PIECE_BYTES)
-        for batches in Prefetcher(group, pieces, work, limit=_PIECES_AHEAD, threads=threads):
-            yield from batches
+        for made in Prefetcher(group, pieces, work, limit=_PIECES_AHEAD, threads=threads):
+            findings.add(made.findings)
+            yield from made.batches
+    findings.report(are_all_rows=True)
 
 
-def tokenize_piece(view: View, run: TaskRun, positions: range) -> list[pa.RecordBatch]:
+class Tokenized(NamedTuple):
+    batches: list[pa.RecordBatch]
+    findings: Findings
+
+
+def tokenize_piece(view: View, run: TaskRun, positions: range) -> Tokenized:
     """Tokenizes the rows at `positions`, and returns them together with their other columns."""
-    names = run.inputs(view.schema)
-    texts = [view.array(name, positions) for name in names]
-    try:
-        made = run.encode(names, texts)
-    except RowError as error:
-        raise error.named(lambda row: view.describe_position(positions[row])) from None
+    inputs = run.inputs(view.schema)
+    names = list(inputs.values())
+    texts = {kind: view.array(name, positions) for kind, name in inputs.items()}
+    made, findings = run.encode(inputs, texts, lambda row: view.describe_position(positions[row]))
     if not (isinstance(view, SourceView) and view.order is None and positions):
-        return [run.put_in(view.take(positions), names, made)]
+        return Tokenized([run.put_in(view.take(positions), names, made)], findings)
     # The rows are in their stored order, so the other columns are sliced and not copied. Those that
     # are memory-mapped stay so.
     batches, done, source = [], 0, view.source
@@ -73,4 +78,4 @@ def tokenize_piece(view: View, run: TaskRun, positions: range) -> list[pa.Record
         own = [column.slice(done, rows) for column in made]
         batches.append(run.put_in(source.chunks[chunk].slice(start, rows), names, own))
         done += rows
-    return batches
+    return Tokenized(batches, findings)

@@ -15,6 +15,10 @@ IGNORED_LABEL = -100
 NO_WORD = -1
 
 TEXT = "text"
+MESSAGES = "messages"
+CONVERSATIONS = "conversations"
+TOOLS = "tools"
+CHAT_TEMPLATE_KWARGS = "chat_template_kwargs"
 INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"
 TOKEN_TYPE_IDS = "token_type_ids"
@@ -153,7 +157,7 @@ def check_tokenized(leaves: Sequence[Leaf], expects_tokens: bool) -> None:
 
 def _how_to_tokenize(leaf: Leaf) -> str:
     name = leaf.path[0]
-    if name == "messages":
+    if name in (MESSAGES, CONVERSATIONS):
         return option("padwise.Dataset(...).tokenize_chat(tokenizer)", "padwise tokenize --chat")
     return option(
         f"padwise.Dataset(...).tokenize(tokenizer, {name!r})", f"padwise tokenize --column {name}"

@@ -30,6 +30,8 @@ class Policy:
     records_widths: bool = True
     #: Without `length_columns`, `max_tokens` counts every token column, and not only the main one.
     counts_all_columns: bool = True
+    #: Chats take tools and variables from the usual columns, and ShareGPT's roles are renamed.
+    infers_chats: bool = True
     #: Returns what the rows of a view count against `max_tokens`. See `token_costs`.
     costs: Callable[[object, View, Sequence[str] | None], TokenCosts] = token_costs
     #: Returns a row of a view, for the checksum by which a state recognizes its data.

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
@@ -9,16 +10,19 @@ import pyarrow as pa
 from padwise._data.fragment import Fragment
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
-from padwise._data.tokenize import PIECE_BYTES, tokenize_piece
+from padwise._data.tokenize import PIECE_BYTES, Tokenized, tokenize_piece
 from padwise._data.view import View
 from padwise._stream.node import Context, Node, Stage, Window
 from padwise._stream.policy import Policy
-from padwise._text import EngineDiffers, Task, TaskRun, thread_count
-from padwise._util.messages import warn
+from padwise._text import EngineDiffers, Findings, Task, TaskRun, thread_count
+from padwise._util.cached import cached_property
+from padwise._util.messages import Warnings, warn
 from padwise._util.pickling import Pickled
 from padwise._util.threads import Prefetcher
 
 _PIECES_AHEAD_A_THREAD = 8
+#: A run may never reach the end of a pass, so what is amiss with chats is said after this many.
+_ROWS_BEFORE_A_REPORT = 10_000
 
 
 class _Piece(NamedTuple):
@@ -49,8 +53,21 @@ class Tokenize(Stage):
         return f"tokenize({TaskRun(self.task).identity()})"
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
-        run, threads = TaskRun(self.task), thread_count(self.num_threads)
-        done = Prefetcher[tuple[_Piece, list[pa.RecordBatch], EngineDiffers | None]](
+        """If the template prints the date, the cursors hold it, so that a resumed pass keeps it."""
+        task, infers = self.task, context.policy.infers_chats
+        if task.chat and isinstance(cursor, dict) and "now" in cursor:
+            task = replace(task, chat=replace(task.chat, now=datetime.fromisoformat(cursor["now"])))
+            cursor = cursor["rows"]
+        run = TaskRun(task, infers)
+        windows = self._tokenized_windows(context, cursor, run)
+        if not (task.chat and run.reads_clock and infers):
+            return windows
+        now = task.chat.now.isoformat()
+        return (Window(window.view, {"now": now, "rows": window.cursor}) for window in windows)
+
+    def _tokenized_windows(self, context: Context, cursor: Any, run: TaskRun) -> Iterator[Window]:
+        threads, findings = thread_count(self.num_threads), Findings()
+        done = Prefetcher[tuple[_Piece, Tokenized, EngineDiffers | None]](
             context.threads,
             self._pieces(context, cursor),
             lambda piece: (piece, *_tokenized(piece, run)),
@@ -63,10 +80,23 @@ class Tokenize(Stage):
             if difference and not has_warned:
                 _warn(difference, run, has_passed_rows or bool(batches))
                 has_warned = True
-            batches += made
+            batches += made.batches
+            if findings.rows < _ROWS_BEFORE_A_REPORT or not findings.counts:
+                findings.add(made.findings)
+                if findings.rows >= _ROWS_BEFORE_A_REPORT:
+                    self._report(findings, are_all_rows=True)
             if positions.stop == len(window.view):
                 yield Window(_view_of(batches, window.view), window.cursor)
                 batches, has_passed_rows = [], True
+        self._report(findings, are_all_rows=cursor is None and context.share.count == 1)
+
+    def _report(self, findings: Findings, are_all_rows: bool) -> None:
+        with self._warnings.covering():
+            findings.report(are_all_rows)
+
+    @cached_property
+    def _warnings(self) -> Warnings:
+        return Warnings()
 
     def _pieces(self, context: Context, cursor: Any) -> Generator[_Piece, None, None]:
         for window in self.inputs[0].windows(context, cursor):
@@ -74,7 +104,7 @@ class Tokenize(Stage):
                 yield _Piece(window, positions)
 
 
-def _tokenized(piece: _Piece, run: TaskRun) -> tuple[list[pa.RecordBatch], EngineDiffers | None]:
+def _tokenized(piece: _Piece, run: TaskRun) -> tuple[Tokenized, EngineDiffers | None]:
     """Returns the tokenized piece, and the `EngineDiffers` that it raised, if any.
 
     After that error the tokenizer itself encodes every row, so the piece is tokenized again.

@@ -1,10 +1,11 @@
 """Turns Arrow strings into the exact token ids that the user's tokenizer would give."""
 
+from padwise._text.chat.findings import Findings
 from padwise._text.encoder import EngineDiffers
+from padwise._text.run import TaskRun
 from padwise._text.task import (
     ChatKeywords,
     Task,
-    TaskRun,
     TextKeywords,
     chat_task,
     text_task,
@@ -14,6 +15,7 @@ from padwise._text.task import (
 __all__ = [
     "ChatKeywords",
     "EngineDiffers",
+    "Findings",
     "Task",
     "TaskRun",
     "TextKeywords",

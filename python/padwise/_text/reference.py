@@ -7,7 +7,7 @@ import bisect
 
 import pyarrow as pa
 
-from padwise._text.texts import Encoded, EncodeOptions, Spans, Texts
+from padwise._text.texts import Encoded, EncodeOptions, Spans, Texts, shared_length
 from padwise._text.tokenizer import Tokenizer
 
 Lists = list[list[int]]
@@ -61,7 +61,7 @@ def _completions(
         tokenizer.call(batch, add_special_tokens=options.add_special_tokens).ids
         for batch in (prompts, texts)
     )
-    starts = map(_shared_length, alone, whole)
+    starts = map(shared_length, alone, whole)
     masks = [[0] * at + [1] * (len(ids) - at) for at, ids in zip(starts, whole, strict=True)]
     return whole, masks
 
@@ -93,12 +93,6 @@ def _token_spans(tokenizer: Tokenizer, text: str, ids: list[int], spans: Spans) 
     for span in spans:
         before, through = tokenizer.call([text[:at] for at in span], add_special_tokens=False).ids
         # A token that reaches over the end of the span still belongs to it.
-        end = min(_shared_length(through, ids) + 1, len(through))
-        found.append((_shared_length(before, ids), end))
+        end = min(shared_length(through, ids) + 1, len(through))
+        found.append((shared_length(before, ids), end))
     return found
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    """Returns the length of the longest common prefix of the two lists."""
-    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

@@ -1,31 +1,20 @@
-"""Checks the arguments of `tokenize` and `tokenize_chat`, and makes their new columns."""
+"""Checks the arguments of `tokenize` and `tokenize_chat`."""
 
-import hashlib
-import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
-import pyarrow as pa
-
-from padwise._errors import DataError, RowError
 from padwise._schema.names import (
     ASSISTANT_MASKS,
     COMPLETION_MASK,
     INPUT_IDS,
     TOKEN_TYPE_IDS,
-    in_any_case,
 )
-from padwise._schema.notes import Note, notes_of, with_notes
-from padwise._text.chats import Renderer
-from padwise._text.describe import settings_note
-from padwise._text.encoder import Encoder, warn_if_slow
-from padwise._text.engine import load_engine
-from padwise._text.texts import EncodeOptions, Flattened, Texts, require_text
+from padwise._text.chat.options import ChatOptions, Tools, checked_tools, checked_variables
+from padwise._text.texts import EncodeOptions
 from padwise._text.tokenizer import Tokenizer
 from padwise._util import arguments
-from padwise._util.cached import cached_property
 from padwise._util.pickling import Picklable, Pickled
 
 
@@ -40,19 +29,17 @@ class Task(Picklable):
         "inputs",
         "outputs",
         "keep_text",
-        "is_chat",
-        "chat_template",
+        "chat",
     )
 
     tokenizer: Tokenizer
     options: EncodeOptions
-    #: The columns that are read: the text, then its pair, completion or tools.
+    #: The columns that the user named: the text, then its pair, tools or completion.
     inputs: tuple[str, ...]
     #: The columns that are made: the ids, then the type ids or the target mask, if there is one.
     outputs: tuple[str, ...]
     keep_text: bool
-    is_chat: bool = False
-    chat_template: str | None = None
+    chat: ChatOptions | None = None
 
 
 class TextKeywords(TypedDict, total=False):
@@ -69,8 +56,12 @@ class TextKeywords(TypedDict, total=False):
 class ChatKeywords(TypedDict, total=False):
     """The options of `tokenize_chat` as users give them. `Dataset.tokenize_chat` describes each."""
 
-    tools: str | None
+    tools: Tools
+    completion: str | None
     chat_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool
+    prefix: str
     max_length: int | None
     keep_text: bool
 
@@ -78,14 +69,12 @@ class ChatKeywords(TypedDict, total=False):
 def text_task(given: Any, column: str, keywords: TextKeywords) -> Task:
     """Checks the arguments of `tokenize` and returns its task. `given` is the user's tokenizer."""
     arguments.check_keywords(keywords, TextKeywords.__annotations__)
-    tokenizer, prefix = Tokenizer(given), keywords.get("prefix", "")
+    tokenizer = Tokenizer(given)
     pair, completion = keywords.get("pair"), keywords.get("completion")
     add_special_tokens = keywords.get("add_special_tokens", True)
     inputs = _inputs(column=column, pair=pair, completion=completion)
     if pair is not None and completion is not None:
         raise ValueError("give either pair or completion")
-    if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a string, not {prefix!r}")
     max_length = arguments.optional_integer("max_length", keywords.get("max_length"), 1)
     truncation, end_of_text = tokenizer.truncation(max_length), None
     outputs = [INPUT_IDS]
@@ -105,7 +94,7 @@ def text_task(given: Any, column: str, keywords: TextKeywords) -> Task:
     options = EncodeOptions(
         add_special_tokens, tokenizer.splits_special_tokens, truncation, end_of_text
     )
-    names = tuple(prefix + name for name in outputs)
+    names = _prefixed(keywords.get("prefix", ""), outputs)
     keep_text = arguments.flag("keep_text", keywords.get("keep_text", False))
     return Task(tokenizer, options, inputs, names, keep_text)
 
@@ -116,15 +105,33 @@ def chat_task(given: Any, column: str, keywords: ChatKeywords) -> Task:
     tokenizer = Tokenizer(given)
     max_length = arguments.optional_integer("max_length", keywords.get("max_length"), 1)
     truncation = tokenizer.truncation(max_length)
+    chat = ChatOptions(
+        keywords.get("chat_template"),
+        checked_tools(keywords.get("tools")),
+        keywords.get("completion"),
+        checked_variables(keywords.get("chat_template_kwargs")),
+        arguments.flag("add_generation_prompt", keywords.get("add_generation_prompt", False)),
+    )
+    tools = chat.tools if isinstance(chat.tools, str) else None
+    masks = [] if chat.prompts else [ASSISTANT_MASKS]
+    if chat.completion is not None:
+        if chat.prompts:
+            raise ValueError("give either completion or add_generation_prompt")
+        truncation, masks = truncation and truncation | {"direction": "right"}, [COMPLETION_MASK]
     return Task(
         tokenizer,
         EncodeOptions(False, tokenizer.splits_special_tokens, truncation),
-        _inputs(column=column, tools=keywords.get("tools")),
-        (INPUT_IDS, ASSISTANT_MASKS),
+        _inputs(column=column, tools=tools, completion=chat.completion),
+        _prefixed(keywords.get("prefix", ""), [INPUT_IDS, *masks]),
         arguments.flag("keep_text", keywords.get("keep_text", False)),
-        is_chat=True,
-        chat_template=keywords.get("chat_template"),
+        chat,
     )
+
+
+def _prefixed(prefix: str, names: Sequence[str]) -> tuple[str, ...]:
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, not {prefix!r}")
+    return tuple(prefix + name for name in names)
 
 
 def _inputs(**names: str | None) -> tuple[str, ...]:
@@ -140,89 +147,3 @@ def thread_count(num_threads: int | None) -> int:
     if num_threads is not None:
         return arguments.integer("num_threads", num_threads, 1)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-class TaskRun:
-    """A task with its engine loaded. It may be called from several threads."""
-
-    def __init__(self, task: Task) -> None:
-        self._task, self._engine = task, load_engine(task.tokenizer)
-        self._renderer = Renderer(task.tokenizer, task.chat_template) if task.is_chat else None
-        self._encoder = Encoder(task.tokenizer, self._engine, task.options)
-
-    def warn_if_slow(self) -> None:
-        warn_if_slow(self._engine)
-
-    def identity(self) -> str:
-        """Returns a digest of everything in the task that affects the result.
-
-        Loader states store this digest, and it is part of the key of a cached result.
-        """
-        task, options, renderer = self._task, self._task.options, self._renderer
-        cut = options.truncation
-        spelled = [
-            self._engine.fingerprint,
-            [task.inputs, task.outputs, task.keep_text],
-            [options.add_special_tokens, options.end_of_text],
-            cut and [cut["max_length"], cut["direction"], cut["strategy"]],
-            renderer and [renderer.templates, sorted(renderer.variables.items())],
-        ]
-        return hashlib.sha256(json.dumps(spelled).encode()).hexdigest()[:32]
-
-    def inputs(self, schema: pa.Schema) -> list[str]:
-        """Checks that the task fits `schema`, and returns the names of the columns to read."""
-        names = [in_any_case(schema.names, name) for name in self._task.inputs]
-        for name in () if self._renderer else names:
-            require_text(name, schema.field(name).type)
-        for name in self._task.outputs:
-            if name in schema.names and (self._task.keep_text or name not in names):
-                remedy = "" if self._renderer else ", or give the new ones a prefix"
-                raise DataError(f"there is a column {name!r} already; leave it out{remedy}")
-        return names
-
-    def encode(self, names: Sequence[str], columns: Sequence[pa.Array]) -> list[pa.Array]:
-        """Returns the new columns. A problem with a particular row raises a `RowError`."""
-        if self._renderer:
-            return list(self._encoder.encode(self._renderer.rows(names, columns)))
-        flat = Flattened(names, columns)
-        try:
-            encoded = self._encoder.encode(Texts(*flat.columns))
-        except RowError as error:
-            raise flat.error(None, error.row, error.problem) from None
-        return [flat.nested(lists) for lists in encoded[: len(self._task.outputs)]]
-
-    def put_in(
-        self, batch: pa.RecordBatch, names: Sequence[str], made: Sequence[pa.Array]
-    ) -> pa.RecordBatch:
-        """Returns `batch` with the new columns, `made`, where the first input column was.
-
-        `names` are the input columns. They are dropped unless the task has `keep_text`, in which
-        case the new columns follow the first of them.
-        """
-        fields, columns = [], []
-        for field, column in zip(batch.schema, batch.columns, strict=True):
-            if self._task.keep_text or field.name not in names:
-                fields.append(field)
-                columns.append(column)
-            if field.name == names[0]:
-                fields += map(pa.field, self._task.outputs, (array.type for array in made))
-                columns += made
-        schema = pa.schema(fields, self.metadata(batch.schema))
-        return pa.RecordBatch.from_arrays(columns, schema=schema)
-
-    def metadata(self, schema: pa.Schema) -> dict[bytes, bytes]:
-        """Returns the metadata of the result for rows of `schema`, with a note for the new ids."""
-        task, note, notes = self._task, self._note, notes_of(schema)
-        text = notes.get(in_any_case(schema.names, task.inputs[0]), Note())
-        is_delimited = note.leading_ids or note.trailing_ids or task.options.end_of_text
-        notes[task.outputs[0]] = replace(
-            note, lost_line_breaks=text.lost_line_breaks and not is_delimited
-        )
-        return dict(with_notes(schema, notes).metadata)
-
-    @cached_property
-    def _note(self) -> Note:
-        task, options = self._task, self._task.options
-        is_pair = len(task.inputs) > 1 and not (task.is_chat or options.end_of_text)
-        settings = settings_note(task.tokenizer, options.add_special_tokens, is_pair)
-        return self._engine.vocabulary(task.tokenizer) | settings

@@ -149,3 +149,9 @@ class Flattened:
         for offsets in reversed(self._levels):
             values = list_array(pa.list_(values.type), offsets, values)
         return values
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Returns the length of the longest common prefix of two texts, or lists of ids."""
+    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -1,0 +1,1 @@
+"""Turns chats into texts, and finds the targets in them."""

@@ -1,0 +1,42 @@
+"""Encodes rendered chats into ids and their mask of targets."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from padwise._text.chat.renderer import Rendered
+from padwise._text.encoder import Encoder
+from padwise._text.texts import Texts
+from padwise._util import Integers
+
+
+def encode_prompts(encoder: Encoder, rows: Sequence[Rendered]) -> list[pa.ListArray]:
+    return [encoder.encode(Texts.of([row.text for row in rows])).ids]
+
+
+def encode_chats(encoder: Encoder, rows: Sequence[Rendered]) -> list[pa.ListArray]:
+    texts = pa.array([row.text for row in rows], pa.large_string())
+    return list(encoder.encode(Texts(texts, spans=[row.targets for row in rows])))
+
+
+def encode_completions(encoder: Encoder, rows: Sequence[Rendered]) -> list[pa.ListArray]:
+    """As in TRL, the targets start at the first token that differs from those of the prompt."""
+    ids, masks = encode_chats(encoder, rows)
+    prompts = encoder.encode(Texts.of([row.prompt for row in rows])).ids
+    targets = masks.values.to_numpy().copy()
+    for start, own, prompt in zip(masks.offsets.to_numpy(), ids, prompts, strict=False):
+        targets[start : start + _shared_length(own.values.to_numpy(), prompt.values.to_numpy())] = 0
+    return [ids, pa.ListArray.from_arrays(masks.offsets, pa.array(targets))]
+
+
+def _shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def rows_without_targets(masks: pa.ListArray) -> Integers:
+    targets_before = np.concatenate([[0], np.cumsum(masks.values.to_numpy(), dtype=np.int64)])
+    return np.flatnonzero(np.diff(targets_before[masks.offsets.to_numpy()]) == 0)
