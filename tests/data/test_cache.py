@@ -177,3 +177,18 @@ def test_ranks_that_ask_at_once_do_the_work_once(source, cache, gpt2, monkeypatc
     for each in ranks:
         each.join()
     assert ([each.exitcode for each in ranks], writes.value) == ([0] * 3, 2)
+
+
+def test_token_files_that_are_cut_differently_share_no_entry(tmp_path, cache, gpt2):
+    (tmp_path / "a.bin").write_bytes(bytes([1, 0, 2, 3, 4, 0, 5, 200]))
+    layouts = [
+        {"dtype": "uint8", "length": 3},
+        {"dtype": "uint8", "separator": 0},
+        {"dtype": "int8", "separator": 0},
+    ]
+    for layout in layouts:
+        tokens = Dataset.from_tokens(tmp_path / "a.bin", **layout).rename_columns(
+            {"input_ids": "old"}
+        )
+        data = Dataset(tokens, cache_dir=cache).add_column("text", ["a", "b", "c"])
+        assert data.tokenize(gpt2)["old"].to_pylist() == tokens["old"].to_pylist()

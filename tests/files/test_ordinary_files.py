@@ -198,12 +198,12 @@ def test_a_folder_from_spark(read, tmp_path):
 
 def test_files_come_in_natural_order_through_subfolders_and_links(read, tmp_path):
     for at in range(12):
-        write(tmp_path / f"all/day={at // 10}/{at}.parquet", sample_rows(5, 5 * at))
-    (tmp_path / "all/day=1").rename(tmp_path / "elsewhere")
-    (tmp_path / "all/day=1").symlink_to(tmp_path / "elsewhere")
-    (tmp_path / "all/day=0/back").symlink_to(tmp_path / "all")
+        write(tmp_path / f"all/day{at // 10}/{at}.parquet", sample_rows(5, 5 * at))
+    (tmp_path / "all/day1").rename(tmp_path / "elsewhere")
+    (tmp_path / "all/day1").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "all/day0/back").symlink_to(tmp_path / "all")
     assert read.rows(tmp_path / "all") == ROWS
-    assert read.rows(tmp_path / "all/day=*/*.parquet") == ROWS
+    assert read.rows(tmp_path / "all/day*/*.parquet") == ROWS
     assert read.rows(tmp_path / "all/**/[01].parquet") == ROWS[:10]
 
 
@@ -214,11 +214,41 @@ def test_data_that_is_named_like_what_lies_beside_data(read, tmp_path):
     assert read.rows(tmp_path / "*") == ROWS
 
 
-def test_a_stray_file_is_left_out_with_a_warning(read, tmp_path):
-    write(tmp_path / "a.parquet", ROWS)
-    write(tmp_path / "b.parquet.part", b"PAR1")
-    with pytest.warns(UserWarning, match="b.parquet.part"):
-        assert read.rows(tmp_path) == ROWS
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("reviews.csv", "dataset-metadata.json"),
+        ("a.parquet", "b.parquet.part"),
+        ("a.jsonl", "deep/b.tsv.gz"),
+        ("a.jsonl", "citation.csv"),
+        ("a.jsonl", "more.zip"),
+    ],
+)
+def test_files_of_several_kinds_are_refused(read, tmp_path, first, second):
+    write(tmp_path / first, "text\nfirst\n")
+    write(tmp_path / second, "{}")
+    for source in (tmp_path, tmp_path / "*"):
+        with pytest.raises(padwise.DataError, match="several kinds.*path or glob") as caught:
+            read.rows(source)
+        assert first in str(caught.value)
+        assert second in str(caught.value)
+
+
+@pytest.mark.filterwarnings("error")
+def test_pictures_and_scripts_are_passed_over(read, tmp_path):
+    write(tmp_path / "a.csv", "text\nfirst\n")
+    for name in ("plot.PNG", "paper.pdf", "make.sh", "a.csv.sha256", "CITATION.cff"):
+        write(tmp_path / name, b"\0")
+    assert read.rows(tmp_path) == [{"text": "first"}]
+
+
+def test_tables_and_texts_that_are_named_like_what_lies_beside_data(read, tmp_path):
+    for name in ("a", "citation", "license"):
+        write(tmp_path / f"tables/{name}.csv", f"text\n{name}\n")
+        write(tmp_path / f"texts/{name}.txt", f"{name}\n")
+    write(tmp_path / "texts/README.txt", "About")
+    for source in ("tables", "tables/*.csv", "texts/*.txt"):
+        assert [row["text"] for row in read.rows(tmp_path / source)] == ["a", "citation", "license"]
 
 
 def test_shards_whose_column_order_and_widths_differ(read, tmp_path):

@@ -29,23 +29,23 @@ TABLES = {
 
 @pytest.mark.parametrize("kind", TABLES)
 @pytest.mark.parametrize("source", ["table/{}", "table/{}/*.parquet", "*/**/*.parquet"])
-def test_files_that_may_be_dead_are_warned_of(tmp_path, server, kind, source):
+def test_files_that_may_be_dead_are_refused(tmp_path, server, kind, source):
     marks, folder = TABLES[kind]
     for mark in marks:
         write(tmp_path / "table" / mark, "{}")
     live = write(tmp_path / "table" / folder / "a.parquet", ROWS)
     for root in (tmp_path, server.url):
-        with pytest.warns(UserWarning, match=f"table is .*{kind}.*live files") as caught:
-            assert rows_at(f"{root}/{source.format(folder)}") == ROWS
-        assert len(caught) == 1
+        with pytest.raises(DataError, match=f"table is .*{kind}.*live files"):
+            rows_at(f"{root}/{source.format(folder)}")
     assert list(padwise.Dataset([live])) == ROWS
 
 
-def test_a_glob_beside_the_log(tmp_path):
+@pytest.mark.parametrize("folder", ["", "Xy", "2020/01"])
+def test_a_glob_beside_the_log(tmp_path, folder):
     write(tmp_path / "_delta_log/0.json", "{}")
-    write(tmp_path / "a.parquet", ROWS)
-    with pytest.warns(UserWarning, match="Delta"):
-        padwise.Stream(tmp_path / "*.parquet")
+    write(tmp_path / folder / "a.parquet", ROWS)
+    with pytest.raises(DataError, match="Delta"):
+        padwise.Stream(tmp_path / folder / "*.parquet")
 
 
 def test_a_file_within_an_archive(tmp_path):
@@ -58,25 +58,6 @@ def test_ordinary_folders_are_no_tables(tmp_path):
     write(tmp_path / "metadata/notes.json", "{}")
     write(tmp_path / "data/a.parquet", ROWS)
     assert list(padwise.Dataset(tmp_path / "data")) == ROWS
-
-
-@pytest.mark.parametrize("open", [padwise.Dataset, padwise.Stream])
-def test_a_column_in_folder_names_is_warned_of(tmp_path, open):
-    table = pa.table({"input_ids": [[1], [2]], "label": [0, 1]})
-    pq.write_to_dataset(table, tmp_path, partition_cols=["label"])
-    with pytest.warns(UserWarning, match="column 'label'.*read_table") as caught:
-        open(tmp_path)
-    assert len(caught) == 1
-    assert list(padwise.Dataset(pq.read_table(tmp_path))) == table.to_pylist()
-    assert len(list(open(tmp_path, columns=["input_ids"]))) == 2
-    assert len(list(open(tmp_path / "label=0"))) == 1
-
-
-def test_files_that_hold_their_partition_column_lose_nothing(tmp_path):
-    rows = [{"input_ids": [1], "label": 0}, {"input_ids": [2], "label": 1}]
-    for row in rows:
-        write(tmp_path / f"label={row['label']}/a.parquet", [row])
-    assert list(padwise.Dataset(tmp_path)) == rows
 
 
 def test_hadoops_folder_markers_are_passed_over(tmp_path):

@@ -44,6 +44,19 @@ def within_folders_named_like_a_split(folder):
         write(folder / f"training_{name}.parquet", rows)
 
 
+def named(train, test):
+    def make(folder):
+        write(folder / f"{train}.jsonl", json_lines(TRAIN))
+        write(folder / f"{test}.jsonl", json_lines(TEST))
+
+    return pytest.param(make, id=train)
+
+
+def in_two_formats(folder):
+    write(folder / "train.txt", json_lines(TRAIN))
+    write(folder / "test.parquet", TEST)
+
+
 def dataset_dict(folder):
     from datasets import Dataset, DatasetDict
 
@@ -59,6 +72,15 @@ def dataset_dict(folder):
         partitions,
         within_folders_named_like_a_split,
         dataset_dict,
+        in_two_formats,
+        named("training_data_train", "training_data_test"),
+        named("train_data_train", "train_data_test"),
+        named("train_test_split/train", "train_test_split/test"),
+        named("TrainData", "TestData"),
+        named("imdbTrain", "TestRows"),
+        named("trainset", "testdata"),
+        named("xtrain", "xtest"),
+        named("TRAINFILE", "TESTFILE"),
     ]
 )
 def folder(request, tmp_path):
@@ -100,3 +122,41 @@ def test_split_is_not_ignored_where_there_are_none(tmp_path):
     for source in (path, tmp_path):
         with pytest.raises(padwise.DataError, match="has no splits"):
             padwise.Dataset(source, split="test")
+
+
+@pytest.mark.parametrize(
+    "name", ["train_val", "TrainDev", "train/test", "test/train", "train_held-out", "val_train"]
+)
+def test_a_path_that_names_two_splits_is_refused(tmp_path, name):
+    write(tmp_path / "train.jsonl", json_lines(TRAIN))
+    write(tmp_path / f"{name}.jsonl", json_lines(TEST))
+    for split in ("train", None):
+        with pytest.raises(padwise.DataError, match=f"{name}.jsonl names .* as a list"):
+            padwise.Dataset(tmp_path, split=split)
+
+
+def test_a_conflict_does_not_stand_in_the_way_of_another_split(tmp_path):
+    write(tmp_path / "train_val.jsonl", json_lines(TRAIN))
+    write(tmp_path / "test.jsonl", json_lines(TEST))
+    assert ThroughDataset.rows(tmp_path, split="test") == TEST
+
+
+@both_readers
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("contest", "latest"),
+        ("device", "pretraining"),
+        ("Contest", "Latest"),
+        ("DevOps", "PreTraining"),
+        ("constraints", "interval"),
+        ("Medieval", "Valley"),
+        ("train/a", "train/training_b"),
+        ("train_val_0", "train_val_1"),
+    ],
+)
+def test_ordinary_names_are_no_splits(read, tmp_path, names):
+    folder = tmp_path / "train_test" / "dev"
+    write(folder / f"{names[0]}.parquet", TRAIN)
+    write(folder / f"{names[1]}.parquet", TEST)
+    assert read.rows(folder) == ROWS

@@ -204,8 +204,8 @@ def test_in_a_folder_they_count_only_if_nothing_else_does(read, tmp_path):
     write(tmp_path / "README.txt", "About\n")
     assert read.rows(tmp_path) == [{"text": "one"}]
     write(tmp_path / "b.jsonl", '{"text": "two"}\n')
-    with pytest.warns(UserWarning, match="a.txt"):
-        assert read.rows(tmp_path) == [{"text": "two"}]
+    with pytest.raises(DataError, match="b.jsonl and .*a.txt"):
+        read.rows(tmp_path)
 
 
 @pytest.mark.parametrize("lines", [15, 16, 5000])

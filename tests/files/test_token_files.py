@@ -71,8 +71,18 @@ def test_every_name_of_a_pair_gives_its_rows_once(read, build):
 def test_in_a_folder_a_pair_counts_only_when_nothing_else_is_data(read, build, tmp_path):
     build()
     write(tmp_path / "rows.parquet", [{"input_ids": [1]}])
-    with pytest.warns(UserWarning, match="left out 2"):
-        assert ids(read.rows(tmp_path)) == [[1]]
+    with pytest.raises(DataError, match="several kinds"):
+        read.rows(tmp_path)
+
+
+def test_a_compressed_token_file_is_not_left_out(tmp_path):
+    write(tmp_path / "a.bin", b"\1\2")
+    write(tmp_path / "a.bin.gz", b"")
+    assert len(Dataset.from_tokens(tmp_path, dtype="uint8", length=1)) == 2
+    write(tmp_path / "b.bin.gz", b"")
+    for source in (tmp_path, tmp_path / "*"):
+        with pytest.raises(DataError, match="b.bin.gz.*unpack"):
+            Dataset.from_tokens(source, dtype="uint8", length=1)
 
 
 @both_readers

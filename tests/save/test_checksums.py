@@ -49,9 +49,7 @@ def test_a_folder_without_checksums_says_so(tmp_path, capsys):
     old = next((Path(__file__).parents[1] / "fixtures").glob("saved*/**/_padwise.json")).parent
     shutil.copytree(old, tmp_path / "old")
     save(tmp_path / "new")
-    assert main(["inspect", str(tmp_path / "old"), "--verify"]) == 0
-    printed = capsys.readouterr()
-    assert printed.out.startswith("No checksums to verify")
-    assert "save it again" in printed.err
+    assert main(["inspect", str(tmp_path / "old"), "--verify"]) == 1
+    assert "save it again" in capsys.readouterr().err
     assert main(["inspect", str(tmp_path / "new"), "--verify"]) == 0
     assert capsys.readouterr().out.startswith("Checksums match for 1 of 1 file\n")

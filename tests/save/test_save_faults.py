@@ -240,3 +240,20 @@ def test_a_full_disk(tmp_path):
     command = [*on_small_disk, sys.executable, "-c", FULL, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.stdout, result.stderr) == (f"ENOSPC ['saved'] {OLD}\n" * 4, "")
+
+
+@pytest.mark.parametrize("calls", [0, 1, 2])
+@pytest.mark.parametrize("step", ["unlink", "rmdir"])
+def test_ctrl_c_while_the_replaced_data_is_deleted(saved, publishing, monkeypatch, step, calls):
+    remove, count = getattr(os, step), itertools.count()
+
+    def interrupted(*arguments, **options):
+        if next(count) == calls:
+            signal.raise_signal(signal.SIGINT)
+        remove(*arguments, **options)
+
+    monkeypatch.setattr(os, step, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        dataset(NEW).save(saved, overwrite=True, progress=False)
+    assert ids_at(saved) == NEW
+    assert names(saved.parent) == ["saved"]

@@ -12,7 +12,7 @@ from padwise import _files
 from padwise._cli.sources import find_sources
 from padwise._cli.summary import WAYS, Summary, Survey, summarize
 from padwise._errors import DataError
-from padwise._util.messages import escaped, warn
+from padwise._util.messages import escaped
 
 
 def inspect_files(options: Namespace) -> None:
@@ -21,7 +21,7 @@ def inspect_files(options: Namespace) -> None:
     files = find_sources(options)
     verified = _verify(files) if options.verify else None
     if verified is not None and not options.json:
-        print(_verified_line(verified, len(files)))
+        print(f"Checksums match for {verified:,} of {verified:,} file{'s' * (verified != 1)}")
     schemas = (_files.schema_of(file) for file in files)
     schema = next(filter(len, schemas), None)
     if schema is None:
@@ -43,20 +43,19 @@ def inspect_files(options: Namespace) -> None:
 
 
 def _verify(files: list[_files.File]) -> int:
-    """Returns how many of the files have a saved checksum, and raises if any does not match."""
-    listed = [file for file in files if file.checksum is not None]
-    damaged = [file.name for file in listed if _files.checksum(file) != file.checksum]
-    if damaged:
+    """Returns the number of files, and raises unless each matches a saved checksum."""
+    if unlisted := [file.name for file in files if file.checksum is None]:
         raise DataError(
-            f"{len(damaged):,} of {len(listed):,} shards differ from their saved checksums: "
+            f"there are no checksums for {len(unlisted):,} of {len(files):,} files, such as "
+            f"{unlisted[0]}; pass a folder that padwise saved, save it again to add them, or "
+            "leave out --verify"
+        )
+    if damaged := [file.name for file in files if _files.checksum(file) != file.checksum]:
+        raise DataError(
+            f"{len(damaged):,} of {len(files):,} shards differ from their saved checksums: "
             f"{', '.join(damaged)}; copy or save them again"
         )
-    if unlisted := [file for file in files if file.checksum is None]:
-        warn(
-            f"there are no checksums for {len(unlisted):,} of {len(files):,} files, such as "
-            f"{unlisted[0].name}; pass a folder that padwise saved, or save it again to add them"
-        )
-    return len(listed)
+    return len(files)
 
 
 _BAR_WIDTH = 40
@@ -91,12 +90,6 @@ def _lines(summary: Summary) -> Iterator[str]:
         yield f"  {label:<16}{summary.padding[way]:>7.1%}"
     if summary.truncated_rows:
         yield f"  {summary.truncated_rows:,} longer rows count as truncated"
-
-
-def _verified_line(matching: int, files: int) -> str:
-    if not matching:
-        return "No checksums to verify"
-    return f"Checksums match for {matching:,} of {files:,} file{'s' * (files != 1)}"
 
 
 def _columns(summary: Summary) -> Iterator[str]:

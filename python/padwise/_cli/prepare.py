@@ -37,7 +37,6 @@ def pack_files(options: Namespace) -> None:
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))
-    _files.warn_of_lost_columns(files, columns)
     data = _mapped(files, columns, destination.parent, options.progress)
     packed = data.pack(**packing)
     packed.save(
@@ -113,7 +112,7 @@ def tokenize_files(options: Namespace) -> None:
 
     columns = options.columns and list(dict.fromkeys(options.columns))
     texts = Stream(
-        [file.url for file in files],
+        files,
         columns=columns,
         batch_size=_ROWS_READ_AT_ONCE,
         read_options={"keep_linebreaks": options.keep_linebreaks},

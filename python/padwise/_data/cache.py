@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,6 +17,7 @@ from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
 from padwise._errors import DataError
+from padwise._schema.metadata import index_names
 from padwise._schema.names import INPUT_IDS, SEQ_LENGTHS, with_boundaries
 from padwise._schema.notes import with_notes
 from padwise._schema.unify import with_same_columns
@@ -56,7 +57,7 @@ def cached(cache_dir: str, kind: str, key: object, make: Make, name: str | None 
             if not entry.exists():
                 _save.save_as_they_are(make, entry)
     try:
-        origin = CacheOrigin(_files.find([entry]))
+        origin = CacheOrigin([replace(shard, keeps_index=False) for shard in _files.find([entry])])
         return Fragment(origin.read(), name, origin=origin, stamp=digest)
     except DataError as error:
         raise DataError(f"the cache is damaged; delete {entry} to make it again: {error}") from None
@@ -88,11 +89,21 @@ def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) ->
 
     # An entry must not stand in for one that also holds the boundaries of packs.
     names = columns and with_boundaries([INPUT_IDS, SEQ_LENGTHS], columns)
-    fragment = cached(cache_dir, "decoded", [_files.stamp(file), names], batches, file.name)
+    key = [file_stamp(file), names]
+    fragment = cached(cache_dir, "decoded", key, batches, file.name)
+    if columns is None and fragment.batches and index_names(fragment.batches[0].schema):
+        # An entry that still describes a named pandas index was written without that column.
+        fragment = cached(cache_dir, "decoded", [*key, "index"], batches, file.name)
     notes = _files.notes_of(file)
     if not (notes and fragment.batches):
         return fragment
     return fragment.with_metadata(with_notes(fragment.batches[0].schema, notes).metadata)
+
+
+def file_stamp(file: _files.File) -> str:
+    """Returns a string that identifies a file's content, and how rows are made of it."""
+    reading = [*file.partition, *(astuple(file.layout) if file.layout else ())]
+    return _files.stamp(file) + (json.dumps(reading) if reading else "")
 
 
 def stamp(view: View) -> str:

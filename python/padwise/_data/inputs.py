@@ -19,6 +19,7 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import DataError
+from padwise._schema.metadata import as_implied
 from padwise._schema.names import (
     INPUT_IDS,
     check_not_rows,
@@ -164,14 +165,13 @@ def open_files(
     files: Sequence[_files.File], columns: Sequence[str] | None, cache_dir: str | None
 ) -> View:
     fragments = [_open_file(file, columns, cache_dir) for file in files]
-    _files.warn_of_lost_columns(files, columns)
     return SourceView.of(Source(fragments))
 
 
 def _open_file(file: _files.File, columns: Sequence[str] | None, cache_dir: str | None) -> Fragment:
     if cache_dir is not None and not _files.can_map(file):
         return cache.decoded(file, columns, cache_dir)
-    stamp = f"{_files.stamp(file)}{columns}" if file.is_local else None
+    stamp = f"{cache.file_stamp(file)}{columns}" if file.is_local else None
     origin = FileOrigin(file, columns)
     return Fragment(origin.read(), file.name, origin=origin, stamp=stamp)
 
@@ -193,10 +193,12 @@ def arrow_batches(
     data: Any, columns: Sequence[str] | None = None, objects: ObjectCells | None = None
 ) -> list[pa.RecordBatch]:
     """Returns Arrow data, a data frame or a mapping of columns as at least one record batch."""
+    index: dict[str, Any] = {}
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         if not data.columns.is_unique:
             raise DataError(f"two columns have the same name among {list(data.columns)}")
-        data = {str(name): cells for name, cells in data.items()}
+        index = _named_index(data)
+        data = {str(name): cells for name, cells in data.items()} | index
     elif is_polars_frame(data) and columns is not None:
         # The columns are selected first, because polars has types that pyarrow cannot import.
         data = data[require_columns(data.columns, with_boundaries(data.columns, columns))]
@@ -207,6 +209,9 @@ def arrow_batches(
             else require_columns(data.keys(), with_boundaries(data, columns))
         )
         data = to_table({name: data[name] for name in names}, objects)
+    if index and columns is None:
+        fields = [as_implied(field) if field.name in index else field for field in data.schema]
+        data = pa.Table.from_arrays(data.columns, schema=pa.schema(fields))
     try:
         batches = with_chosen_columns(_import(data), columns)
         for batch in batches:
@@ -214,6 +219,15 @@ def arrow_batches(
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
         raise DataError(f"the Arrow data is corrupt: {error}") from error
     return batches
+
+
+def _named_index(frame: Any) -> dict[str, Any]:
+    """Returns the levels of a pandas frame's index that have a name which no column has."""
+    return {
+        str(name): frame.index.get_level_values(level).to_series()
+        for level, name in enumerate(frame.index.names)
+        if name is not None and name not in frame.columns
+    }
 
 
 def _import(data: Any) -> list[pa.RecordBatch]:

@@ -21,6 +21,9 @@ RETRIES = 5
 _PARTS_A_FILE = 32
 _LARGEST_PART = 64 * 2**20
 
+#: The key, the Arrow type and the value of each column that the names of a file's folders give.
+Partition = tuple[tuple[str, str, int | str | None], ...]
+
 
 @dataclass(frozen=True)
 class TokenLayout(Picklable):
@@ -95,6 +98,8 @@ class File(Picklable):
         "route",
         "retries",
         "options",
+        "partition",
+        "keeps_index",
     )
 
     #: An absolute path, or a URL without its secrets.
@@ -118,6 +123,13 @@ class File(Picklable):
     #: How many times in a row a failed read of this file is tried again.
     retries: int = field(default=RETRIES, compare=False, repr=False)
     options: ReadOptions = ReadOptions()
+    partition: Partition = ()
+    #: Whether a named pandas index is read without being asked for. `find` turns this on.
+    keeps_index: bool = False
+
+    def __fspath__(self) -> str:
+        """Lets a file that was found stand wherever a path does, with all that is known of it."""
+        return self.name
 
     @property
     def url(self) -> str:

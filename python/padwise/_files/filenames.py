@@ -1,8 +1,8 @@
-"""What file names reveal: which files are data, which split each is in, and which are missing."""
+"""What file names reveal: which files are data, which are copies, and which are missing."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 _FORMAT = r"\.(arrows?|feather|ipc|parquet|parq|pq|jsonl?|ndjson)"
 _CODEC = r"\.(gz|zstd?|bz2|xz|lz4)"
@@ -14,15 +14,19 @@ _OF_A_COPY = re.compile(
     rf"(-of-\d{{3,6}}(-[0-9a-f]{{16}})?)?({_FORMAT})?({_CODEC})?$", re.IGNORECASE
 )
 _BESIDE_DATA = re.compile(
-    rf"(readme|license|licence|notice|citation)((?!{_FORMAT}$)\.\w+)?|dataset_(infos?|dict)\.json"
+    rf"(readme|license|licence|notice|citation)((?!({_FORMAT}|\.[ct]sv)$)\.\w+)?"
+    r"|dataset_(infos?|dict)\.json"
     r"|cache-[0-9a-f]{8,}.*\.arrow|thumbs\.db|desktop\.ini|.*\.(md|crc|lock|py|ya?ml)"
     r"|.*_\$folder\$",  # Hadoop marks a folder in a bucket this way.
     re.IGNORECASE,
 )
-_SPLIT_WORD = re.compile(
-    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])", re.IGNORECASE
+#: The extensions of files that hold no rows, such as pictures, documents and scripts.
+_NO_ROWS = re.compile(
+    r".*\.(png|jpe?g|gif|svg|webp|pdf|docx?|pptx?|html?|css|rst|tex|bib|cff|ipynb|pyc|sh|js|sql"
+    r"|toml|cfg|ini|md5|sha1|sha256|sha512|sig|asc)",
+    re.IGNORECASE | re.DOTALL,
 )
-_SHARD = re.compile(r"(?P<stem>.*[-._])(?P<index>\d{3,6})-of-(?P<total>\d{3,6})(?!\d)", re.DOTALL)
+SHARD = re.compile(r"(?P<stem>.*[-._])(?P<index>\d{3,6})-of-(?P<total>\d{3,6})(?!\d)", re.DOTALL)
 
 
 def is_hidden(name: str) -> bool:
@@ -51,6 +55,11 @@ def is_flat_tokens(name: str) -> bool:
     return name.lower().endswith((".bin", ".npy"))
 
 
+def is_packed_tokens(name: str) -> bool:
+    """Returns whether the name is that of a token file which is compressed or still arriving."""
+    return re.search(rf"(?i)\.(bin|npy)({_CODEC}|\.part)$", name) is not None
+
+
 def is_index(name: str) -> bool:
     """Returns whether Megatron could have given an index this name."""
     return name.endswith((".idx", ".IDX"))
@@ -63,43 +72,25 @@ def partner(name: str) -> str | None:
     return other and f"{stem}.{other}"
 
 
-def is_beside_data(name: str) -> bool:
-    """Returns whether the name is that of a file that accompanies data, such as a README."""
+def is_beside_data(name: str, source: str) -> bool:
+    """Returns whether the name is that of a file that accompanies data, such as a README.
+
+    If `source` is a glob such as "*.txt", notice.txt is one of its texts, but NOTICE.txt is not.
+    """
+    stem = name.rpartition(".")[0]
+    if source.lower().endswith(".txt") and not (stem.isupper() or stem.lower() == "readme"):
+        return False
     return _BESIDE_DATA.fullmatch(name) is not None
+
+
+def holds_no_rows(name: str) -> bool:
+    return _NO_ROWS.fullmatch(name) is not None
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
     """Returns a sort key that puts part-2 before part-10."""
     pieces = re.split(r"([0-9]+)", name)
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
-
-
-def splits_of(paths: Sequence[str]) -> list[str | None]:
-    """Returns the split that each path names, or None for a path that names none.
-
-    The paths are relative to a dataset's folder, and are understood as on the Hugging Face Hub.
-    """
-    splits = list(map(_split_of, paths))
-    if len(set(splits)) == 1 and splits[0]:
-        # A folder such as training_data may hold train and test files.
-        for depth in range(1, 1 + max(path.count("/") for path in paths)):
-            within = [_split_of(path.split("/", depth)[-1]) for path in paths]
-            if len(set(within) - {None}) > 1:
-                return within
-    return splits
-
-
-def _split_of(path: str) -> str | None:
-    *folders, base = path.split("/")
-    for folder in folders:
-        if word := _SPLIT_WORD.search(folder):
-            return word[0].lower()
-    word = _SPLIT_WORD.search(base)
-    shard = _SHARD.match(base)
-    if shard and (word or folders == ["data"]) and shard["stem"][:-1].isidentifier():
-        # The whole stem names the split, as "train_sft" does in train_sft-00000-of-00002.
-        return shard["stem"][:-1]
-    return word[0].lower() if word else None
 
 
 def copies(names: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -118,7 +109,7 @@ def missing_shards(names: Iterable[str]) -> Iterator[str]:
     """Yields the names that numbering such as train-00002-of-00004 implies but `names` lacks."""
     series: dict[tuple[str, str], dict[int, re.Match[str]]] = defaultdict(dict)
     for name in names:
-        shard = _SHARD.match(name)
+        shard = SHARD.match(name)
         if shard and "/" not in name[shard.end() :]:
             series[shard["stem"], shard["total"]][int(shard["index"])] = shard
     for (stem, total), shards in series.items():

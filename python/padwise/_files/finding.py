@@ -17,15 +17,17 @@ from padwise._files.file import RETRIES, File, MissingFiles, ReadOptions, TokenL
 from padwise._files.globs import WILDCARD, matching
 from padwise._files.manifest import INFO, MANIFEST, SPLITS, STATE, SavedShard
 from padwise._files.pairs import is_megatrons, paired
+from padwise._files.partitions import with_partitions
 from padwise._files.paths import is_url
 from padwise._files.route import is_http, routed
+from padwise._files.split_names import splits_of
 from padwise._files.splits import Found, choose, of_split
 from padwise._files.storage.filesystems import HubCommits
 from padwise._files.storage.remote import note_version
 from padwise._files.storage.retry import Retry
 from padwise._files.storage.store import Entry, Store
-from padwise._files.tables import warn_of_dead_files
-from padwise._util.messages import Warnings, warn
+from padwise._files.tables import refuse_dead_files
+from padwise._util.messages import Warnings
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -50,7 +52,22 @@ def find(
     retries: int = RETRIES,
     options: ReadOptions | None = None,
 ) -> list[File]:
-    """Returns the data files of all the sources, in order. Each source has at least one."""
+    """Returns the data files of all the sources, in order. Each source has at least one.
+
+    Sources that are all files from an earlier call are not looked up again.
+    """
+    files = [source for source in sources if isinstance(source, File)]
+    if len(files) < len(sources):
+        files = _search(sources, split, storage_options, retries)
+    return [replace(file, options=options or file.options, keeps_index=True) for file in files]
+
+
+def _search(
+    sources: Sequence[str | os.PathLike[str]],
+    split: str | None,
+    storage_options: Mapping[str, Any] | None,
+    retries: int,
+) -> list[File]:
     base = Store(dict(storage_options or {}), Retry(retries), warnings=Warnings())
     names, commits = list(map(paths.resolved, sources)), HubCommits(base.options)
     remote = any(map(is_url, names))
@@ -59,18 +76,20 @@ def find(
         lambda source: [(source[0], *found) for found in _expand(*source, split)], located, remote
     )
     files = _map(lambda found: _checked(*found), list(chain(*groups)), remote)
+    found_by = [name for (_, name), group in zip(located, groups, strict=True) for _ in group]
+    files = with_partitions(files, found_by)
     files = paired(base.retry, files, lambda function, items: _map(function, items, remote))
     if remote and len(files) <= _MOST_VERSIONS_ASKED:
         _map(lambda file: note_version(file, base.retry), files, remote)
     # Some shards may be empty, but if all of them are, an export has probably failed.
     if files and all(file.is_local and not file.size for file in files):
         raise cut_off(files[0], "it is empty")
-    return [replace(file, options=options) for file in files] if options else files
+    return files
 
 
 def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) -> list[File]:
     """Returns the flat token files of the sources. In a folder, those are .bin and .npy files."""
-    store, files = Store({}, Retry(RETRIES)), []
+    store, files, found_by = Store({}, Retry(RETRIES)), [], []
     if not sources:
         raise ValueError("path is an empty list; give at least one")
     for name in map(paths.resolved, sources):
@@ -81,7 +100,8 @@ def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) 
         if not entries:
             raise MissingFiles(f"{name} holds no .bin or .npy file; check the path")
         files += [replace(store.file(entry), layout=layout) for entry in entries]
-    return files
+        found_by += [name] * len(entries)
+    return with_partitions(files, found_by)
 
 
 def _token_entries(store: Store, name: str) -> list[Entry]:
@@ -92,15 +112,22 @@ def _token_entries(store: Store, name: str) -> list[Entry]:
     if entry and not entry.is_folder:
         return [entry]
     if entry:
-        below = (file for file, _ in _walk(store, name, store.children(name)))
+        below = [file for file, _ in _walk(store, name, store.children(name))]
         entries = [file for file in below if filenames.is_flat_tokens(file.base)]
-        splits = set(filenames.splits_of([file.below(name) for file in entries]))
+        splits = set(splits_of([file.below(name) for file in entries]))
         if len(splits) > 1:
-            listing = ", ".join(sorted(repr(split) for split in splits if split))
+            listing = ", ".join(sorted({repr(split) for names in splits for split in names}))
             raise DataError(f"{name} holds several splits ({listing}); pass the files of one")
     else:
-        entries = [file for file in matching(store, name)[1] if not file.is_folder]
-        entries = [file for file in entries if filenames.is_flat_tokens(file.base)] or entries
+        below = [file for file in matching(store, name)[1] if not file.is_folder]
+        entries = [file for file in below if filenames.is_flat_tokens(file.base)] or below
+    names = {file.name for file in entries}
+    for file in below:
+        if filenames.is_packed_tokens(file.base) and file.name.rpartition(".")[0] not in names:
+            raise DataError(
+                f"{file.name} is compressed or incomplete, so its tokens cannot be mapped; unpack "
+                "it, or pass the other files as a list"
+            )
     _require_all_shards([(file, None) for file in entries], name, () if entry else entries)
     return sorted(entries, key=lambda file: filenames.natural_order(file.name))
 
@@ -161,10 +188,11 @@ def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
         if not any(child.base == chosen for child in children):
             raise MissingFiles(f"{listing} lists the split {chosen!r}, whose folder is missing")
         return _from_folder(store, f"{folder}/{chosen}", None)
-    found = of_split(folder, folder, _data(store, folder, _walk(store, folder, children)), split)
+    found = _data(store, folder, folder, _walk(store, folder, children))
+    found = of_split(folder, folder, found, split)
+    _require_one_kind(store, folder, found)
     _refuse_copies(folder, found)
     _require_all_shards(found, folder)
-    warn_of_dead_files(store, folder, (entry for entry, shard in found if not shard))
     return found
 
 
@@ -182,12 +210,12 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
                 found += _walk(store, entry.name, store.children(entry.name))
             elif entry.base != STATE or store.entry(f"{folder}/{INFO}") is None:
                 found.append((entry, None))
-    found = _data(store, pattern, dict(found).items())
+    found = _data(store, pattern, root, dict(found).items())
     if split is not None:
         found = of_split(pattern, root, found, split)
+    _require_one_kind(store, pattern, found)
     _refuse_copies(pattern, found)
     _require_all_shards(found, pattern, matches)
-    warn_of_dead_files(store, root, (entry for entry, shard in found if not shard))
     return found
 
 
@@ -257,31 +285,35 @@ def _refuse_stale_shards(store: Store, pattern: str, folder: str, matches: list[
             )
 
 
-def _data(store: Store, source: str, found: Iterable[Found]) -> list[Found]:
-    """Returns the data files among `found`, in order, and warns of files that it leaves out."""
-    data: list[Found] = []
-    others: list[Found] = []
-    for entry, shard in found:
-        if shard or not filenames.is_beside_data(entry.base):
-            (data if shard or filenames.is_data(entry.base) else others).append((entry, shard))
-    index = next((entry for entry, _ in others if filenames.is_index(entry.name)), None)
-    if not data and index and is_megatrons(store, store.file(index)):
-        names = {entry.name for entry, _ in others}
-        data = [file for file in others if filenames.partner(file[0].name) in names]
-        others = [file for file in others if filenames.partner(file[0].name) not in names]
-    if data and others:
-        warn(
-            f"{source}: left out {len(others)} file(s) not named as data, such as "
-            f"{others[0][0].name}; to read them, pass a list of files"
-        )
-    if not data and not others:
+def _data(store: Store, source: str, root: str, found: Iterable[Found]) -> list[Found]:
+    """Returns the files among `found` that may hold rows, in order. All lie below `root`."""
+    data = [file for file in found if file[1] or not filenames.is_beside_data(file[0].base, source)]
+    data = [file for file in data if file[1] or not filenames.holds_no_rows(file[0].base)] or data
+    if not data:
         raise MissingFiles(f"{source} holds no data; expected Arrow, Parquet, JSON, CSV or text")
-    # Without any file named as data, the contents of the others decide. Listed shards keep their
-    # listed order, since the sort is stable.
+    refuse_dead_files(store, root, (entry for entry, shard in data if not shard))
+    # Listed shards keep their listed order, since the sort is stable.
     return sorted(
-        data or others,
+        data,
         key=lambda file: filenames.natural_order(file[0].parent + "/" if file[1] else file[0].name),
     )
+
+
+def _require_one_kind(store: Store, source: str, found: list[Found]) -> None:
+    """Raises DataError if only some of the files are named as Arrow, Parquet, JSON or Megatron's.
+
+    The others may be more rows, or something else, such as a list of labels.
+    """
+    data = {entry.name for entry, shard in found if shard or filenames.is_data(entry.base)}
+    index = next((entry for entry, _ in found if filenames.is_index(entry.name)), None)
+    if not data and index and is_megatrons(store, store.file(index)):
+        names = {entry.name for entry, _ in found}
+        data = {name for name in names if filenames.partner(name) in names}
+    if data and (other := next((entry for entry, _ in found if entry.name not in data), None)):
+        raise DataError(
+            f"{source} holds files of several kinds, such as {min(data)} and {other.name}; "
+            "choose with a path or glob, or pass a list to read both"
+        )
 
 
 def _refuse_copies(source: str, found: list[Found]) -> None:

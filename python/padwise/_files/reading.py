@@ -1,21 +1,21 @@
 """Reading a file of any format, whole or in parts."""
 
+import functools
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import pyarrow as pa
 
-from padwise._errors import DataError
 from padwise._files.file import File, Part, require_rows
 from padwise._files.formats import FORMATS, format_of
+from padwise._files.implied import with_implied_columns, with_stored_columns
 from padwise._files.storage.content import opened
 from padwise._files.storage.retry import Retry
-from padwise._files.tables import partition_keys
-from padwise._schema.names import with_chosen_columns
+from padwise._schema.metadata import implied_columns, index_names, index_ranges
+from padwise._schema.names import columns_to_read, with_chosen_columns
 from padwise._schema.types import empty_batch
 from padwise._schema.unify import with_null_columns
-from padwise._util.messages import columns_option, warn
 
 
 def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
@@ -24,11 +24,52 @@ def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
     A file that has columns gives at least one batch, even if it has no rows.
     """
     with opened(file, Retry(file.retries)) as content:
-        schema, stream = format_of(content).read_all(content, columns)
+        format = format_of(content)
+        schema, stream = with_stored_columns(
+            lambda stored: format.read_all(content, stored), format, content, columns
+        )
         batches = list(stream)
     require_rows(file, file.rows, sum(map(len, batches)))
     if not batches and schema.names:
         batches = [empty_batch(schema)]
+    return _chosen(file, list(_completed(Part.whole(file), schema, batches, columns)), columns)
+
+
+def _completed(
+    part: Part, schema: pa.Schema, batches: Iterable[pa.RecordBatch], columns: Sequence[str] | None
+) -> Iterator[pa.RecordBatch]:
+    """Yields all the batches of `part`, with the columns that its file implies."""
+    indices = {}
+    for name, values in index_ranges(schema).items() if part.file.keeps_index else ():
+        if name not in schema.names and (columns is None or name in columns):
+            first_rows, rows = _first_rows(part.file)
+            # As in pyarrow, a range of another length is left over from some other table.
+            if len(values) == rows:
+                indices[name] = values[first_rows[part.span] if part.span else 0 :]
+    for batch in batches:
+        yield with_implied_columns(batch, part.file, indices, columns)
+        indices = {name: values[len(batch) :] for name, values in indices.items()}
+
+
+@functools.lru_cache(maxsize=64)
+def _first_rows(file: File) -> tuple[dict[range | None, int], int]:
+    """Returns the first row of each part of a file by the part's span, and the number of rows."""
+
+    def count(part: Part) -> int:
+        with opened(file, Retry(file.retries)) as content:
+            return sum(map(len, format_of(content).read(content, None, part.span)[1]))
+
+    listed = parts(file, None)
+    *starts, rows = accumulate((part.rows or count(part) for part in listed), initial=0)
+    return {part.span: start for part, start in zip(listed, starts, strict=True)}, rows
+
+
+def _chosen(
+    file: File, batches: list[pa.RecordBatch], columns: Sequence[str] | None
+) -> list[pa.RecordBatch]:
+    if batches and columns is None and not file.keeps_index:
+        index = index_names(batches[0].schema)
+        columns = [name for name in columns_to_read(batches[0].schema, None) if name not in index]
     return with_chosen_columns(batches, columns)
 
 
@@ -56,7 +97,11 @@ def _parts(file: File, columns: Sequence[str] | None, retry: Retry) -> list[Part
         return [Part.whole(file)]
     with opened(file, retry) as content:
         format = format_of(content)
-        return [Part.whole(file)] if content.codec else format.parts(content, columns)
+        if content.codec:
+            return [Part.whole(file)]
+        return with_stored_columns(
+            lambda stored: format.parts(content, stored), format, content, columns
+        )
 
 
 def read_part(
@@ -72,44 +117,36 @@ def read_part(
 
 def _read_part(part: Part, columns: Sequence[str] | None, retry: Retry) -> Iterator[pa.RecordBatch]:
     rows = 0
-    names: dict[str, None] = {}
     with opened(part.file, retry) as content:
         format = FORMATS[part.format] if part.format else format_of(content)
-        _, batches = format.read(content, columns, part.span)
-        for batch in filter(len, batches):
+        schema, batches = with_stored_columns(
+            lambda stored: format.read(content, stored, part.span), format, content, columns
+        )
+        for batch in _completed(part, schema, _with_earlier_columns(batches), columns):
             rows += len(batch)
-            names.update(dict.fromkeys(batch.schema.names))
-            yield from with_chosen_columns([with_null_columns(batch, list(names))], columns)
+            yield from _chosen(part.file, [batch], columns)
     require_rows(part.file, part.rows, rows)
+
+
+def _with_earlier_columns(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Yields the batches that have rows, with nulls for any column that only earlier ones had."""
+    names: dict[str, None] = {}
+    for batch in filter(len, batches):
+        names.update(dict.fromkeys(batch.schema.names))
+        yield with_null_columns(batch, list(names))
 
 
 def schema_of(file: File) -> pa.Schema:
     """Returns a file's schema for display. It is a guess if the format stores no types."""
     with opened(file, Retry(file.retries)) as content:
-        return format_of(content).schema(content)
+        schema = format_of(content).schema(content)
+    if not schema.names:
+        return schema
+    return next(_completed(Part.whole(file), schema, [empty_batch(schema)], None)).schema
 
 
 def warn_of_lost_columns(files: Sequence[File], columns: Sequence[str] | None) -> None:
-    """Warns of a column whose values exist only in folder names such as label=0."""
-    by_name = {file.name: file for file in files} if columns is None else {}
-    for key, name in partition_keys(by_name).items():
-        if key not in (_column_names(by_name[name]) or ()):
-            warn(
-                f"{name} lies in a folder that gives the column {key!r}, and only the "
-                "columns within files are read; to keep it, pass pyarrow.parquet."
-                f"read_table(folder), or else name the others with {columns_option()}"
-            )
-
-
-def _column_names(file: File) -> list[str] | None:
-    """Returns a file's column names, or None if that fails or would take a whole download.
-
-    A failure is not raised here, because reading the rows will report it.
-    """
-    if file.is_local or file.seekable:
-        with suppress(DataError, OSError), opened(file, Retry()) as content:
-            return format_of(content).names(content)
-    return None
+    """Does nothing, since a partition's column is read."""
 
 
 def can_map(file: File) -> bool:
@@ -126,4 +163,5 @@ def can_map(file: File) -> bool:
 
 def is_mapped(part: Part, batch: pa.RecordBatch) -> bool:
     """Returns whether a batch of `part` is memory-mapped, and so takes no memory of its own."""
-    return part.format is not None and FORMATS[part.format].is_mapped(part.file, batch)
+    stored = batch.drop_columns(implied_columns(batch.schema))
+    return part.format is not None and FORMATS[part.format].is_mapped(part.file, stored)

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from padwise._errors import DataError
-from padwise._files import filenames
 from padwise._files.manifest import SavedShard
+from padwise._files.split_names import splits_of
 from padwise._files.storage.store import Entry
 from padwise._util.messages import option
 
@@ -18,10 +18,16 @@ Found = tuple[Entry, SavedShard | None]
 
 def of_split(source: str, root: str, found: list[Found], split: str | None) -> list[Found]:
     """Returns the files of `split`. If `split` is None, all files must be in the same split."""
-    splits = filenames.splits_of([entry.below(root) for entry, _ in found])
+    splits = splits_of([entry.below(root) for entry, _ in found])
     by_split: dict[str | None, list[Found]] = defaultdict(list)
-    for name, file in zip(splits, found, strict=True):
-        by_split[name].append(file)
+    for names, file in zip(splits, found, strict=True):
+        if len(names) > 1 and (split in names or (split is None and len(set(splits)) > 1)):
+            raise DataError(
+                f"{source} holds several splits, and the path of {file[0].name} names "
+                f"{' and '.join(map(repr, names))}; pass the files that you want as a list, or "
+                "rename it"
+            )
+        by_split["_".join(names) or None].append(file)
     if split is not None and list(by_split) == [None]:
         given = option(f"split={split!r}", f"--split {split}")
         raise DataError(f"{source} has no splits; leave out {given}")
@@ -47,7 +53,7 @@ def _pattern(split: str, own: list[Found], found: list[Found]) -> str | None:
     for pattern in (f"{split}*", f"{split}.*", f"{split}-*", f"*{split}*"):
         if [file for file in below if picks(pattern, file[0])] == own:
             return f"{folder}/{pattern}" if depth else f"{folder}/**/{pattern}"
-    return None
+    return own[0][0].name if len(own) == 1 and own[0][1] is None else None
 
 
 def choose(

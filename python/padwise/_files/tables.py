@@ -1,18 +1,18 @@
-"""Detects folders that mean more than their files: table formats, and `key=value` partitions."""
+"""Detects folders that mean more than their files: Delta tables and their like."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from padwise._errors import DataError
 from padwise._files.file import readable
 from padwise._files.storage.retry import Retry
 from padwise._files.storage.store import Entry, Store
 
-_PARTITION = re.compile(r"(\w[\w .-]*)=(.*)", re.DOTALL)
-#: The names of folders that lie within a table, so that the table's top folder is further up.
-_WITHIN_A_TABLE = re.compile(r"data|bucket-\d+|[^=]+=.*", re.DOTALL)
+#: The names of folders that lie within a table, so that the table's top folder is further up. Hudi
+#: names partitions by numbers such as 2020/01, and Delta may use random prefixes of two characters.
+_WITHIN_A_TABLE = re.compile(r"data|(bucket-)?[\d-]+|\w\w|[^=]+=.*", re.DOTALL)
 #: The kinds of table that keep files which are no longer part of them. Each is recognized by the
 #: subfolders of its top folder.
 _TABLES = {
@@ -24,8 +24,8 @@ _TABLES = {
 }
 
 
-def warn_of_dead_files(store: Store, root: str, found: Iterable[Entry]) -> None:
-    """Warns if the files belong to a table, such as a Delta table, that keeps obsolete files.
+def refuse_dead_files(store: Store, root: str, found: Iterable[Entry]) -> None:
+    """Raises if the files belong to a table, such as a Delta table, that keeps obsolete files.
 
     `found` holds the files that were found in the folder `root`, or by a glob that starts there.
     """
@@ -34,12 +34,14 @@ def warn_of_dead_files(store: Store, root: str, found: Iterable[Entry]) -> None:
     quiet = replace(store, retry=Retry(), warnings=None)
     parents = {entry.parent for entry in found}
     for folder in sorted({above for parent in parents for above in _possible_tops(parent, root)}):
-        with suppress(OSError):
-            if kind := _kind_of_table(quiet, folder):
-                return store.warn(
-                    f"{folder} is {kind}, so its files may hold rows that were deleted, replaced "
-                    "or never committed; export it to Parquet, or pass its live files as a list"
-                )
+        kind = None
+        with suppress(OSError, DataError):
+            kind = _kind_of_table(quiet, folder)
+        if kind:
+            raise DataError(
+                f"{folder} is {kind}, so its files may hold rows that were deleted, replaced "
+                "or never committed; export it to Parquet, or pass its live files as a list"
+            )
 
 
 def _possible_tops(folder: str, root: str) -> Iterator[str]:
@@ -61,16 +63,3 @@ def _kind_of_table(store: Store, folder: str) -> str | None:
         if any(".metadata.json" in child.base for child in children):
             return "an Iceberg table"
     return next((kind for marks, kind in _TABLES.items() if marks <= folders.keys()), None)
-
-
-def partition_keys(names: Iterable[str]) -> dict[str, str]:
-    """Maps each partition key that has several values to one file below such a folder.
-
-    For example, the folders label=0 and label=1 give the key "label".
-    """
-    files: dict[str, dict[str, str]] = defaultdict(dict)
-    for folder, name in {name.rpartition("/")[0]: name for name in names}.items():
-        for piece in folder.split("/"):
-            if partition := _PARTITION.fullmatch(readable(name, piece)):
-                files[partition[1]][partition[2]] = name
-    return {key: min(by_value.values()) for key, by_value in files.items() if len(by_value) > 1}

@@ -60,7 +60,12 @@ def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
         _require_replaceable(destination, overwrite)
         _publish(stage, destination, overwrite)
     finally:
-        _discard(stage, lock, destination)
+        try:
+            _discard(stage, lock, destination)
+        except KeyboardInterrupt:
+            # Deleting the replaced data can take long. Only a second Ctrl-C leaves it behind.
+            _discard(stage, lock, destination)
+            raise
 
 
 def sync(path: Path) -> None:
@@ -134,8 +139,12 @@ def _claim_stage(destination: Path) -> tuple[Path, BaseFileLock]:
         lock = FileLock(stage / "lock")
         # On a file system without locks, the save still works, but the stages of killed saves are
         # not removed.
-        with suppress(OSError, NotImplementedError):
-            lock.acquire()
+        try:
+            with suppress(OSError, NotImplementedError):
+                lock.acquire()
+        except KeyboardInterrupt:
+            _discard(stage, lock, destination)
+            raise
         # Before the lock was taken, another save may have mistaken this stage for a leftover and
         # removed it. In that case the loop makes a new one.
         if (stage / "lock").exists() if lock.is_locked else stage.exists():

@@ -1,14 +1,54 @@
 """Reads a schema's metadata, and carries it over to the schemas that are derived from it."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import pyarrow as pa
 
 from padwise._schema.notes import notes_of, with_notes
 
 _HUGGING_FACE, _PANDAS = b"huggingface", b"pandas"
+_IMPLIED = b"padwise.implied"
+#: pandas and Dask store an index that has no name under these.
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+
+
+def as_implied(field: pa.Field) -> pa.Field:
+    """Marks a column that came unasked from a partition's name or a pandas index.
+
+    Such columns have no say in the order of a shuffled stream.
+    """
+    return field.with_metadata({**(field.metadata or {}), _IMPLIED: b""})
+
+
+def implied_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if _IMPLIED in (field.metadata or ())]
+
+
+def is_unnamed_index(name: str) -> bool:
+    return _UNNAMED_INDEX.fullmatch(name) is not None
+
+
+def index_names(schema: pa.Schema) -> list[str]:
+    """Returns the names of the levels of a pandas index, whether or not they are stored."""
+    names = (level["name"] if isinstance(level, dict) else level for level in _index(schema))
+    return [str(name) for name in names if name is not None and not is_unnamed_index(str(name))]
+
+
+def index_ranges(schema: pa.Schema) -> dict[str, range]:
+    """Returns the values of a named pandas index, if they are a range and so are not stored."""
+    return {
+        str(level["name"]): range(level["start"], level["stop"], level["step"])
+        for level in _index(schema)
+        if isinstance(level, dict) and level["name"] is not None
+    }
+
+
+def _index(schema: pa.Schema) -> list[Any]:
+    return list((schema.pandas_metadata or {}).get("index_columns", []))
 
 
 def without_pandas(schema: pa.Schema) -> dict[bytes, bytes]:

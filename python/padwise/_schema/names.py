@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import pyarrow as pa
 
 from padwise._errors import DataError
-from padwise._schema.metadata import without_pandas
+from padwise._schema.metadata import as_implied, index_names, is_unnamed_index, without_pandas
 from padwise._schema.types import Leaf
 from padwise._util.messages import option
 
@@ -62,7 +62,6 @@ COMPANIONS = (
     *TARGET_MASKS,
 )
 _USUAL_TEXT = re.compile(r"text|content|sentence\d?|document|prompt|question|messages")
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _IMAGES_AND_AUDIO = re.compile(r"pixel_values.*|pixel_(attention_)?mask|input_features")
 _IMAGE_SHAPES = re.compile(r".*_grid_thw|image_sizes")
 _OTHER_MEDIA = re.compile(r"input_values|(image|audio|video)s?")
@@ -200,11 +199,10 @@ def with_boundaries(present: Collection[str], wanted: Iterable[str]) -> list[str
 
 
 def columns_to_read(schema: pa.Schema, wanted: Iterable[str] | None) -> list[str]:
-    """Returns `wanted` with its boundaries, or by default all names but a pandas frame's index."""
+    """Returns `wanted` with its boundaries, or by default all names but an unnamed pandas index."""
     if wanted is not None:
         return with_boundaries(schema.names, require_columns(schema.names, wanted))
-    index = _pandas_index(schema)
-    return [name for name in schema.names if not (name in index or _PANDAS_INDEX.fullmatch(name))]
+    return [name for name in schema.names if not is_unnamed_index(name)]
 
 
 def with_chosen_columns(
@@ -214,18 +212,16 @@ def with_chosen_columns(
     if not batches:
         return batches
     schema = batches[0].schema
-    names = columns_to_read(schema, wanted)
+    names, index = columns_to_read(schema, wanted), index_names(schema)
     if names != schema.names:
         batches = [batch.select(names) for batch in batches]
-    if wanted is not None and any(name in names for name in _pandas_index(schema)):
-        # An index that was asked for is a column from now on, or the next reader would drop it.
-        metadata = without_pandas(schema)
-        batches = [batch.replace_schema_metadata(metadata) for batch in batches]
+    if index and (wanted is None or not set(index).isdisjoint(names)):
+        # A named index is a column like any other from now on.
+        unasked = index if wanted is None else ()
+        fields = [as_implied(own) if own.name in unasked else own for own in batches[0].schema]
+        schema = pa.schema(fields, without_pandas(schema))
+        batches = [pa.RecordBatch.from_arrays(batch.columns, schema=schema) for batch in batches]
     return batches
-
-
-def _pandas_index(schema: pa.Schema) -> list[object]:
-    return list((schema.pandas_metadata or {}).get("index_columns", []))
 
 
 def in_any_case(present: list[str], name: str) -> str:
