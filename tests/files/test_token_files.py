@@ -257,3 +257,13 @@ def test_a_gap_in_numbered_token_files_is_refused(tmp_path):
         with pytest.raises(DataError, match="d-00001-of-00003.bin is missing"):
             Dataset.from_tokens(source, dtype="uint16", separator=0)
     assert len(Dataset.from_tokens(tmp_path / "d-0000[02]*", dtype="uint16", separator=0)) == 2
+
+
+def test_token_files_in_partitions(build, tmp_path):
+    (tmp_path / "part=3").mkdir()
+    build(name="part=3/corpus")
+    for data in (
+        Dataset(tmp_path / "*/*.bin"),
+        Dataset.from_tokens(tmp_path, dtype="uint8", length=1000),
+    ):
+        assert set(data["part"].to_pylist()) == {3}

@@ -45,7 +45,7 @@ def _pair(store: Store, file: File) -> File:
         return file
     if tokens is None:
         raise MissingFiles(f"{name} is missing, and {index.name} cannot be read without it")
-    return replace(index, sidecar=tokens)
+    return replace(index, sidecar=tokens, partition=file.partition)
 
 
 def is_megatrons(store: Store, index: File) -> bool:
