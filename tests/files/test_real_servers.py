@@ -328,8 +328,9 @@ def test_escaped_names_are_read_as_they_are_meant(server, tmp_path):
     write(tmp_path / "my data/set=test/a 1.parquet", ROWS[20:])
     for root in (server.url, tmp_path.as_uri()):
         for pattern in ("my%20data/set%3Dtr*/a%20*.parquet", "my*/set=train/a ?.parquet"):
-            assert rows_at(f"{root}/{pattern}") == ROWS[:20]
-        assert rows_at(f"{root}/my%20data", split="test") == ROWS[20:]
+            assert rows_at(f"{root}/{pattern}", columns=list(ROWS[0])) == ROWS[:20]
+        expected = [row | {"set": "test"} for row in ROWS[20:]]
+        assert rows_at(f"{root}/my%20data", split="test") == expected
 
 
 def test_the_command_line_keeps_secrets_and_uses_them(server, tmp_path):

@@ -383,4 +383,4 @@ def test_a_pandas_index_that_was_asked_for_stays(tmp_path):
     stream = Stream(path, columns=list(columns), transform=lambda batch: batch)
     assert pa.Table.from_batches(stream.batches()).to_pydict() == columns
     assert Dataset(Dataset(path, columns=list(columns)).to_arrow()).column_names == list(columns)
-    assert Dataset(path).column_names == ["input_ids"]
+    assert Dataset(path).column_names == list(columns)

@@ -16,6 +16,7 @@ from padwise._data.packs import is_packable, packed_columns
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
+from padwise._schema.metadata import implied_columns
 from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.roles import Column, classify_by_fixed_names, main_column
 from padwise._schema.types import Path
@@ -73,6 +74,12 @@ def _version_1_costs(collate_fn: object, view: View, names: Sequence[str] | None
     return [recipe.cost(view, collate_fn._main_column(view, recipe))._replace(axes=())]
 
 
+def _version_2_row(view: View, position: int) -> dict[str, Any]:
+    """Before version 3, neither a partition nor a pandas index gave a column unasked."""
+    row, implied = view.row(position), implied_columns(view.schema)
+    return {name: value for name, value in row.items() if name not in implied}
+
+
 def _version_1_row(view: View, position: int) -> dict[str, Any]:
     """In version 1, packs held fewer columns, and any labels held the separator after a target."""
     if isinstance(view, Zipped):
@@ -82,7 +89,7 @@ def _version_1_row(view: View, position: int) -> dict[str, Any]:
     if view.packs is not None:
         return _version_1_packs(view).row(position)
     fragment, row = view.source.locate(int(view.source_rows([position])[0]))
-    current = view.row(position)
+    current = _version_2_row(view, position)
     if fragment.copied_from is None:
         return current
     old = _version_1_row(fragment.copied_from, row)
@@ -108,7 +115,7 @@ def _version_1_shards(dataset: Any, shares: int) -> int:
 
 _POLICIES = {
     VERSION: CURRENT,
-    2: Policy(counts_all_columns=False, infers_chats=False),
+    2: Policy(counts_all_columns=False, infers_chats=False, read_row=_version_2_row),
     1: Policy(
         counts_all_columns=False,
         infers_chats=False,

@@ -12,7 +12,6 @@ from padwise._files.reading import (
     read,
     read_part,
     schema_of,
-    warn_of_lost_columns,
 )
 from padwise._files.route import without_secrets
 from padwise._files.storage.stamp import checksum, stamp
@@ -36,6 +35,5 @@ __all__ = [
     "read_part",
     "schema_of",
     "stamp",
-    "warn_of_lost_columns",
     "without_secrets",
 ]

@@ -116,7 +116,6 @@ def open_shards(
         files = _files.find(
             paths, storage_options=storage_options, retries=retries, options=options
         )
-        _files.warn_of_lost_columns(files, columns)
         return ShardedFiles(files, columns)
     if options.given():
         raise ValueError("read_options was given, but the source is not a list of files")

@@ -8,6 +8,7 @@ import numpy as np
 
 from padwise import _native
 from padwise._data.project import with_columns
+from padwise._schema.metadata import implied_columns
 from padwise._schema.names import SEQ_LENGTHS
 from padwise._stream.node import Context, Node, RowQueue, ShuffleOptions, Stage, Window
 from padwise._stream.pack import Pack
@@ -70,8 +71,10 @@ class Shuffle(Stage):
             return most
         rows = 0
         for view in queue.ahead():
-            if self._has_unnamed_boundaries and SEQ_LENGTHS in view.fields:
-                view = with_columns(view, [name for name in view.fields if name != SEQ_LENGTHS])
+            unasked = implied_columns(view.schema) + [SEQ_LENGTHS] * self._has_unnamed_boundaries
+            counted = [name for name in view.fields if name not in unasked]
+            if 0 < len(counted) < len(view.fields):
+                view = with_columns(view, counted)
             ends = np.cumsum(view.row_bytes())
             fitting = int(np.searchsorted(ends, room, "right"))
             rows, room = rows + fitting, room - int(ends[-1])

@@ -70,7 +70,7 @@ class Turns:
         # Without added tokens, the pattern is "(?!)", which never matches.
         token = f"(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})"
         self._token, self._last_token = re.compile(rf"\s*{token}"), re.compile(rf"{token}$")
-        self._word = re.compile(rf"(?:{token}|\w+|.)\n?")
+        self._word = re.compile(rf"(?:{token}|\w+|.)\n?", re.DOTALL)
         #: What follows a question up to the answer, and what follows a last answer. In ChatML, they
         #: are "<|im_end|>\n<|im_start|>assistant\n" and "<|im_end|>\n".
         self._opening = self._closing = ""
