@@ -9,6 +9,7 @@ import re
 import threading
 import urllib.parse
 import zlib
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 from padwise import _files
@@ -34,8 +35,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         server.requests += 1
         server.targets.append(self.path)
         if refusal := server.refuse(self):
-            status, headers = refusal if isinstance(refusal, tuple) else (refusal, {})
-            return self.reply(status, {"Content-Length": 0, **headers})
+            status, headers, *body = refusal if isinstance(refusal, tuple) else (refusal, {})
+            return self.reply(status, headers if body else {"Content-Length": 0, **headers}, *body)
         if not path.is_file():
             return super().send_head()
         size, headers = path.stat().st_size, server.validators(path)
@@ -48,7 +49,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             return self.reply(416, {"Content-Length": 0})
         with path.open("rb") as file:
             file.seek(start)
-            body = file.read(int(wanted[2]) + 1 - start)
+            body = file.read(min(int(wanted[2]) + 1 - start, server.longest_range))
         server.sent += len(body)
         headers["Content-Length"] = len(body)
         headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{size}"
@@ -62,9 +63,10 @@ class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 64
     ranges = lengths = True
     requests = sent = 0
+    longest_range = 2**40
 
     def refuse(self, request):
-        """A status, perhaps with headers, to answer with."""
+        """A status, perhaps with headers and a body, to answer with."""
 
     def validators(self, path):
         return {}
@@ -94,11 +96,16 @@ def serving(folder):
             server.shutdown()
 
 
+def in_worker(value):
+    """Returns `value` as another process of `multiprocessing` would get it."""
+    return pickle.loads(ForkingPickler.dumps(value))
+
+
 def rows_at(url, columns=None, retries=0, **options):
     return [
         row
         for file in _files.find([url], retries=retries, **options)
-        for part in pickle.loads(pickle.dumps(_files.parts(file, columns)))
+        for part in in_worker(_files.parts(file, columns))
         for batch in _files.read_part(part, columns)
         for row in batch.to_pylist()
     ]

@@ -19,7 +19,7 @@ import padwise
 from loading_samples import run_python
 from padwise import DataError, _files
 from padwise._files.storage import filesystems, retry
-from web_server import etag, rows_at
+from web_server import etag, in_worker, rows_at
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -270,7 +270,7 @@ def test_a_password_reaches_every_file_and_no_state(server, tmp_path):
     expected = "Basic " + base64.b64encode(b"me:p@ss").decode()
     server.refuse = lambda request: request.headers["Authorization"] != expected and 401
     url = server.url.replace("://", "://me:p%40ss@") + "/folder"
-    stream = pickle.loads(pickle.dumps(padwise.Stream(url)))
+    stream = in_worker(padwise.Stream(url))
     assert list(stream) == ROWS
     state = padwise.Loader(stream, batch_size=1).state_dict()
     assert "p%40ss" not in f"{_files.find([url])} {stream} {state}"
@@ -302,14 +302,64 @@ def test_an_index_page_gives_only_the_files_of_its_folder(server, tmp_path):
         "href=page/2/",
         "href=?x=2>Next</a><a",
         "href=sub/c.parquet",
+        "href=sub/c.csv",
+        "href=?x=2><span>Next</span> &gt;</a><a",
+        "href=index-b.html>2</a><a",
+        "href=/list?x=2>&raquo;</a><a",
     ],
 )
 @pytest.mark.parametrize("source", ["data", "data/**/*.parquet"])
-def test_an_index_of_several_pages_is_warned_of(server, tmp_path, link, source):
+def test_an_index_of_several_pages_is_refused(server, tmp_path, link, source):
     index_page(tmp_path, "href=b.parquet", link)
-    with pytest.warns(UserWarning, match="several pages.*as a list") as caught:
-        assert rows_at(f"{server.url}/{source}") == ROWS[20:]
-    assert len(caught) == 1
+    with pytest.raises(DataError, match="several pages.*as a list"):
+        rows_at(f"{server.url}/{source}")
+
+
+@pytest.mark.parametrize(
+    "link", ['</data/?c=x>; rel="next"', '<a>; rel=prev, <b>; rel="Next last"']
+)
+def test_a_link_header_shows_more_pages(server, tmp_path, link):
+    index_page(tmp_path)
+    page = 200, {"Content-Type": "text/html", "Link": link}, b"<a href=b.parquet>b</a>"
+    server.refuse = lambda request: request.path == "/data/" and page
+    with pytest.raises(DataError, match="several pages.*as a list"):
+        rows_at(f"{server.url}/data")
+
+
+@pytest.mark.parametrize(
+    "link", ["href=?page=1>1</a><a", "href=docs/help.html", "href=b.parquet>2</a> 1234 <a"]
+)
+def test_an_index_of_one_page_is_read(server, tmp_path, link):
+    index_page(tmp_path, "href=b.parquet", link)
+    write(tmp_path / "index.html", "<a href=?page=2>Next</a>")
+    assert rows_at(f"{server.url}/data") == ROWS[20:]
+
+
+@pytest.mark.parametrize("status", [403, 404])
+@pytest.mark.parametrize(
+    "source", ["a", "a/", "a/*.parquet", "a/b.parquet/", "a?sig=x", "a/?sig=x"]
+)
+def test_a_folder_that_is_served_only_with_its_slash(server, tmp_path, status, source):
+    write(tmp_path / "a/b.parquet/c.parquet", ROWS)
+    folders = ("/a", "/a/b.parquet")
+    server.refuse = lambda request: request.path.partition("?")[0] in folders and status
+    assert rows_at(f"{server.url}/{source}") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("folder", "link", "sent"),
+    [
+        ("key=1", "monkey=12", "key=1&monkey=12"),
+        ("a=1&b=2", "b=2&c=3", "a=1&b=2&c=3"),
+        ("sig=a", "x=1&sig=a", "x=1&sig=a"),
+        ("sig=a", "sig=b", "sig=b"),
+    ],
+)
+def test_the_queries_of_a_folder_and_a_link_are_joined(server, tmp_path, folder, link, sent):
+    index_page(tmp_path, f'href="b.parquet?{link}"')
+    write(tmp_path / "index.html", "")
+    assert rows_at(f"{server.url}/data/?{folder}") == ROWS[20:]
+    assert {path for path in server.targets if "b.parquet" in path} == {f"/data/b.parquet?{sent}"}
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet"])

@@ -117,7 +117,8 @@ def test_storage_options_reach_the_server_and_stay_out_of_messages(server, tmp_p
 def test_a_missing_file_is_not_retried(server):
     with pytest.raises(FileNotFoundError, match="absent"):
         rows_at(f"{server.url}/absent.parquet", retries=5)
-    assert server.requests <= 4  # HEAD and GET, for the name and for a Megatron index of that name
+    # HEAD and GET ask for the name and for a Megatron index, and one GET asks for a folder.
+    assert server.requests <= 5
 
 
 def test_a_file_that_was_replaced(server, tmp_path):

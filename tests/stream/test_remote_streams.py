@@ -4,7 +4,6 @@ import http.server
 import itertools
 import json
 import os
-import pickle
 import re
 import shutil
 import socket
@@ -35,6 +34,7 @@ from loading_samples import (
 from padwise import Loader, Stream, _files
 from padwise._files.storage import retry
 from padwise._files.storage.filesystems import locate
+from web_server import in_worker
 
 REPOSITORY = "datasets/someone/corpus"
 
@@ -264,14 +264,14 @@ def test_an_object_that_is_replaced_in_mid_read(s3):
     store = pyarrow.fs.S3FileSystem(**s3)
     upload("old")
     (file,) = _files.find(["s3://corpus/words"], storage_options=s3)
-    in_worker = pickle.dumps(file)
+    workers_file = in_worker(file)
     first, *_, last = _files.parts(file, None)
     assert next(_files.read_part(first, None))["text"][0].as_py() == "old" * 100
     upload("new")
     with pytest.raises(OSError, match="a.txt was replaced: its content has changed"):
         next(_files.read_part(last, None))
     with pytest.raises(OSError, match="was replaced"):
-        _files.parts(pickle.loads(in_worker), None)
+        _files.parts(workers_file, None)
 
 
 @pytest.mark.parametrize("variable", ["AWS_REGION", "AWS_DEFAULT_REGION"])

@@ -14,6 +14,7 @@ from typing import Any
 
 from padwise._data.dataset import view_of
 from padwise._data.fragment import Projection
+from padwise._files.secrets import StorageOptions
 from padwise._stream.inputs import ShardedView
 from padwise._stream.node import Node, ShuffleOptions
 from padwise._stream.pack import Pack
@@ -204,6 +205,10 @@ def _upgrade(instance: Picklable, state: State) -> State:
     return {OWN_PART: (VERSION, data), **attributes}
 
 
+def _change_file(attributes: State) -> None:
+    attributes["storage_options"] = StorageOptions(attributes.get("storage_options", {}))
+
+
 def _change_packs(attributes: State) -> None:
     if "columns" in attributes:  # Version 1 held the rules for each column, and not its name.
         attributes["names"] = tuple(attributes.pop("columns"))
@@ -256,6 +261,7 @@ _DERIVED = {
 #: By kind, a function that rewrites the attributes in place.
 _CHANGES = {
     "batch sampler": _change_sampler,
+    "file": _change_file,
     "packs": _change_packs,
     "pass": _change_pass,
     "stream": _change_stream,

@@ -17,7 +17,8 @@ keys are part of the stored format:
 
 import importlib
 from collections.abc import Callable
-from typing import Any, ClassVar
+from multiprocessing import context, reduction
+from typing import Any, ClassVar, Self
 
 from padwise._util.cached import cached_property
 
@@ -46,6 +47,38 @@ class Pickled:
         if inherited := getattr(super(owner, owner), name, None):
             self.attributes = inherited.attributes | self.attributes
         _classes[self.kind] = owner
+
+
+class MissingSecret(PermissionError):
+    """Raised when an object needs a secret that its pickle has left out."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PermissionError, self.args
+
+
+class HoldsSecrets:
+    """An object that hands its secrets to copies and to workers, and to no other pickle.
+
+    Workers get it through `multiprocessing`, which has a pickler of its own.
+    """
+
+    def __init_subclass__(cls) -> None:
+        reduction.ForkingPickler.register(cls, cls._reduce_with_secrets)
+
+    def _reduce_with_secrets(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def _reduce_without_secrets(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Some libraries wrap a worker's arguments in a pickle of their own while it is started.
+        if context.get_spawning_popen() is not None:
+            return self._reduce_with_secrets()
+        return self._reduce_without_secrets()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 class Picklable:
@@ -80,7 +113,10 @@ class Picklable:
         attributes = dict(state if version == VERSION else self._upgrade(state))
         _, data = attributes.pop(OWN_PART)
         vars(self).update(attributes)
-        self._from_data(data)
+        try:
+            self._from_data(data)
+        except MissingSecret as error:
+            _refuse_use(self, state, str(error))
 
 
 class PublicObject(Picklable):
@@ -114,6 +150,23 @@ def _rebuild(kind: str | type[Picklable]) -> Picklable:
 
 # Every pickle names this function, so it goes by a name that does not depend on this module's.
 _rebuild.__module__ = "padwise"
+
+
+def _refuse_use(instance: Picklable, state: State, message: str) -> None:
+    """Makes every use of an object raise, which could not be rebuilt for lack of a secret.
+
+    The rest of its pickle, such as the weights in a checkpoint, can then still be loaded.
+    """
+    cls = type(instance)
+    reduced = _rebuild, (cls._pickled.kind if "_pickled" in vars(cls) else cls,), state
+
+    def attribute(self: Picklable, name: str) -> Any:
+        if not name.startswith("__"):
+            raise MissingSecret(message)
+        return object.__getattribute__(self, name)
+
+    methods = {"__getattribute__": attribute, "__reduce__": lambda _: reduced}
+    object.__setattr__(instance, "__class__", type(cls.__name__, (cls,), methods))
 
 
 def _too_new(problem: str) -> ValueError:

@@ -36,8 +36,9 @@ _CODECS = {
 class Content:
     """Opens one file any number of times. All handles close when the `opened` block ends."""
 
-    def __init__(self, file: File, retry: Retry, stack: ExitStack) -> None:
+    def __init__(self, file: File, retry: Retry, stack: ExitStack, copies: bool) -> None:
         self.file = file
+        self._copies = copies
         self.connection: remote.Connection | None = None
         self._retry = retry
         self._stack = stack
@@ -62,7 +63,7 @@ class Content:
     def sidecar(self) -> "Content":
         if self.file.sidecar is None:
             raise DataError(f"{self.file.name} is one of a pair of files; give it its usual name")
-        return self._stack.enter_context(opened(self.file.sidecar, self._retry))
+        return self._stack.enter_context(opened(self.file.sidecar, self._retry, self._copies))
 
     def stream(self) -> pa.NativeFile:
         """Returns the decompressed bytes, to be read from start to end."""
@@ -80,8 +81,11 @@ class Content:
     def mapped(self) -> pa.NativeFile:
         """Returns a local file's stored bytes, memory-mapped so that reads make no copy.
 
-        A buffer that is read keeps the mapping alive, but holds no file descriptor open.
+        A buffer that is read keeps the mapping alive, but holds no file descriptor open. If the
+        file was opened with `copies`, it is not mapped after all.
         """
+        if self._copies:
+            return self.stored()
         with pa.memory_map(self.file.name) as mapping:
             buffer = mapping.read_buffer()
         require_unchanged(self.file)
@@ -96,6 +100,15 @@ class Content:
         if self.connection is None:
             return self._local(self._downloaded)
         return pa.PythonFile(remote.RemoteFile(self.connection), "r")
+
+    def require_unchanged(self) -> None:
+        """Raises DataError if a local file has changed, and so what was read may be new.
+
+        A remote file needs no such call, because each of its replies is checked.
+        """
+        for file in (self.file, self.file.sidecar):
+            if file and file.is_local:
+                require_unchanged(file)
 
     def expect(self, ranges: Sequence[range], later: Iterable[range], readers: int = 1) -> None:
         """Announces reads, so that a remote file takes few requests. See `Blocks.expect`."""
@@ -165,13 +178,16 @@ def require_unchanged(file: File) -> None:
 
 
 @contextmanager
-def opened(file: File, retry: Retry) -> Iterator[Content]:
+def opened(file: File, retry: Retry, copies: bool = False) -> Iterator[Content]:
     """Opens a file for the length of a `with` block, and translates the errors raised there.
 
     A failure to decode becomes a DataError, and a failure to read is an OSError.
+
+    With `copies`, nothing is mapped. Mapped rows change with their file, and end the process with
+    SIGBUS if that is cut.
     """
     with ExitStack() as stack:
-        content = Content(file, retry, stack)
+        content = Content(file, retry, stack, copies)
         try:
             yield content
         except _FAILURES as error:
@@ -183,8 +199,10 @@ def opened(file: File, retry: Retry) -> Iterator[Content]:
             )
             if is_os_failure and getattr(error, "errno", None) != errno.ENOMEM:
                 raise
-            if file.is_local:
-                require_unchanged(file)
+            content.require_unchanged()
             raise explained(file, error) from error
-        if file.is_local:
-            require_unchanged(file)
+        except Exception:
+            # A reader that meets a change may take it for any kind of damage.
+            content.require_unchanged()
+            raise
+        content.require_unchanged()

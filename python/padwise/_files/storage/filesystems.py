@@ -10,6 +10,8 @@ from urllib.parse import quote, urlsplit
 import fsspec
 
 from padwise._files.route import Route, is_http
+from padwise._files.secrets import require_whole
+from padwise._files.storage.retry import NotTheFile
 
 #: The one storage option that is padwise's own.
 CHECK_VERSION = "check_version"
@@ -34,6 +36,7 @@ _S3_OPTIONS = {
 
 def locate(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """Returns the file system that serves `url`, and the path within that file system."""
+    require_whole(url, options)
     options = {key: value for key, value in options.items() if key != CHECK_VERSION}
     scheme, _, path = url.partition("://")
     if scheme in ("s3", "s3a"):
@@ -63,6 +66,9 @@ def _http(url: str, options: Mapping[str, Any]) -> Any:
         "requote_redirect_url": False,
         "trust_env": not is_authorized,
         **own_client,
+        "raise_for_status": require_content,
+        # `web.Reply` decodes, because aiohttp accepts an encoded body that is cut off.
+        "auto_decompress": False,
     }
     defaults: dict[str, Any] = {"encoded": True}
     if is_authorized and not {"trust_env", "proxy"} & own_client.keys():
@@ -70,6 +76,17 @@ def _http(url: str, options: Mapping[str, Any]) -> Any:
     return fsspec.filesystem(
         "http", **{**defaults, **options, "headers": headers, "client_kwargs": client}
     )
+
+
+async def require_content(reply: Any) -> None:
+    """Raises unless a reply's status says that it holds content. aiohttp accepts all below 400."""
+    reply.raise_for_status()
+    if reply.status not in (200, 203, 206):
+        reply.close()
+        raise NotTheFile(
+            f"the server answered with the status {reply.status}, and not with its content; "
+            "check the URL, or try again once the file is ready"
+        )
 
 
 def _encoded(url: str) -> str:

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import IO, Any
 
 import fsspec
 
 from padwise._files.file import File
 from padwise._files.route import is_http
+from padwise._files.storage import web
 from padwise._files.storage.blocks import LARGEST_REQUEST, Blocks
 from padwise._files.storage.filesystems import CHECK_VERSION, locate
 from padwise._files.storage.retry import Replaced, Retry
@@ -24,36 +26,49 @@ def digests(info: Mapping[str, Any]) -> list[str]:
 
 
 @contextmanager
-def _open(file: File, **how: Any) -> Iterator[Any]:
+def _open(file: File) -> Iterator[Any]:
     """Opens a remote file with fsspec, and keeps its file system alive meanwhile.
 
     The file system of an archive closes its files when it is garbage collected.
     """
     filesystem, path = locate(file.url, file.storage_options)
-    if is_http(file.name):
-        # Passing the size saves fsspec a request for it. aiohttp calls `raise_for_status` with each
-        # reply, which lets `_check_reply` see the headers.
-        how.update(size=file.size or 1, raise_for_status=functools.partial(_check_reply, file))
-    with filesystem.open(path, "rb", **how) as handle:
+    with filesystem.open(path, "rb", cache_type="none") as handle:
         yield handle
 
 
-async def _check_reply(file: File, reply: Any) -> None:
-    """Raises if an HTTP reply is an error, or comes from another version of the file."""
+def _require_same_reply(file: File, reply: web.Reply, size: int | None) -> None:
+    """Raises if an HTTP reply comes from another version of the file. `size` is that file's."""
     headers = reply.headers
-    if reply.status == 416:
-        raise Replaced("its size has changed; open it again")
-    reply.raise_for_status()
-    size = headers.get("Content-Range", "").rpartition("/")[2]
     # A server that generates its replies says that each was modified just now. Such a time does not
     # identify a version.
     time = headers.get("Last-Modified") != headers.get("Date") and headers.get("Last-Modified")
     tag = headers.get("ETag", "").removeprefix("W/")
-    try:
-        _require_same(file, int(size) if size.isdecimal() else file.size, tag or time)
-    except Replaced:
-        reply.close()
-        raise
+    _require_same(file, size if size is not None and file.size else file.size, tag or time)
+
+
+def _get_range(file: File, span: range) -> bytes | None:
+    """Returns the bytes `span` of an HTTP file, or the first of them if the server sends fewer.
+
+    Returns None if the server sends the whole file instead, and `span` is not its start.
+    """
+    with web.get(file.url, file.storage_options, span) as reply:
+        data = reply.read(len(span) + reply.is_partial)
+        if not (span.start and reply.is_partial):
+            reply.require_data(data)
+        # Some servers send a range with the status of a whole file, and the length of the range.
+        is_bare_range = not reply.is_partial and reply.size == len(span)
+        size = None if is_bare_range else reply.size
+        if reply.is_html and reply.is_renamed and size not in (None, file.size):
+            raise web.web_page()
+        _require_same_reply(file, reply, size)
+    if span.start and not (reply.is_partial or is_bare_range):
+        return None
+    stated = reply.span or span
+    if stated.start != span.start or len(data) > len(stated):
+        raise ValueError("the server sends other bytes than were asked for; download the file")
+    if len(data) < (1 if reply.is_partial else len(span)):
+        raise OSError(f"{len(data)} of {len(span)} bytes arrived from byte {span.start}")
+    return data[: len(span)]
 
 
 def _needs_asking(file: File) -> bool:
@@ -104,23 +119,21 @@ def _require_same(file: File, size: int, version: str | None) -> None:
 
 def serves_ranges(file: File) -> bool:
     """Returns whether the HTTP server sends byte ranges, by asking for the file's last byte."""
-    with _open(file, cache_type="none") as handle:
-        try:
-            handle.seek(file.size - 1)
-            handle.read(1)
-        except ValueError:
-            return False
-    return True
+    return _get_range(file, range(file.size - 1, file.size)) is not None
 
 
 def download(file: File, target: IO[bytes], retry: Retry) -> None:
-    """Fetches a file that cannot be read in ranges."""
+    """Fetches an HTTP file that cannot be read in ranges."""
 
     def attempt() -> None:
         target.seek(0)
         target.truncate()
-        with _open(file, block_size=0) as handle:
-            while chunk := handle.read(LARGEST_REQUEST):
+        with web.get(file.url, file.storage_options) as reply:
+            chunks = reply.chunks()
+            first = next(chunks, b"")
+            reply.require_data(first)
+            _require_same_reply(file, reply, reply.size)
+            for chunk in chain([first], chunks):
                 retry.check(file.name)
                 target.write(chunk)
         if file.size and target.tell() != file.size:
@@ -143,23 +156,32 @@ class Connection:
         self._opened = ExitStack()
 
     def _fetch(self, span: range) -> bytes:
-        requests = (
-            functools.partial(self._request, at, min(LARGEST_REQUEST, span.stop - at))
-            for at in span[::LARGEST_REQUEST]
-        )
+        pieces = []
         try:
-            return b"".join(self._retry.run(self.file.name, request) for request in requests)
+            while span:
+                request = functools.partial(self._request, span[:LARGEST_REQUEST])
+                pieces.append(self._retry.run(self.file.name, request))
+                span = span[len(pieces[-1]) :]
         except Exception as error:
             self.failure = error
             raise
+        return b"".join(pieces)
 
-    def _request(self, start: int, length: int) -> bytes:
+    def _request(self, span: range) -> bytes:
+        """Returns the bytes `span`, or at least the first of them."""
+        if not is_http(self.file.name):
+            return self._read(span.start, len(span))
+        if (data := _get_range(self.file, span)) is None:
+            raise ValueError("the server has stopped sending ranges; open the file again")
+        return data
+
+    def _read(self, start: int, length: int) -> bytes:
         asks_store = _needs_asking(self.file)
         try:
             if self._handle is None:
                 if asks_store:
                     _check_store(self.file)
-                self._handle = self._opened.enter_context(_open(self.file, cache_type="none"))
+                self._handle = self._opened.enter_context(_open(self.file))
             self._handle.seek(start)
             data: bytes = self._handle.read(length)
             if asks_store:

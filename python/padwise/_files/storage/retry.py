@@ -12,8 +12,8 @@ from email.utils import parsedate_to_datetime
 from itertools import islice
 from typing import Any, TypeVar
 
-from padwise._files.route import without_secrets
-from padwise._util.pickling import Pickled, PublicObject
+from padwise._files.secrets import without_secrets
+from padwise._util.pickling import MissingSecret, Pickled, PublicObject
 
 T = TypeVar("T")
 
@@ -24,12 +24,18 @@ _THROTTLE_FACTOR = 10
 _LONGEST_RETRY_AFTER = 3600
 #: The transient errors that NFS and FUSE mounts report while their server is unreachable.
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
+#: The statuses from 400 to 499 that may pass. The others say that the request itself is wrong.
+_PASSING_STATUSES = (408, 409, 421, 423, 425, 429, 499)
 
 _log = logging.getLogger("padwise")
 
 
 class Replaced(Exception):
     """Raised when a remote file has changed. The message says what is different."""
+
+
+class NotTheFile(Exception):
+    """Raised when a server sends something else. The message says what, and names a remedy."""
 
 
 class ReadFailed(PublicObject, OSError):  # type: ignore[misc]
@@ -52,7 +58,7 @@ class Retry:
             self.check(url)
             try:
                 return request()
-            except (TypeError, ImportError):
+            except (TypeError, ImportError, MissingSecret):
                 # The options are wrong or a file system is not installed, so a retry cannot help.
                 raise
             except Exception as error:
@@ -112,6 +118,8 @@ def _reply(error: BaseException) -> tuple[int | None, Any]:
 
     aiohttp's errors hold them directly, and the Hub's errors hold them in a response.
     """
+    if type(error).__name__ == "ClientResponseError" and error.__cause__:
+        return None, {}  # aiohttp makes up the status 400 for a reply that it cannot parse.
     reply = error if getattr(error, "response", None) is None else error.response  # type: ignore[attr-defined]
     status = getattr(reply, "status", None) or getattr(reply, "status_code", None)
     return status, getattr(reply, "headers", None) or {}
@@ -140,16 +148,34 @@ def _retry_after(error: BaseException) -> float:
 
 
 def _refusal(url: str, error: BaseException) -> OSError | None:
-    """Returns the error to raise if the file is replaced, missing or forbidden, or else None."""
+    """Returns the error to raise if the answer shows that a retry cannot help, or else None."""
     status = _reply(error)[0]
     if isinstance(error, Replaced):
         return ReadFailed(f"{url} was replaced: {error}")
+    if status == 416:
+        return ReadFailed(f"{url} was replaced: its size has changed; open it again")
+    if isinstance(error, NotTheFile):
+        return ReadFailed(f"could not read {url}: {error}")
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return FileNotFoundError(f"{url} does not exist")
     if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):
         return PermissionError(
             f"access to {url} was denied; give credentials in storage_options, "
             "or sign the URL again"
+        )
+    if status in (407, 511):
+        return PermissionError(
+            f"a proxy denied access to {url} with the status {status}; give its user and password "
+            "in HTTP_PROXY and HTTPS_PROXY, or list the host in NO_PROXY"
+        )
+    if status in (501, 505) or (status in range(400, 500) and status not in _PASSING_STATUSES):
+        return ReadFailed(
+            f"the server refused the request for {url} with the status {status}; "
+            "check the URL, its signature and storage_options"
+        )
+    if type(error).__name__ == "TooManyRedirects":
+        return ReadFailed(
+            f"{url} redirects without end; check the URL, or give credentials in storage_options"
         )
     return None
 

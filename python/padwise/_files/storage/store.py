@@ -7,16 +7,19 @@ import errno
 import os
 import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from padwise._errors import DataError
-from padwise._files.file import File, readable
+from padwise._files import filenames
+from padwise._files.file import File, MissingFiles, readable
 from padwise._files.paths import is_url
 from padwise._files.route import Route, is_http
-from padwise._files.storage import remote
+from padwise._files.secrets import StorageOptions
+from padwise._files.storage import remote, web
 from padwise._files.storage.filesystems import locate
-from padwise._files.storage.index_page import parse_index
+from padwise._files.storage.index_page import Index, has_data_extension, parse_index
 from padwise._files.storage.retry import Retry
 from padwise._util.messages import Warnings
 
@@ -53,6 +56,10 @@ class Store:
     warnings: Warnings | None = None
     listings: dict[str, list[Entry]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.options, StorageOptions):
+            object.__setattr__(self, "options", StorageOptions(self.options))
+
     @classmethod
     def of(cls, file: File, retry: Retry) -> "Store":
         return cls(file.storage_options, retry, file.route)
@@ -63,14 +70,34 @@ class Store:
             return _local_entry(name)
         try:
             info = self.ask("info", name)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+            if self._is_served_with_slash(name):
+                return Entry(name.rstrip("/"), True)
+            if isinstance(error, PermissionError):
+                raise
             return None
+        entry = Entry(name, False, info.get("size"))
         reached = info.get("url", "").partition("?")[0]
+        is_index = info.get("mimetype") == "text/html" and reached.endswith("/")
+        # A data file that redirects to a page such as "/login/" is no folder.
+        is_renamed = Entry(reached[:-1], True).base != entry.base
         if info["type"] == "directory" or (
-            info.get("mimetype") == "text/html" and reached.endswith("/")
+            is_index and not (is_renamed and has_data_extension(entry.base))
         ):
             return Entry(name.rstrip("/"), True)
-        return Entry(name, False, info.get("size"))
+        return entry
+
+    def _is_served_with_slash(self, name: str) -> bool:
+        """Returns whether `name` is an HTTP folder, which some servers know only with its slash."""
+
+        def request() -> bool:
+            with web.get(self.route.url(f"{name}/"), self.options) as reply:
+                return reply.is_html and not reply.is_renamed
+
+        if is_http(name) and not (name.endswith("/") or "*" in name or filenames.partner(name)):
+            with suppress(OSError):
+                return self.retry.run(name, request)
+        return False
 
     def children(self, folder: str) -> list[Entry]:
         if folder not in self.listings:
@@ -84,15 +111,26 @@ class Store:
 
     def _linked(self, folder: str) -> list[Entry]:
         """Returns the children of an HTTP folder from its index page, and notes their queries."""
-        index = parse_index(f"{folder}/", self.contents(f"{folder}/"))
+        index = self.retry.run(f"{folder}/", lambda: self._index(f"{folder}/"))
         if index.is_partial:
-            self.warn(
-                f"the index of {folder} has several pages, or links past its subfolders, and only "
-                "its own files are read; pass the URLs of all files as a list"
+            raise MissingFiles(
+                f"the index of {folder} has several pages, or links past its subfolders, so files "
+                "would be left out; pass the URLs of all files as a list"
             )
         signed = (child for child in index.children if child.query and not child.is_folder)
         self.route.own_queries.update({f"{folder}/{child.base}": child.query for child in signed})
         return [Entry(f"{folder}/{child.base}", child.is_folder) for child in index.children]
+
+    def _index(self, page: str) -> Index:
+        reply, body = self._get(page)
+        index = parse_index(page, body)
+        if not index.children and (reply.is_renamed or index.asks_for_password):
+            raise web.web_page()
+        return index._replace(is_partial=index.is_partial or reply.has_next_page)
+
+    def _get(self, name: str) -> tuple[web.Reply, bytes]:
+        with web.get(self.route.url(name), self.options) as reply:
+            return reply, b"".join(reply.chunks())
 
     def _listed(self, folder: str) -> list[Entry]:
         """Returns the children of a remote folder from its file system's listing."""
@@ -107,6 +145,8 @@ class Store:
         return list(entries.values())
 
     def contents(self, name: str) -> bytes:
+        if is_http(name):
+            return self.retry.run(name, lambda: self._get(name)[1])
         if is_url(name):
             return bytes(self.ask("cat_file", name))
         with open(name, "rb") as handle:
