@@ -12,7 +12,7 @@ import fsspec
 import pytest
 from file_samples import ROWS, json_lines, write
 
-from padwise import Dataset, Loader, Stream, _files
+from padwise import Dataset, Loader, Stream, _files, mix
 from padwise._files.route import routed
 from web_server import in_worker
 
@@ -59,6 +59,8 @@ def test_a_pickle_holds_no_secret_and_says_which_is_missing(guarded, server, kin
     if not options:
         data = Dataset(guarded(url))
         sources += [data, data.shuffle(0), Stream(data), Loader(data, batch_size=4)]
+        ids = data.select_columns(["input_ids"])
+        sources += [ids.pack(64), mix([ids, ids], [1, 1]), ids.add_column("n", range(len(ids)))]
     for source in sources:
         stored = pickle.dumps({"weights": 1, "source": source})
         assert SECRET.encode() not in stored

@@ -17,19 +17,19 @@ USER = re.compile(
     ) @"""
 )
 #: File systems also name a path without its scheme.
-_USER_OF_PATH = re.compile(r"""[^\s'"/:]+:(?!//)[^\s'"]*@""")
+_USER_OF_PATH = re.compile(r"""(?<![^\s'"/:])[^\s'"/:]+:(?!//)[^\s'"]*@""")
 _QUERY = re.compile(r"(://[^?\s]*)\?\S*|\?[\w.%-]+=\S*")
 
 SECRET_KEY = re.compile(r"(?i)sig|token|secret|key|pass|pw|auth|cred|cookie|session|code|pin|otp")
 _PLAIN_KEY = re.compile(
     r"""(?ix) download | dl | raw | inline | export | format | output | type | alt | id | gid
     | file(name)? | name | path | v | ver | version(id)? | rev(ision)? | ref(_type)? | branch
-    | split | config | subset | lang(uage)? | date | sheet
+    | split | config | subset | lang(uage)? | date | sheet | dataset | encoding | charset
     | user-agent | accept.* | content-type | endpoint.* | region.* | scheme | host | proxy
     | user(name)? | account_name | profile | project | .*timeout | retry_strategy | get_client
     | .*protocol | cache_storage | .*cache_type | tls_ca_file_path"""
 )
-_PLAIN_VALUE = re.compile(r"(?i)true|false|yes|no|[0-9.]{0,5}")
+_PLAIN_VALUE = re.compile(r"(?i)yes|no|[0-9.]{0,5}")
 #: The key under which the storage options of a pickle list those that were left out.
 _WITHHELD = "padwise.withheld"
 
@@ -47,7 +47,7 @@ def may_be_secret(key: str, value: object) -> bool:
 
     A secret can go by any name, so "download=true" and "page=2" are harmless, but "k=abc" is not.
     """
-    if value is None or isinstance(value, bool) or (key, value) == ("token", "anon"):
+    if str(value).lower() in ("none", "true", "false") or (key, str(value)) == ("token", "anon"):
         return False
     if _PLAIN_KEY.fullmatch(key):
         text = unquote(str(value))
