@@ -17,6 +17,8 @@ from padwise._schema.names import columns_to_read, with_chosen_columns
 from padwise._schema.types import empty_batch
 from padwise._schema.unify import with_null_columns
 
+_LARGEST_COPIED = 256 * 2**20
+
 
 def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
     """Returns all rows of a file, memory-mapped if its format allows.
@@ -105,24 +107,33 @@ def _parts(file: File, columns: Sequence[str] | None, retry: Retry) -> list[Part
 
 
 def read_part(
-    part: Part, columns: Sequence[str] | None, *, cancelled: threading.Event | None = None
+    part: Part,
+    columns: Sequence[str] | None,
+    *,
+    cancelled: threading.Event | None = None,
+    copies: bool = False,
 ) -> Iterator[pa.RecordBatch]:
     """Yields the rows of a part, in bounded memory.
 
-    Setting `cancelled` makes remote reads end with an OSError.
+    Setting `cancelled` makes remote reads end with an OSError. With `copies`, the rows are not
+    mapped, and so stay as they are if their file changes, unless the part is too large to copy.
     """
     retry = Retry(part.file.retries, cancelled or threading.Event())
-    return retry.again(part.file.name, lambda: _read_part(part, columns, retry))
+    copies = copies and part.size <= _LARGEST_COPIED
+    return retry.again(part.file.name, lambda: _read_part(part, columns, retry, copies))
 
 
-def _read_part(part: Part, columns: Sequence[str] | None, retry: Retry) -> Iterator[pa.RecordBatch]:
+def _read_part(
+    part: Part, columns: Sequence[str] | None, retry: Retry, copies: bool
+) -> Iterator[pa.RecordBatch]:
     rows = 0
-    with opened(part.file, retry) as content:
+    with opened(part.file, retry, copies) as content:
         format = FORMATS[part.format] if part.format else format_of(content)
         schema, batches = with_stored_columns(
             lambda stored: format.read(content, stored, part.span), format, content, columns
         )
         for batch in _completed(part, schema, _with_earlier_columns(batches), columns):
+            content.require_unchanged()
             rows += len(batch)
             yield from _chosen(part.file, [batch], columns)
     require_rows(part.file, part.rows, rows)

@@ -205,7 +205,7 @@ class ShardedFiles(Sharded):
         return vars(self)["_few_parts"]  # type: ignore[no-any-return]
 
     def _read(self, part: _files.Part, cancelled: threading.Event) -> Iterator[pa.RecordBatch]:
-        return _files.read_part(part, self.columns, cancelled=cancelled)
+        return _files.read_part(part, self.columns, cancelled=cancelled, copies=True)
 
     def identity(self, policy: Policy) -> str:
         listing = ascii([(os.path.basename(f.name.partition("?")[0]), f.size) for f in self.files])

@@ -11,6 +11,7 @@ from padwise._util.messages import option
 
 _REWRITE = "save the rows as Parquet, Arrow or JSON Lines"
 _LFS_POINTER = b"version https://git-lfs"
+_PAGE = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>])")
 _UNREADABLE = {
     _LFS_POINTER: "a Git LFS pointer, not the data; run `git lfs pull`",
     b"PK\x03\x04": f"a zip archive; unpack it or, if it is not one of data files, {_REWRITE}",
@@ -24,7 +25,10 @@ _UNREADABLE = {
 def is_foreign(content: Content) -> bool:
     """Returns whether the first bytes show an unreadable format, whatever the file's name says."""
     is_binary = b"\0" in content.head and content.head.startswith(tuple(_UNREADABLE))
-    return is_binary or content.head.startswith(_LFS_POINTER)
+    # Lines of HTML may be a corpus, but they are no table.
+    is_table = filenames.text_extension(content.file.name) in ("csv", "tsv")
+    is_page = is_table and _PAGE.match(content.head) is not None
+    return is_binary or is_page or content.head.startswith(_LFS_POINTER)
 
 
 def lists_in_csv(line: str) -> str:
