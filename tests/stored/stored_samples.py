@@ -42,8 +42,21 @@ def write_sources(folder):
     (folder / "megatron.idx").write_bytes(b"MMIDIDX\0\0" + index)
     (folder / "megatron.bin").write_bytes(struct.pack(f"<{len(tokens)}H", *tokens))
     np.save(folder / "tokens.npy", np.array(tokens[:60], np.uint16).reshape(10, 6))
+    write_uneven_sources(folder)
     for path in folder.rglob("*"):
         os.utime(path, (1_700_000_000, 1_700_000_000))
+
+
+def write_uneven_sources(folder):
+    """Files of several parts whose rows get shorter, and a sorted file of one long part."""
+    (folder / "uneven").mkdir()
+    for name, lengths in {"a": [4000] * 8 + [400] * 40, "b": [100] * 9, "c": [3000] * 14}.items():
+        rows = (
+            {"input_ids": [len(lengths), at], "text": "word " * n} for at, n in enumerate(lengths)
+        )
+        lines = "".join(json.dumps(row) + "\n" for row in rows)
+        (folder / "uneven" / f"{name}.jsonl").write_text(lines, newline="")
+    (folder / "sorted.csv").write_text("n\n" + "".join(f"{n}\n" for n in range(40_010)), newline="")
 
 
 def read_table():
@@ -337,6 +350,26 @@ def resumable_runs(folder, tokenizer):
         "stream-iterable": Loader(Stream(iterable, batch_size=4), batch_size=3, **rank),
         "corrected-stream-nested": Loader(Stream(nested), max_tokens=30),
         "corrected-stream-classes": Loader(Stream(classes).pack(16, separator=102), batch_size=2),
+        **uneven_runs(folder),
+    }
+
+
+def uneven_runs(folder):
+    """The runs whose order changed with version 3."""
+    uneven = Stream(folder / "uneven", columns=["input_ids"], batch_size=5)
+    groups = Stream([folder / "saved-v1-parquet"] * 4)
+    split = iterable_dataset().shuffle(seed=0, buffer_size=13).skip(10)
+    rank = {"rank": 1, "world_size": 2, "even_batches": False}
+    return {
+        "uneven-rank": Loader(uneven, batch_size=2, **rank),
+        "uneven-shuffled": Loader(uneven, batch_size=2, shuffle=True, **rank),
+        "uneven-budget": Loader(uneven, max_tokens=4, **rank),
+        "uneven-packed": Loader(uneven.pack(4), batch_size=1, **rank),
+        "uneven-shard": Loader(uneven.shard(3, 1), batch_size=2),
+        "uneven-row-groups": Loader(groups, max_tokens=10, **rank),
+        "uneven-dataset": Loader(Stream(TABLE, batch_size=6), max_tokens=10, **rank),
+        "uneven-split": Loader(Stream(split), batch_size=3, shuffle=True),
+        "uneven-long-part": Loader(Stream(folder / "sorted.csv"), batch_size=13_330, shuffle=True),
     }
 
 

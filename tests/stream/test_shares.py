@@ -144,27 +144,38 @@ def test_the_state_of_another_rank_resumes_exactly(tmp_path, options):
     assert done > 5
 
 
-@pytest.mark.parametrize("suffix", [".parquet", ".jsonl.gz"])
-def test_a_shuffle_that_cannot_mix_warns_once(tmp_path, suffix):
-    labels, path = np.arange(20_000) // 10_000, tmp_path / f"sorted{suffix}"
-    if suffix == ".parquet":
+def sorted_labels(path):
+    labels = np.arange(20_000) // 10_000
+    if path.suffix == ".parquet":
         pq.write_table(pa.table({"label": labels}), path)
     else:
         with pa.output_stream(path) as file:
             file.write("".join(f'{{"label": {label}}}\n' for label in labels).encode())
-    with pytest.warns(UserWarning, match="cannot mix.*cache_dir") as caught:
-        streamed(Stream(path).shuffle(0, 500), "label")
-    assert len(caught) == 1
+    return Stream(path)
 
 
-def test_a_shuffle_over_enough_parts_or_rows_does_not_warn(tmp_path):
-    labels = pa.table({"label": np.arange(20_000) // 10_000})
-    pq.write_table(labels, tmp_path / "groups.parquet", row_group_size=500)
-    pq.write_table(labels, tmp_path / "one.parquet")
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl.gz"])
+def test_the_default_buffer_mixes_a_file_of_one_long_part(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(stream_module, "DEFAULT_ROWS", 500)
+    stream = sorted_labels(tmp_path / f"sorted{suffix}")
     with warnings.catch_warnings(action="error"):
-        for name, buffer_size in {"groups": 500, "one": 20_000}.items():
-            mixed = streamed(Stream(tmp_path / f"{name}.parquet").shuffle(0, buffer_size), "label")
-            assert 0 < sum(mixed[:500]) < 500
+        assert 200 < sum(streamed(stream.shuffle(0), "label")[:500]) < 300
+        assert sum(streamed(stream.shuffle(0, 500), "label")[:500]) == 0
+
+
+def test_a_part_that_no_default_buffer_can_mix_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream_module, "DEFAULT_BYTES", 100)
+    stream = sorted_labels(tmp_path / "sorted.jsonl.gz")
+    with pytest.raises(ValueError, match="cannot mix.*cache_dir.*buffer_size=10000"):
+        next(iter(Loader(stream, batch_size=4, shuffle=True)))
+    assert len(list(Loader(stream.shuffle(0, 10_000), batch_size=10_000, shuffle=True))) == 2
+
+
+def test_a_shuffle_over_enough_parts_keeps_its_small_buffer(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream_module, "DEFAULT_ROWS", 500)
+    pq.write_table(pa.table({"n": range(20_000)}), tmp_path / "a.parquet", row_group_size=500)
+    stream = Stream(tmp_path)
+    assert streamed(stream.shuffle(0), "n") == streamed(stream.shuffle(0, 500), "n")
 
 
 def test_the_default_buffer_is_bounded_in_bytes(monkeypatch):

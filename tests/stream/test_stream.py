@@ -108,16 +108,17 @@ def test_one_large_file_or_uneven_files_leave_no_straggler(tmp_path, counts, suf
     assert all(2400 < len(share) < 3600 for share in shares)
 
 
-def test_a_rank_opens_only_its_own_files_and_transforms_only_its_own_rows(tmp_path, monkeypatch):
-    paths, opened, seen = write_files(tmp_path, [20] * 12, ".arrow"), set(), []
-    list_parts = _files.parts
+def test_a_rank_reads_only_its_own_files_and_transforms_only_its_own_rows(tmp_path, monkeypatch):
+    paths, read, seen = write_files(tmp_path, [20] * 24, ".arrow", chunk=20), set(), []
+    read_part = _files.read_part
+    monkeypatch.setattr("padwise._stream.inputs._LEAST_BYTES", 1)
     monkeypatch.setattr(
-        _files, "parts", lambda file, *a, **k: opened.add(file.name) or list_parts(file, *a, **k)
+        _files, "read_part", lambda part, *a, **k: read.add(part.file) or read_part(part, *a, **k)
     )
     stream = Stream(paths, transform=lambda batch: seen.append(len(batch)) or batch)
     loader = Loader(stream, batch_size=4, rank=1, world_size=4, even_batches=False)
-    assert len(flat(row_numbers(loader))) == sum(seen)
-    assert set(paths[3:6]) <= opened <= set(paths[2:7])
+    assert len(flat(row_numbers(loader))) == sum(seen) == 120
+    assert len(read) == 6
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

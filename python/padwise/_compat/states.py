@@ -106,11 +106,14 @@ def _version_1_shards(dataset: Any, shares: int) -> int:
     return 1 if is_whole else int(dataset.num_shards)
 
 
+_VERSION_2 = Policy(
+    counts_all_columns=False, spreads_shares=False, keeps_splits=False, mixes_long_parts=False
+)
 _POLICIES = {
     VERSION: CURRENT,
-    2: Policy(counts_all_columns=False),
-    1: Policy(
-        counts_all_columns=False,
+    2: _VERSION_2,
+    1: replace(
+        _VERSION_2,
         equal_epochs=False,
         balanced_steps=False,
         shares_by_rows=False,

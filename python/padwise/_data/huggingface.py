@@ -29,6 +29,7 @@ _PLAIN_STEPS = re.compile(
 #: These steps also yield the same rows when sharded, but they mix rows only among the shards that
 #: are read together.
 _MIXING_STEPS = re.compile(r"(BufferShuffled|InterleavedShards)ExamplesIterable")
+_CUTTING_STEPS = re.compile(r"(Take|Skip)ExamplesIterable")
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -135,6 +136,70 @@ def _steps(step: Any) -> Iterator[Any]:
 def _maps_by_position(step: Any) -> bool:
     """Returns whether a step is a `map` or `filter` whose result depends on a row's position."""
     return any(getattr(step, option, False) for option in ("with_indices", "drop_last_batch"))
+
+
+def splits_by_position(stream: Any) -> bool:
+    """Returns whether an `IterableDataset` would choose other rows if it were read in another way.
+
+    That is so for `shuffle(seed).skip(100)`, where another epoch skips other rows. It is not so for
+    `skip(100).shuffle(seed)`, since `datasets` keeps the order of the shards below a `skip`.
+    """
+    for step in steps_of(stream):
+        name, below = type(step).__name__, list(_steps(step))
+        if _CUTTING_STEPS.fullmatch(name):
+            moves = (hasattr(inner, "generator") for inner in below)
+        elif name.startswith("Filtered"):
+            moves = (getattr(inner, "with_indices", False) for inner in below)
+        elif name.startswith("VerticallyConcatenated"):
+            # To shuffle the shards, it applies a fraction of each `take` or `skip` to each shard.
+            moves = (bool(_CUTTING_STEPS.fullmatch(type(inner).__name__)) for inner in below)
+        else:
+            continue
+        if any(moves):
+            return True
+    return False
+
+
+def tables(
+    stream: Any, columns: Sequence[str] | None, rows: int, epoch: int, is_split: bool
+) -> Iterator[pa.Table]:
+    """Yields an `IterableDataset` in tables of `rows` rows, which hold at least `columns`.
+
+    A shuffle orders Arrow tables otherwise than Python rows. So if `is_split`, the dataset is read
+    in the form in which the user's own loop would read it.
+    """
+    if not is_split and columns is not None and set(columns) <= set(stream.column_names or ()):
+        stream = stream.select_columns(with_boundaries(stream.column_names, columns))
+    is_formatted = stream._formatting is not None
+    is_arrow = stream._ex_iterable.iter_arrow and (is_formatted or not is_split)
+    stream = stream.with_format("arrow") if is_arrow else _unformatted(stream)
+    stream.set_epoch(epoch)
+    for batch in stream.iter(rows):
+        yield batch if is_arrow else _table_of(batch, stream.features)
+
+
+def _unformatted(stream: Any) -> Any:
+    """Returns a copy without a format. `with_format(None)` sets one that prefers Arrow tables."""
+    stream = stream.with_format(None)
+    stream._formatting = None
+    return stream
+
+
+def _table_of(batch: dict[str, list[Any]], features: Any) -> pa.Table:
+    """Converts a batch as a whole. `datasets` would give each row a type of its own, and fail."""
+    from datasets.features.features import cast_to_python_objects
+    from datasets.table import cast_table_to_features
+
+    if features is not None:
+        rows = len(next(iter(batch.values())))
+        batch = {name: batch.get(name, [None] * rows) for name in features} | batch
+    table = pa.table(
+        {
+            name: [cast_to_python_objects(cell, only_1d_for_numpy=True) for cell in cells]
+            for name, cells in batch.items()
+        }
+    )
+    return table if features is None else cast_table_to_features(table, features)
 
 
 def is_unseeded(stream: Any) -> bool:

@@ -17,11 +17,15 @@ from padwise import _files
 from padwise._data import huggingface
 from padwise._data.checksums import checksum, view_checksum
 from padwise._data.dataset import with_views
+from padwise._data.fragment import Fragment
 from padwise._data.inputs import arrow_batches, is_one_batch, open_source
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
 from padwise._data.view import View
-from padwise._errors import DataError
-from padwise._schema.names import check_not_row, with_boundaries
+from padwise._schema.names import check_not_row
 from padwise._stream.policy import Policy
+from padwise._stream.shards import Layout, Shard, ShardPart
+from padwise._util import Integers
 from padwise._util.optional import require_version
 from padwise._util.pickling import Picklable, Pickled
 from padwise._util.threads import Prefetcher, ThreadGroup
@@ -29,34 +33,25 @@ from padwise._util.trees import map_columns
 
 _PARTS_A_DATASET = 1024
 _SAMPLE_BYTES = 4096
-_FILES_COUNTED_AT_ONCE = 16
+_FILES_OPENED_AT_ONCE = 16
+
+# A rank reads at least this much of its files or of a dataset, or else all of it.
+_LEAST_BYTES = 32 << 20
+_LEAST_ROWS = 1 << 16
+# Of files that can neither be cut nor state their rows, a rank reads at least this much, or all.
+_LEAST_OPAQUE_BYTES = 128 << 20
+# The number of rows in B bytes varies by the fraction sqrt(variance / mean / B) of itself, going by
+# the rows' sizes. With B at this multiple of variance / mean, that is about half a percent.
+_BYTES_A_DISPERSION = 1 << 15
+_PLACES_SAMPLED = 16
+_BYTES_A_PLACE = 1 << 18
+# A file is opened to see where it can be cut if it is at least one in this many of all bytes.
+_MOST_FILES_CUT = 2048
+_FORMATS_OF_LINES = ("json lines", "text")
 
 # The generators and readers that source functions have returned. A function that returns one of
 # them again is refused, because an earlier pass has consumed its rows.
 _begun: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class ShardPart:
-    """Consecutive rows of a shard that can be read alone, and are the same at each read."""
-
-    name: str
-    first_row: int
-    #: The size in rows or in bytes. It is only compared with the other parts of the same shard.
-    size: int
-    read: Callable[[], Iterable[pa.RecordBatch]]
-    rows: int | None = None
-
-
-@dataclass(frozen=True)
-class Shard:
-    """A file, or what stands for one. Listing its parts may be slow, so that is done on demand."""
-
-    size: int
-    parts: Callable[[], Sequence[ShardPart]]
-    #: Whether the sizes of the shard and of its parts count rows, so that shares can be cut at
-    #: exact rows.
-    is_counted: bool = False
 
 
 class Request(NamedTuple):
@@ -84,7 +79,14 @@ class Sharded(Picklable, ABC):
         The string does not depend on where the data is stored.
         """
 
-    def few_parts(self, enough: int) -> Sequence[_files.Part] | None:
+    def layout(self, threads: ThreadGroup, by_rows: bool) -> Layout | None:
+        """Returns the source as it is spread over shares, or None if its size is unknown.
+
+        With `by_rows`, the sizes count rows if the source states them.
+        """
+        return None
+
+    def few_parts(self, enough: int, threads: ThreadGroup) -> Sequence[_files.Part] | None:
         """Returns the parts of the source's files if there are fewer than `enough`, or else None.
 
         A source without files returns None too.
@@ -167,7 +169,7 @@ class ShardedFiles(Sharded):
         if "_counts" not in vars(self):
             counts = [count(self.files[0])]
             if None not in counts:
-                others, most = (file for file in self.files[1:]), _FILES_COUNTED_AT_ONCE
+                others, most = (file for file in self.files[1:]), _FILES_OPENED_AT_ONCE
                 counts += Prefetcher(threads, others, count, limit=4 * most, threads=most)
             vars(self)["_counts"] = None if None in counts else counts
         return vars(self)["_counts"]  # type: ignore[no-any-return]
@@ -181,27 +183,70 @@ class ShardedFiles(Sharded):
     def _parts(
         self, file: _files.File, is_counted: bool, cancelled: threading.Event
     ) -> list[ShardPart]:
-        return [
-            ShardPart(
-                file.name if part.first_row is not None else f"part {at} of {file.name}",
-                part.first_row or 0,
-                part.size if part.rows is None else part.rows,
-                functools.partial(self._read, part, cancelled),
-                part.rows,
-            )
-            for at, part in enumerate(self._listed(file, is_counted, cancelled))
-        ]
+        listed = self._listed(file, is_counted, cancelled)
+        return [self._part(part, f"part {at}", cancelled) for at, part in enumerate(listed)]
 
-    def few_parts(self, enough: int) -> Sequence[_files.Part] | None:
+    def _part(self, part: _files.Part, label: str, cancelled: threading.Event) -> ShardPart:
+        return ShardPart(
+            part.file.name if part.first_row is not None else f"{label} of {part.file.name}",
+            part.first_row or 0,
+            part.size if part.rows is None else part.rows,
+            functools.partial(self._read, part, cancelled),
+            part.rows,
+        )
+
+    def _cut(self, like: _files.Part, cancelled: threading.Event, span: range) -> ShardPart:
+        part = replace(like, size=len(span), first_row=None if span.start else 0, span=span)
+        return self._part(part, f"the lines from byte {span.start}", cancelled)
+
+    def layout(self, threads: ThreadGroup, by_rows: bool) -> Layout:
+        cancelled, shards = threads.cancelled, []
+        counts = self._row_counts(threads) if by_rows else None
+        stored, large = (
+            [file.whole_size for file in self.files],
+            self._parts_of_large_files(threads),
+        )
+        for file, size, listed in zip(self.files, counts or stored, large, strict=True):
+            parts = functools.partial(self._parts, file, False, cancelled)
+            if len(listed) < 2:
+                shards.append(Shard(size, parts))
+            elif listed[0].format in _FORMATS_OF_LINES:
+                cut = functools.partial(self._cut, listed[0], cancelled)
+                shards.append(Shard(file.size, parts, cut=cut))
+            else:
+                for at, part in enumerate(listed):
+                    own = self._part(part, f"part {at}", cancelled)
+                    shards.append(Shard.of(own.size if counts else part.size, own))
+        if counts:
+            return Layout(shards, 1 + _LEAST_BYTES * sum(counts) // max(sum(stored), 1))
+        if "_least" not in vars(self):
+            vars(self)["_least"] = _least_bytes(shards)
+        unknown = sum(
+            size for size, listed in zip(stored, large, strict=True) if _is_opaque(listed)
+        )
+        return Layout(shards, max(vars(self)["_least"], min(unknown, _LEAST_OPAQUE_BYTES)))
+
+    def _parts_of_large_files(self, threads: ThreadGroup) -> list[list[_files.Part]]:
+        """Returns each file's parts, or none if it is a very small fraction of all bytes."""
+        total = sum(file.whole_size for file in self.files)
+
+        def parts(file: _files.File) -> list[_files.Part]:
+            is_large = file.whole_size * _MOST_FILES_CUT >= total
+            return self._listed(file, True, threads.cancelled) if is_large else []
+
+        if "_large_parts" not in vars(self):
+            files, most = (file for file in self.files), min(_FILES_OPENED_AT_ONCE, len(self.files))
+            listed = Prefetcher(threads, files, parts, limit=4 * most, threads=most)
+            vars(self)["_large_parts"] = list(listed)
+        return vars(self)["_large_parts"]  # type: ignore[no-any-return]
+
+    def few_parts(self, enough: int, threads: ThreadGroup) -> Sequence[_files.Part] | None:
         if "_few_parts" not in vars(self):
             parts: list[_files.Part] = []
-            try:
-                for file in self.files if len(self.files) < enough else ():
-                    parts += _files.counted_parts(replace(file, retries=0), self.columns)
-                    if len(parts) >= enough:
-                        break
-            except (DataError, OSError):  # Reading the rows will report the error.
-                return None
+            for file in self.files if len(self.files) < enough else ():
+                parts += self._listed(file, True, threads.cancelled)
+                if len(parts) >= enough:
+                    break
             vars(self)["_few_parts"] = parts if 0 < len(parts) < enough else None
         return vars(self)["_few_parts"]  # type: ignore[no-any-return]
 
@@ -217,6 +262,36 @@ class ShardedFiles(Sharded):
         whole = "" if all(f.seekable for f in self.files) else " without range requests"
         options = self.files[0].options.given() or ""
         return f"{len(self.files)} files{whole}{options}, {checksum(listing.encode() + samples)}"
+
+
+def _is_opaque(parts: Sequence[_files.Part]) -> bool:
+    """Returns whether nothing tells how many rows a file of these parts has, nor can it be cut."""
+    return len(parts) < 2 and all(part.rows is None for part in parts)
+
+
+def _least_bytes(shards: Sequence[Shard]) -> int:
+    """Returns how many bytes hold a steady number of rows, going by a sample of files of lines."""
+    lines = [(shard.size, shard.cut) for shard in shards if shard.cut]
+    ends = np.cumsum([0, *(size for size, _ in lines)])
+    if ends[-1] < 2 * _LEAST_BYTES:
+        return _LEAST_BYTES
+    sampled = []
+    for place in range(_PLACES_SAMPLED):
+        point = int(ends[-1]) * place // _PLACES_SAMPLED
+        at = int(np.searchsorted(ends, point, "right")) - 1
+        (size, cut), start = lines[at], point - int(ends[at])
+        sampled += map(row_bytes, cut(range(start, min(start + _BYTES_A_PLACE, size))).read())
+    # Stripes even out the differences between places, so only those within a place count. A lone
+    # row shows no variance, and is taken to vary by its own size.
+    squares = sum(
+        len(sizes) * (sizes.var() if len(sizes) > 1 else float(sizes[0]) ** 2) for sizes in sampled
+    )
+    dispersion = squares / max(sum(int(sizes.sum()) for sizes in sampled), 1)
+    return max(_LEAST_BYTES, int(dispersion * _BYTES_A_DISPERSION))
+
+
+def row_bytes(batch: pa.RecordBatch) -> Integers:
+    return SourceView.of(Source([Fragment([batch])])).row_bytes()
 
 
 def _sample(file: _files.File) -> bytes:
@@ -235,6 +310,9 @@ class ShardedView(Sharded):
 
     def shards(self, request: Request) -> list[Shard]:
         return [Shard(len(self.view), self._parts, request.by_rows)]
+
+    def layout(self, threads: ThreadGroup, by_rows: bool) -> Layout:
+        return Layout([Shard.of(part.size, part) for part in self._parts()], _LEAST_ROWS)
 
     def _parts(self) -> list[ShardPart]:
         rows = range(len(self.view))
@@ -297,18 +375,16 @@ class ShardedIterable(Sharded):
         return [
             _whole(
                 f"shard {index} of the dataset" if count > 1 else "the dataset",
-                functools.partial(self._read, count, index, request.epoch),
+                functools.partial(self._read, count, index, request),
             )
             for index in range(count)
         ]
 
-    def _read(self, count: int, index: int, epoch: int) -> Iterator[pa.RecordBatch]:
+    def _read(self, count: int, index: int, request: Request) -> Iterator[pa.RecordBatch]:
         data = self.data.shard(count, index) if count > 1 else self.data
-        if self.columns is not None and set(self.columns) <= set(data.column_names or ()):
-            data = data.select_columns(with_boundaries(data.column_names, self.columns))
-        data = data.with_format("arrow")
-        data.set_epoch(self.data.epoch + epoch)
-        for table in data.iter(self.batch_size):
+        is_split = request.policy.keeps_splits and huggingface.splits_by_position(data)
+        epoch = self.data.epoch + (0 if is_split else request.epoch)
+        for table in huggingface.tables(data, self.columns, self.batch_size, epoch, is_split):
             yield from arrow_batches(table, self.columns)
 
     def identity(self, policy: Policy) -> str:
@@ -323,7 +399,7 @@ class ShardedIterable(Sharded):
 
 def _whole(name: str, read: Callable[[], Iterable[pa.RecordBatch]]) -> Shard:
     """Returns a shard of unknown size that has a single part."""
-    return Shard(1, lambda: [ShardPart(name, 0, 1, read)])
+    return Shard.of(1, ShardPart(name, 0, 1, read))
 
 
 def owned(data: Any) -> Any:

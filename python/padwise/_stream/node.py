@@ -64,14 +64,17 @@ class Context:
     #: counts itself.
     tallies: dict["Node", Any]
     policy: Policy = CURRENT
-    #: Whether the shares should be equal in rows rather than in bytes.
-    by_rows: bool = False
+    #: Whether the shares should be equal in rows rather than in bytes. It is None if they need not
+    #: be equal, as for workers alone, of which none waits for another.
+    by_rows: bool | None = None
     #: Whether a stage above the node packs or mixes by tokens, in which case equal numbers of rows
     #: would not make the shares equal.
     by_tokens: bool = False
     #: The options of the nearest shuffle above the node. If there is one, a source reads its shards
     #: and parts in random order.
     shuffle: ShuffleOptions | None = None
+    #: If `Stream.shard` made `share`, the shares of shares that it consists of, the widest first.
+    splits: tuple[Share, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

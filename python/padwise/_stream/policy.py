@@ -24,6 +24,12 @@ class Policy:
     balanced_steps: bool = True
     #: Without `max_tokens`, the ranks' shares of a stream are equal in rows, and not in bytes.
     shares_by_rows: bool = True
+    #: Shares that are not cut by counted rows are spread over all the data, and not one interval.
+    spreads_shares: bool = True
+    #: An `IterableDataset` that chooses rows by position is read just as iterating it would.
+    keeps_splits: bool = True
+    #: Over a few long parts, the default buffer of `Stream.shuffle` is limited in bytes alone.
+    mixes_long_parts: bool = True
     #: The default buffer of `Stream.shuffle` is limited in bytes as well as in rows.
     limits_shuffle_bytes: bool = True
     #: The state of a stream records the collator's options that decide what a row costs.

@@ -4,16 +4,22 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from padwise._stream.shares import ShardSlice
+from padwise._stream.shares import PartSlice
 from padwise._util.threads import Prefetcher, ThreadGroup
 
 # How many files a share's readers keep open between them, so that the wait for one file passes
 # while another is read. Each reader has at least one.
 _OPEN_FILES = 4
+
+
+class Readable(Protocol):
+    """What a reader takes from one shard."""
+
+    def parts(self) -> Sequence[PartSlice]: ...
 
 
 class ReaderCursor(NamedTuple):
@@ -42,13 +48,17 @@ class Chunk:
     #: Roughly how far the chunk is into its reader's rows, from 0 to 1.
     progress: float
 
+    @property
+    def origin(self) -> str:
+        return f"rows {self.first_row} to {self.first_row + len(self.batch) - 1} of {self.name}"
+
     def slice(self, offset: int, rows: int | None = None) -> "Chunk":
         batch, start = self.batch.slice(offset, rows), self.start.after(offset)
         return replace(self, batch=batch, first_row=self.first_row + offset, start=start)
 
 
 def read_chunks(
-    threads: ThreadGroup, readers: Sequence[Sequence[ShardSlice]], rows: int, cursor: Any
+    threads: ThreadGroup, readers: Sequence[Sequence[Readable]], rows: int, cursor: Any
 ) -> Generator[tuple[Chunk, Any, float], None, None]:
     """Yields a chunk of up to `rows` rows from each reader in turn.
 
@@ -80,7 +90,7 @@ def read_chunks(
 
 
 def _read_ahead(
-    threads: ThreadGroup, shards: Sequence[ShardSlice], start: ReaderCursor, open_files: int
+    threads: ThreadGroup, shards: Sequence[Readable], start: ReaderCursor, open_files: int
 ) -> Iterator[Chunk]:
     """Returns the chunks of one reader from `start` on, which threads read ahead.
 
@@ -109,7 +119,7 @@ def _read_ahead(
     return (chunk for queue in in_turn for chunk in iter(queue.__next__, None))
 
 
-def _read(threads: ThreadGroup, shard: ShardSlice, start: ReaderCursor) -> Iterator[Chunk]:
+def _read(threads: ThreadGroup, shard: Readable, start: ReaderCursor) -> Iterator[Chunk]:
     """Yields the chunks of one shard from `start` on."""
     skip = start.row
     for number, part in islice(enumerate(shard.parts()), start.part, None):

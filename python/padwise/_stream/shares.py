@@ -5,6 +5,8 @@ of the line. So a rank opens only the files that its interval touches, however m
 part that lies across two shares is read for both, and each keeps its fraction. Where the sizes are
 counts of rows, the shares are cut exactly.
 
+Rows that have not been counted are shared out by `spread.py` instead, where shares must be equal.
+
 A share is divided again among its readers: one, or several at once for a shuffled stream.
 """
 
@@ -18,16 +20,16 @@ from typing import Any
 import pyarrow as pa
 
 from padwise import _native
-from padwise._stream.inputs import Shard, ShardPart
 from padwise._stream.node import Context, Share, Stage, Window
 from padwise._stream.policy import Policy
+from padwise._stream.shards import Shard, ShardPart
 from padwise._util.pickling import Pickled
 
 # Rather than split a part, either end of a share moves to the part's edge if that is nearer than
 # this fraction of the share.
 _SLACK = Fraction(1, 16)
 # The multiples of the golden ratio, which this approximates modulo 1, spread evenly from 0 to 1.
-_GOLDEN = Fraction(61_803, 100_003)
+GOLDEN = Fraction(61_803, 100_003)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class PartSlice:
             elif self.stop - self.start < 1:
                 # Each batch is rounded at a different threshold, so that even batches of one row
                 # are shared out evenly.
-                rounding = (Fraction(1, 2) + index * _GOLDEN) % 1
+                rounding = (Fraction(1, 2) + index * GOLDEN) % 1
                 start = math.floor(self.start * len(batch) + rounding)
                 stop = math.floor(self.stop * len(batch) + rounding)
             if start < stop:
@@ -177,17 +179,29 @@ def deal(
 class OneShare(Stage):
     """The stage of `Stream.shard`. It filters no rows, but has the sources read only one share."""
 
-    _pickled = Pickled("shard stage", "share")
+    _pickled = Pickled("shard stage", "share", "spreads")
 
     share: Share
+    spreads: bool = True
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        # A stage that was stored without the key keeps the rows that it had.
+        super()._from_data({"spreads": False, **data})
 
     def describe(self, policy: Policy) -> str:
-        return f"shard({self.share.count}, {self.share.index})"
+        kind = ", one interval" if policy.spreads_shares and not self.spreads else ""
+        return f"shard({self.share.count}, {self.share.index}{kind})"
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
-        own, within = self.share, context.share
-        share = Share(own.index * within.count + within.index, own.count * within.count)
-        return self.inputs[0].windows(replace(context, share=share, by_rows=True), cursor)
+        own, within, policy = self.share, context.share, context.policy
+        context = replace(
+            context,
+            share=Share(own.index * within.count + within.index, own.count * within.count),
+            splits=(own, *(context.splits or [within])),
+            by_rows=True,
+            policy=policy if self.spreads else replace(policy, spreads_shares=False),
+        )
+        return self.inputs[0].windows(context, cursor)
 
     def shares_made(self) -> list[int | None]:
         return [(count or 1) * self.share.count for count in super().shares_made()]

@@ -13,18 +13,16 @@ from padwise._stream.node import Context, Node, RowQueue, ShuffleOptions, Stage,
 from padwise._stream.pack import Pack
 from padwise._stream.policy import Policy
 from padwise._stream.source import READERS_FOR_SHUFFLING, StreamSource, sources_of
-from padwise._util.messages import warn
+from padwise._util.arguments import INT64_MAX
 from padwise._util.pickling import Pickled
 
 #: The default buffer holds this many rows, or fewer if they would exceed this many bytes.
 DEFAULT_ROWS = 10_000
 DEFAULT_BYTES = 256 << 20
 
-# The rows of a part mix only with those of the few parts that are read at the same time. A source
-# with few parts gets a warning if its average part exceeds both this many buffers and this many
-# rows.
+# The rows of a part mix only with those of the few parts that are read at the same time. Where
+# there are few parts, they count as long if the average one fills more than this many buffers.
 _BUFFERS_A_PART = 4
-_ROWS_A_PART = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,24 +48,28 @@ class Shuffle(Stage):
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         cursor = cursor or {"from": None, "window": 0}
         queue = RowQueue(self.inputs[0], replace(context, shuffle=self.options), cursor["from"])
-        number, rows, is_checked = cursor["window"], 0, False
+        number, long_from = cursor["window"], self._rows_of_long_parts(context)
         while not queue.at_end:
-            view = queue.peek(self._rows_to_buffer(queue, context.policy))
-            rows += len(view)
-            if not is_checked and rows > self._most_rows(READERS_FOR_SHUFFLING):
-                # If the source did not state its length, it is only now known to be long.
-                is_checked = True
-                self._check_rows_read(rows)
+            view = queue.peek(self._rows_to_buffer(queue, context.policy, long_from))
             seed = _native.mix([self.options.seed, context.epoch, context.share.index, number])
             yield Window(view.shuffled(seed), {"from": queue.cursor, "window": number})
             queue.advance(len(view))
             number += 1
 
-    def _rows_to_buffer(self, queue: RowQueue, policy: Policy) -> int:
-        """Returns how many rows the next buffer may take, within the limits on rows and bytes."""
+    def _rows_to_buffer(self, queue: RowQueue, policy: Policy, long_from: int | None) -> int:
+        """Returns how many rows the next buffer may take, within the limits on rows and bytes.
+
+        The limit on rows does not apply if more than `long_from` rows fit within that on bytes.
+        """
         most, room = self.options.buffer_size, self._max_bytes(policy)
         if room is None:
             return most
+        if long_from is not None and (rows := self._fitting(queue, INT64_MAX, room)) > long_from:
+            return rows
+        return self._fitting(queue, most, room)
+
+    def _fitting(self, queue: RowQueue, most: int, room: int) -> int:
+        """Returns how many of the next rows fit in `room` bytes, from 1 up to `most`."""
         rows = 0
         for view in queue.ahead():
             if self._has_unnamed_boundaries and SEQ_LENGTHS in view.fields:
@@ -90,52 +92,39 @@ class Shuffle(Stage):
         chosen = (source.columns for source in sources_of(self) if not source.transform)
         return any(columns is not None and SEQ_LENGTHS not in columns for columns in chosen)
 
-    def _most_rows(self, parts: int) -> int:
-        """Returns the most rows that a source of `parts` parts may have without a warning."""
-        return parts * max(_BUFFERS_A_PART * self.options.buffer_size, _ROWS_A_PART)
-
     def check_sources(self) -> None:
-        """Warns before any pass if a source's files state too many rows for their few parts."""
-        for source, rows in self._sources():
-            if rows is not None and self._warn_if_unmixed(source, rows):
-                return
+        """Does nothing, since each pass checks the sources."""
 
-    def _check_rows_read(self, rows: int) -> None:
-        """Warns if a source that did not state its length has given too many rows to mix well.
+    def _rows_of_long_parts(self, context: Context) -> int | None:
+        """Returns above how many rows the default buffer is too small for a source's few parts.
 
-        A mix is not checked, because its rows do not tell how long each of its sources is.
+        The result is None if no source is of that kind, or if the user chose the buffer's size. A
+        source whose parts are too long even for a buffer that is limited in bytes alone is refused.
         """
-        for source, stated in self._sources() if len(sources_of(self)) == 1 else ():
-            if stated is None:
-                self._warn_if_unmixed(source, rows)
-
-    def _sources(self) -> Iterator[tuple[StreamSource, int | None]]:
-        """Yields each source that no earlier shuffle covers, with the rows that its files state.
-
-        The number is None if it is unknown, as it is after a transform or packing. It is 0 for a
-        source that has enough parts, or no files.
-        """
+        room = self.options.max_bytes
+        if room is None or not context.policy.mixes_long_parts:
+            return None
+        limits = []
         for *stages, source in unshuffled_branches(self.inputs[0]):
             assert isinstance(source, StreamSource)
-            if source.transform or any(isinstance(stage, Pack) for stage in stages):
-                yield source, None
+            if not (parts := source.data.few_parts(READERS_FOR_SHUFFLING, context.threads)):
                 continue
-            rows = [part.rows for part in source.data.few_parts(READERS_FOR_SHUFFLING) or ()]
-            yield source, None if None in rows else sum(filter(None, rows))
-
-    def _warn_if_unmixed(self, source: StreamSource, rows: int) -> bool:
-        """Warns if `source` has too few parts to mix `rows` rows, and returns whether it warned."""
-        parts = len(source.data.few_parts(READERS_FOR_SHUFFLING) or ())
-        if not parts or rows <= self._most_rows(parts):
-            return False
-        warn(
-            f"shuffle cannot mix this stream: it can be read from only {parts} "
-            f"place{'s' * (parts > 1)} at once, and its buffer holds "
-            f"{self.options.buffer_size:,} rows, so rows that are stored in order stay in "
-            "order; shuffle padwise.Dataset(source, cache_dir=...) instead, raise "
-            "buffer_size, or write the data in more files or row groups"
-        )
-        return True
+            buffers = len(parts) * _BUFFERS_A_PART
+            if sum(part.size for part in parts) > buffers * room * context.share.count:
+                raise ValueError(
+                    f"shuffle cannot mix {parts[0].file.name}, which is too large for the buffer "
+                    "and cannot be read from several places at once; shuffle padwise.Dataset("
+                    "source, cache_dir=...) instead, or write more files or row groups. If the "
+                    "rows are stored in random order, say so with stream.shuffle(seed, "
+                    f"buffer_size={DEFAULT_ROWS})"
+                )
+            most, rows = buffers * self.options.buffer_size, [part.rows for part in parts]
+            if None in rows or source.transform or any(isinstance(s, Pack) for s in stages):
+                # The rows of a mix do not tell how long each of its sources is.
+                limits += [most] * (len(sources_of(self)) == 1)
+            elif sum(filter(None, rows)) > most:
+                limits.append(0)
+        return min(limits, default=None)
 
 
 def unshuffled_branches(node: Node) -> list[tuple[Node, ...]]:

@@ -1,10 +1,13 @@
 """The leaf of a stream's tree: it reads one share of some shards, and transforms the rows."""
 
+import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,11 +18,13 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._schema.notes import notes_of, with_notes
 from padwise._schema.unify import CommonSchema
-from padwise._stream.inputs import Request, Sharded, owned
+from padwise._stream.inputs import Request, Sharded, owned, row_bytes
 from padwise._stream.node import Context, Node, Window
 from padwise._stream.policy import Policy
-from padwise._stream.reading import Chunk, read_chunks
+from padwise._stream.reading import Chunk, Readable, read_chunks
 from padwise._stream.shares import deal
+from padwise._stream.spread import Seat, among_readers, ending, spread, turned
+from padwise._util import Integers
 from padwise._util.pickling import Pickled
 from padwise._util.threads import Prefetcher
 
@@ -27,6 +32,9 @@ READERS_FOR_SHUFFLING = 8
 # The bytes that a chunk counts against the look-ahead on top of its rows, so that the number of
 # empty chunks is bounded too.
 _CHUNK_OVERHEAD = 2048
+# Rows that stay in their team's chunk keep their numbers for error messages, but they also keep the
+# other members' rows in memory.
+_BYTES_LEFT_IN_PLACE = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,39 +63,59 @@ class StreamSource(Node):
         return [self.data.shares_made()]
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
-        readers, rows, epoch, seed = 1, self.batch_size, 0, None
+        rows = self.batch_size
         if shuffle := context.shuffle:
-            readers, epoch = READERS_FOR_SHUFFLING, context.epoch
-            seed = _native.mix([shuffle.seed, epoch])
             # The chunks are small enough for each buffer to get rows from every reader.
-            rows = min(rows, max(1, shuffle.buffer_size // readers))
-        shares = context.share.count
-        by_rows = context.by_rows and shares > 1 and not (context.by_tokens or self.transform)
-        shards = self.data.shards(Request(context.threads, shares, epoch, by_rows, context.policy))
-        dealt = deal(shards, context.share, readers, seed)
-        transformed = Prefetcher[tuple[Fragment, Any, float]](
+            rows = min(rows, max(1, shuffle.buffer_size // READERS_FOR_SHUFFLING))
+        readers, seat = self._share(context)
+        if seat:
+            rows = (rows - 1) * seat.member.count + 1
+        chunks = read_chunks(context.threads, readers, rows, cursor)
+        transformed = Prefetcher[tuple[Fragment, Integers | None, Any, float]](
             context.threads,
-            read_chunks(context.threads, dealt, rows, cursor),
-            lambda item: (self._transformed(item[0]), item[1], item[2]),
+            _own_rows(chunks, seat, context.epoch, cursor, self.transform is not None),
+            lambda item: (self._transformed(item[0]), *item[1:]),
             limit=self.lookahead,
             weigh=lambda item: _CHUNK_OVERHEAD + sum(map(_bytes_of, item[0].batches)),
             threads=self.num_threads,
         )
         common = CommonSchema()
-        for fragment, own_cursor, read in transformed:
+        for fragment, own, own_cursor, read in transformed:
             context.tallies[self] = read
             if fragment.rows:
                 view = SourceView.of(Source([fragment]))
                 # This raises an error if the files disagree on their columns.
                 common.add(str(fragment.name), view.schema)
-                yield Window(view, own_cursor)
+                yield Window(view if own is None else view.select(own), own_cursor)
+
+    def _share(self, context: Context) -> tuple[Sequence[Sequence[Readable]], Seat | None]:
+        """Returns what each reader of this share reads, and the share's seat if it is in a team."""
+        readers, epoch, seed = 1, 0, None
+        if shuffle := context.shuffle:
+            readers, epoch = READERS_FOR_SHUFFLING, context.epoch
+            seed = _native.mix([shuffle.seed, epoch])
+        shares, policy = context.share.count, context.policy
+        must_be_equal = shares > 1 and context.by_rows is not None
+        by_rows = shares > 1 and bool(context.by_rows) and not context.by_tokens
+        is_exact = by_rows and not self.transform
+        shards = self.data.shards(Request(context.threads, shares, epoch, is_exact, policy))
+        spreads = must_be_equal and policy.spreads_shares and not shards[0].is_counted
+        if not (spreads and (layout := self.data.layout(context.threads, by_rows))):
+            return deal(shards, context.share, readers, seed), None
+        splits = [share for share in context.splits or [context.share] if share.count > 1]
+        pieces, seat = spread(layout, splits, seed or 0)
+        if seed is not None:
+            pieces = [pieces[at] for at in _native.permutation(len(pieces), seed)]
+        elif not (seat and context.splits):
+            # The order of a team's pieces decides who gets which row, and a shard keeps its rows.
+            pieces = turned(pieces, context.epoch)
+        return among_readers(pieces, readers), seat
 
     def _transformed(self, chunk: Chunk) -> Fragment:
         """Returns the chunk's rows after the transform, named so that errors can point at them."""
         if self.transform is None:
             return Fragment([chunk.batch], chunk.name, chunk.first_row)
-        last_row = chunk.first_row + len(chunk.batch) - 1
-        origin = f"rows {chunk.first_row} to {last_row} of {chunk.name}"
+        origin = chunk.origin
         try:
             batches = arrow_batches(owned(self.transform(chunk.batch)))
         except Exception as error:
@@ -97,6 +125,41 @@ class StreamSource(Node):
         if sum(map(len, batches)) == len(chunk.batch):
             return Fragment(batches, chunk.name, chunk.first_row)
         return Fragment(batches, f"what the transform made of {origin}")
+
+
+def _own_rows(
+    chunks: Generator[tuple[Chunk, Any, float], None, None],
+    seat: Seat | None,
+    epoch: int,
+    cursor: Any,
+    copies: bool,
+) -> Generator[tuple[Chunk, Integers | None, Any, float], None, None]:
+    """Adds to each chunk which of its rows are the seat's, or None if they all are.
+
+    With `copies`, or once the team has read much, the chunk is a copy of just those rows.
+    A seat's cursor also holds, under "dealt", what each member of the team had before the chunk.
+    """
+    dealt = np.zeros((2, seat.member.count if seat else 0), np.int64)
+    if seat and cursor:
+        dealt += cursor.get("dealt", 0)
+    with closing(chunks):
+        for chunk, start, read in chunks:
+            if seat is None:
+                yield chunk, None, start, read
+                continue
+            before = dealt.tolist()
+            if len(own := seat.rows(row_bytes(chunk.batch), dealt)):
+                # Small data is a single chunk, and its epochs must end at different rows too.
+                own = np.roll(own, -math.ceil(ending(epoch) * len(own)))
+                if copies or dealt[1].sum() > _BYTES_LEFT_IN_PLACE:
+                    yield _copy_of(chunk, own), None, {**start, "dealt": before}, read
+                else:
+                    yield chunk, own, {**start, "dealt": before}, read
+
+
+def _copy_of(chunk: Chunk, rows: Integers) -> Chunk:
+    whole = SourceView.of(Source([Fragment([chunk.batch], chunk.name, chunk.first_row)]))
+    return replace(chunk, batch=whole.take(rows), name=f"this share of {chunk.origin}", first_row=0)
 
 
 def _without_stale_notes(batch: pa.RecordBatch) -> pa.RecordBatch:
