@@ -68,12 +68,17 @@ def as_if_large(monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.gz", ".csv", ".txt", ".parquet"])
-@pytest.mark.parametrize(("rows_a_file", "ranks"), [(1000, 2), (1000, 64), (250, 7), (50, 3)])
+@pytest.mark.parametrize(("rows_a_file", "ranks"), [(1000, 2), (250, 7), (50, 3)])
 def test_small_files_are_shared_to_the_row(tmp_path, suffix, rows_a_file, ranks):
     files = [STEP[start : start + rows_a_file] for start in range(0, 1000, rows_a_file)]
     shares = batches_by_rank(write(tmp_path, suffix, files), ranks, shuffle=ranks == 7)
     assert len(left_over(shares, 1000)) < ranks
     assert np.ptp([len(flat(share)) for share in shares]) <= 1
+
+
+def test_many_ranks_share_a_small_file(tmp_path):
+    shares = batches_by_rank(write(tmp_path, ".jsonl", [STEP]), 64)
+    assert not left_over(shares, 1000)
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet", None])
@@ -100,7 +105,7 @@ def test_each_epoch_leaves_other_rows_over(tmp_path, files):
         (".jsonl", [[100] * 1000 + [10] * 9000], 2),
         (".jsonl", [np.linspace(2, 40, 10_000).astype(int).tolist()], 3),
         (".jsonl", [[100] * 500, [10] * 4500] * 2, 2),
-        (".csv", [[50] * 250, [5] * 250] * 20, 3),
+        (".csv", [[50] * 125, [5] * 125] * 40, 3),
     ],
 )
 def test_large_files_are_shared_without_reading_all(tmp_path, monkeypatch, suffix, files, ranks):

@@ -275,7 +275,7 @@ def _least_bytes(shards: Sequence[Shard]) -> int:
     ends = np.cumsum([0, *(size for size, _ in lines)])
     if ends[-1] < 2 * _LEAST_BYTES:
         return _LEAST_BYTES
-    sampled = []
+    sampled: list[Integers] = []
     for place in range(_PLACES_SAMPLED):
         point = int(ends[-1]) * place // _PLACES_SAMPLED
         at = int(np.searchsorted(ends, point, "right")) - 1

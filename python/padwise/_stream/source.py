@@ -74,7 +74,7 @@ class StreamSource(Node):
         transformed = Prefetcher[tuple[Fragment, Integers | None, Any, float]](
             context.threads,
             _own_rows(chunks, seat, context.epoch, cursor, self.transform is not None),
-            lambda item: (self._transformed(item[0]), *item[1:]),
+            lambda item: (self._transformed(item[0]), item[1], item[2], item[3]),
             limit=self.lookahead,
             weigh=lambda item: _CHUNK_OVERHEAD + sum(map(_bytes_of, item[0].batches)),
             threads=self.num_threads,
