@@ -73,11 +73,8 @@ def main(folder):
     groups = [distributed.new_group([stage, stage + 2], timeout=2 * TIMEOUT) for stage in range(2)]
     stage, stream = rank % 2, Stream(dataset(24))
     group = groups[stage]
-    uneven = Stream(
-        dataset(24),
-        batch_size=1,
-        transform=lambda rows: rows[: 0 if rows[0][0][0].as_py() > 1700 else 1],
-    )
+    kept = iter([1] * (5 if group.rank() else 12))
+    uneven = Stream(dataset(24), batch_size=1, transform=lambda rows: rows[: next(kept, 0)])
     results = {
         "pipeline": pipeline(group, stage, rank ^ 1),
         "masks": masks(group, lambda collator: collator),
