@@ -6,7 +6,9 @@ import framework_runs as runs
 import lightning
 import pytest
 import transformers
+from accelerate import skip_first_batches
 from framework_runs import EPOCHS, LOADERS, ROWS
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from loading_samples import flat, row_numbers
@@ -27,12 +29,10 @@ def ranks(tmp_path_factory):
     return run_on_ranks(Path(runs.__file__), tmp_path_factory.mktemp("ranks"))
 
 
-def assert_resumes(run, lost_in_mid_epoch=0):
-    steps = len(run["unbroken"]) // EPOCHS
+def assert_resumes(run):
     for name, seen in run["resumed"].items():
         done = int(name.partition("-")[2])
-        lost = lost_in_mid_epoch if done % steps else 0
-        assert seen == run["unbroken"][done + lost :] != [], name
+        assert seen == run["unbroken"][done:] != [], name
 
 
 def assert_every_row_in_each_epoch(*of_ranks):
@@ -60,8 +60,7 @@ def test_lightning(kind, tmp_path):
     run = runs.under_lightning(STATEFUL[kind], tmp_path)
     assert_every_row_in_each_epoch(without_epochs(run))
     assert run["validated"] == list(range(EPOCHS))
-    # Without a length, Lightning holds one batch ahead when it saves.
-    assert_resumes(run, lost_in_mid_epoch=kind == "stream")
+    assert_resumes(run)
 
 
 def fit(loader, checkpoint=None, **options):
@@ -81,22 +80,57 @@ def test_lightning_sets_the_epoch_of_a_stream_that_it_cuts_short():
     assert len({tuple(rows) for _, rows in seen}) == 3
 
 
-def test_lightning_resumed_on_more_ranks_warns(tmp_path):
+@pytest.mark.parametrize("steps", [1, 3, 11])
+def test_a_state_taken_after_lightning_has_stopped_holds_back_no_batch(steps):
+    loader, resumed = LOADERS["stream"](), LOADERS["stream"]()
+    seen = [rows for _, rows in fit(loader, max_steps=steps)]
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + row_numbers(resumed) == row_numbers(LOADERS["stream"]())
+
+
+def test_lightning_resumed_on_more_ranks_is_refused(tmp_path):
     fit(Loader(runs.DATA, batch_size=6), max_epochs=1, callbacks=[runs.SaveAlways(tmp_path)])
     two = Loader(runs.DATA, batch_size=6, rank=0, world_size=2)
-    with pytest.warns(UserWarning, match="before all of its rows"):
+    with pytest.raises(ValueError, match="before all of its rows.*as many ranks"):
         fit(two, tmp_path / "step-2.ckpt", max_epochs=1)
 
 
-@pytest.mark.parametrize(("batch_size", "warns"), [(5, True), (6, False)])
-def test_trainer_evaluating_unequal_batches_warns(tmp_path, batch_size, warns):
+@pytest.mark.parametrize(("batch_size", "is_refused"), [(5, True), (6, False)])
+def test_trainer_evaluating_unequal_batches_is_refused(tmp_path, batch_size, is_refused):
     class Trainer(transformers.Trainer):
         def get_eval_dataloader(self, data=None):
             return Loader(runs.DATA, batch_size=batch_size)
 
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
     trainer = Trainer(runs.Model(), arguments, eval_dataset=runs.DATA)
-    assert ("its own DataLoader" in runs.message_of(trainer.evaluate)) == warns
+    assert ("its own DataLoader" in runs.message_of(trainer.evaluate)) == is_refused
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_metrics_are_whole_within_the_last_step_of_a_prepared_loader(kind, accumulated):
+    accelerator = runs.new_accelerator(gradient_accumulation_steps=accumulated)
+    for step in accelerator.prepare(DataLoader(range(9), batch_size=4)):
+        rows = [
+            accelerator.gather_for_metrics(row_numbers([batch])[0], use_gather_object=True)
+            for batch in LOADERS[kind]()
+        ]
+        assert sorted(flat(rows)) == list(range(ROWS))
+        assert accelerator.gradient_state.end_of_dataloader == (len(step) == 1)
+
+
+class Proxy:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __getattr__(self, name):
+        return getattr(self.loader, name)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_batches_are_skipped_through_proxies(kind):
+    rest = skip_first_batches(Proxy(Proxy(LOADERS[kind]())), 3)
+    assert row_numbers(rest) == row_numbers(LOADERS[kind]())[3:]
 
 
 def test_accelerate_saves_the_place_of_a_registered_loader(tmp_path):
@@ -137,7 +171,7 @@ def test_lightning_on_two_ranks(ranks, kind):
     assert_every_row_in_each_epoch(*map(without_epochs, ranks[f"lightning {kind}"]))
     for run in ranks[f"lightning {kind}"]:
         assert run["validated"] == list(range(EPOCHS))
-        assert_resumes(run, lost_in_mid_epoch=kind == "stream")
+        assert_resumes(run)
 
 
 def test_lightning_on_two_ranks_names_the_loader_that_works(ranks):

@@ -50,6 +50,18 @@ def masks(group, wrap):
     return [batch["labels"].tolist() for batch in loader]
 
 
+def tensor_parallel():
+    """Returns the rows of two loaders under the mesh that `Accelerator` makes on GPUs."""
+    from accelerate import Accelerator, ParallelismConfig
+
+    layout = ParallelismConfig(dp_shard_size=2, tp_size=2)
+    Accelerator(cpu=True).state.device_mesh = layout.get_device_mesh("cpu")
+    return [
+        flat(row_numbers(Loader(data, batch_size=2, shuffle=True)))
+        for data in (dataset(24), Stream(dataset(24)))
+    ]
+
+
 def with_warnings(function):
     with warnings.catch_warnings(record=True, action="always") as caught:
         result = function()
@@ -82,10 +94,13 @@ def main(folder):
         "pipeline": pipeline(group, stage, rank ^ 1),
         "masks": masks(group, lambda collator: collator),
         "wrapped masks": masks(group, lambda collator: lambda rows: collator(rows)),
-        "uneven": with_warnings(
-            lambda: len(list(Loader(uneven, batch_size=1, process_group=group)))
+        "uneven": error_of(lambda: list(Loader(uneven, batch_size=1, process_group=group))),
+        "whole": error_of(lambda: in_data_loader(stream)),
+        "whole in a worker": error_of(lambda: in_data_loader(stream, num_workers=1)),
+        "whole for a spawned worker": error_of(
+            lambda: in_data_loader(stream, num_workers=1, multiprocessing_context="spawn")
         ),
-        "whole": with_warnings(lambda: in_data_loader(stream)),
+        "rows": len(list(stream)),
         "meant whole": with_warnings(lambda: in_data_loader(stream.shard(1, 0))),
         "shard": with_warnings(lambda: in_data_loader(stream.shard(4, rank), num_workers=1)),
         "loader": with_warnings(lambda: flat(row_numbers(Loader(stream, batch_size=2)))),
@@ -95,6 +110,7 @@ def main(folder):
             ranks._timeout(ranks._side_group(None)) / datetime.timedelta(hours=1),
             ranks._side_group(group).options._timeout / datetime.timedelta(hours=1),
         ],
+        "tensor parallel": tensor_parallel(),
     }
     (folder / f"{rank}.json").write_text(json.dumps(results))
     distributed.barrier()

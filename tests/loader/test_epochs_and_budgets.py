@@ -74,11 +74,11 @@ def test_a_budget_counts_every_axis(kind, type):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_row_that_is_over_only_by_its_outer_axes_is_alone(kind):
+def test_a_row_that_is_over_only_by_its_outer_axes_is_refused(kind):
     data = Dataset({"input_ids": [[[1] * 4], [[2] * 4] * 3, [[3] * 4], [[4] * 4]]})
-    with pytest.warns(UserWarning, match="batch to itself") as caught:
-        shapes = [batch["input_ids"].shape for batch in Loader(kind(data), max_tokens=8)]
-    assert (shapes, len(caught)) == ([(1, 1, 4), (1, 3, 4), (2, 1, 4)], 1)
+    with pytest.raises(DataError, match="row 1 .*12 tokens.*max_tokens=8"):
+        list(Loader(kind(data), max_tokens=8))
+    assert max(batch["input_ids"].numel() for batch in Loader(kind(data), max_tokens=12)) == 12
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 import threading
 import warnings
 
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from loading_samples import dataset, documents, eventually, flat, plain, row_numbers, table
-from padwise import BatchSampler, Collator, DataError, Dataset, Loader, MaskedLM, Stream
+from padwise import BatchSampler, Collator, DataError, Dataset, Loader, MaskedLM, Stream, mix
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 3])
@@ -109,42 +110,68 @@ def test_batches_are_built_ahead_on_a_thread_and_no_further():
 def shares(data, ranks, **options):
     loaders = [Loader(data, rank=r, world_size=ranks, prefetch=0, **options) for r in range(ranks)]
     lengths = [len(loader) for loader in loaders]
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        batches = [row_numbers(loader) for loader in loaders]
-    assert [len(each) for each in batches] == lengths
-    return batches, any("some rows repeat" in str(each.message) for each in caught)
+    batches = [row_numbers(loader) for loader in loaders]
+    assert [len(own) for own in batches] == lengths
+    return batches
 
 
 @pytest.mark.parametrize("limit", [{"batch_size": 1}, {"batch_size": 4}, {"max_tokens": 12}])
-def test_ranks_take_equal_steps_and_repeat_rows_only_when_they_must(limit):
+def test_ranks_take_equal_steps_or_refuse_to_repeat_rows(limit):
     for rows, ranks in itertools.product(range(26), [2, 3, 8]):
         data = dataset(rows)
         whole = row_numbers(Loader(data, shuffle=True, prefetch=0, **limit))
         steps = -(-len(whole) // ranks)
-        batches, warned = shares(data, ranks, shuffle=True, **limit)
-        assert [len(each) for each in batches] == [steps] * ranks
+        if rows < steps * ranks:
+            with pytest.raises(ValueError, match="too few rows.*drop_last=True"):
+                shares(data, ranks, shuffle=True, **limit)
+            assert len(set(map(len, shares(data, ranks, drop_last=True, **limit)))) == 1
+            continue
+        batches = shares(data, ranks, shuffle=True, **limit)
+        assert [len(own) for own in batches] == [steps] * ranks
         assert all(any(set(batch) <= set(own) for own in whole) for batch in flat(batches))
         assert all(flat(batches))
-        seen = flat(flat(batches))
-        assert set(seen) == set(range(rows))
-        assert len(seen) == max(rows, steps * ranks)
-        assert warned == (len(seen) > rows)
+        assert sorted(flat(flat(batches))) == list(range(rows))
+
+
+def test_an_older_state_ends_its_epoch_with_the_repeats_that_it_had():
+    loader = Loader(dataset(3), batch_size=1, rank=1, world_size=2)
+    loader.load_state_dict({**loader.state_dict(), "version": 2})
+    assert row_numbers(loader) == [[1], [0]]
+
+
+def test_too_few_rows_after_a_resume_on_more_ranks_name_the_old_number():
+    one, four = (Loader(dataset(8), batch_size=1, rank=0, world_size=size) for size in (1, 4))
+    list(itertools.islice(one, 7))
+    four.load_state_dict(one.state_dict())
+    with pytest.raises(ValueError, match="finish this epoch with world_size 1"):
+        list(four)
+
+
+@pytest.mark.parametrize("derive", [lambda data: data, lambda data: data.shuffle(0)])
+def test_a_mix_that_leaves_rows_unused_says_so_once_at_the_second_epoch(derive):
+    sources = [dataset(10), dataset(100)]
+    short = Loader(derive(mix(sources, [1, 1], by="rows")), batch_size=5)
+    whole = Loader(mix(sources, [1, 1], by="rows", size=200), batch_size=5)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        said = [list(short) and list(whole) and len(caught) for _ in range(4)]
+    assert said == [0, 1, 1, 1]
+    assert re.search("same 1.% of source 1.*size=.*Streams", str(caught[0].message))
 
 
 def test_a_last_batch_is_split_evenly():
-    batches, _ = shares(dataset(32 + 8), 4, batch_size=8)
+    batches = shares(dataset(32 + 8), 4, batch_size=8)
     assert [[len(batch) for batch in each] for each in batches] == [[8, 2]] * 4
 
 
 def test_drop_last_drops_an_uneven_step():
-    batches, _ = shares(dataset(11), 2, batch_size=2, drop_last=True)
+    batches = shares(dataset(11), 2, batch_size=2, drop_last=True)
     assert batches == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 8])
 def test_uneven_batches_give_every_row_exactly_once(batch_size):
-    batches, warned = shares(dataset(5), 2, batch_size=batch_size, even_batches=False)
-    assert (sorted(flat(flat(batches))), warned) == ([0, 1, 2, 3, 4], False)
+    batches = shares(dataset(5), 2, batch_size=batch_size, even_batches=False)
+    assert sorted(flat(flat(batches))) == [0, 1, 2, 3, 4]
 
 
 def test_masks_follow_the_seed_and_differ_by_batch_epoch_and_rank(bert):

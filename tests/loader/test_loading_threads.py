@@ -1,5 +1,6 @@
 """Errors, endings and forks, while threads are at work."""
 
+import json
 import signal
 import threading
 
@@ -51,7 +52,7 @@ def test_an_error_reaches_the_consumer_in_its_turn_with_its_cause(kind, place, p
         next(batches)
     assert error in (caught.value, caught.value.__cause__)
     assert isinstance(error.__cause__, KeyError)
-    assert loader.state_dict()["place"]["steps"] == 3
+    assert json.loads(loader.state_dict()["place"])["steps"] == 3
     threads_end()
 
 

@@ -28,19 +28,26 @@ def test_masks_follow_the_rank_in_the_group(ranks, kind):
     assert masks[0] == masks[1] != masks[2] == masks[3]
 
 
-def test_the_warning_counts_the_rows_left_over(ranks):
-    for rank in ranks["uneven"]:
-        [warning] = rank["warnings"]
-        assert rank["result"] == 5
-        assert "had 7 of their rows left over" in warning
+def test_the_peers_of_accelerate_s_tensor_parallelism_get_the_same_rows(ranks):
+    for seen in zip(*ranks["tensor parallel"], strict=True):
+        assert (seen[0], seen[2]) == (seen[1], seen[3])
+        assert sorted(seen[0] + seen[2]) == list(range(24))
 
 
-def test_a_stream_that_nothing_splits_warns(ranks):
-    for whole, meant in zip(ranks["whole"], ranks["meant whole"], strict=True):
-        [warning] = whole["warnings"]
-        assert "padwise.Loader" in warning
-        assert "stream.shard(" in warning
-        assert meant == {"result": list(range(24)), "warnings": []}
+def test_many_rows_left_over_are_an_error_that_counts_them(ranks):
+    assert all("had 7 of their rows left over" in message for message in ranks["uneven"])
+
+
+@pytest.mark.parametrize("kind", ["whole", "whole in a worker", "whole for a spawned worker"])
+def test_a_data_loader_refuses_a_stream_that_nothing_splits(ranks, kind):
+    for message in ranks[kind]:
+        assert "padwise.Loader" in message
+        assert "stream.shard(1, 0)" in message
+
+
+def test_a_whole_stream_can_be_read_where_that_is_meant(ranks):
+    assert ranks["meant whole"] == ({"result": list(range(24)), "warnings": []},) * 4
+    assert ranks["rows"] == (24,) * 4
 
 
 @pytest.mark.parametrize("kind", ["shard", "loader"])

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 def ranks(tmp_path_factory):
     """By scenario of train_on_ranks.py, what each rank saw."""
     folder = tmp_path_factory.mktemp("ranks")
-    for name, counts in {"uneven": [7, 2], "24": [24], "many": [9, 14, 6, 11]}.items():
+    for name, counts in {"24": [24], "many": [9, 14, 6, 11]}.items():
         (folder / name).mkdir()
         write_files(folder / name, counts)
     return run_on_ranks(Path(__file__).with_name("train_on_ranks.py"), folder)
@@ -36,9 +36,9 @@ def test_a_dataset_gives_every_row_once_in_equal_steps(ranks, engine):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "accelerate"])
-def test_ranks_stop_together_on_uneven_files_and_warn(ranks, engine):
+def test_ranks_stop_together_on_a_row_left_over_and_warn(ranks, engine):
     for rows in epochs_in_step(*ranks[f"{engine} stream"]):
-        assert 4 <= len(rows) == len(set(rows)) < 9
+        assert len(rows) == len(set(rows)) == 8
     assert all(rank["left over"] for rank in ranks[f"{engine} stream"])
 
 

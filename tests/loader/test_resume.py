@@ -20,7 +20,7 @@ from loading_samples import (
     write,
     write_files,
 )
-from padwise import BatchSampler, Collator, Dataset, Loader, MaskedLM, Stream, _files
+from padwise import BatchSampler, Collator, Dataset, Loader, MaskedLM, Stream, _files, mix
 from padwise._loader import schedules
 from padwise._stream import pack
 
@@ -263,6 +263,41 @@ def test_a_function_that_now_gives_fewer_rows_is_noticed():
     del rows[3:]
     with pytest.raises(ValueError, match="no longer gives"):
         list(loader)
+
+
+CHECKPOINTED = {
+    "dataset": lambda: Loader(dataset(20), batch_size=2, shuffle=True),
+    "stream": lambda: Loader(Stream(dataset(20), batch_size=3), batch_size=2, shuffle=True),
+    "mix": lambda: Loader(mix([Stream(dataset(20))] * 2, [1, 2]).pack(16), max_tokens=16),
+    "sampler": lambda: BatchSampler([1] * 20, batch_size=2, shuffle=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("make", CHECKPOINTED.values(), ids=CHECKPOINTED)
+@pytest.mark.parametrize(("taken", "taken_by_new"), [(3, 0), (0, 2), (3, 1)])
+def test_a_distributed_checkpoint_loads_into_a_new_loader(tmp_path, make, taken, taken_by_new):
+    from torch.distributed import checkpoint
+
+    saved, resumed = make(), make()
+    list(itertools.islice(saved, taken))
+    list(itertools.islice(resumed, taken_by_new))
+    checkpoint.save({"loader": saved}, checkpoint_id=tmp_path)
+    checkpoint.load({"loader": resumed}, checkpoint_id=tmp_path)
+    assert first_tokens(resumed) == first_tokens(make())[taken:] != []
+
+
+def test_the_place_of_one_rank_beside_the_setup_of_another_is_not_misread():
+    def make(rank):
+        stream = Stream(dataset(40), batch_size=3).shuffle(0, 8)
+        return Loader(stream, batch_size=2, rank=rank, world_size=2, even_batches=False)
+
+    first, second, resumed = make(0), make(1), make(0)
+    for loader in (first, second):
+        list(itertools.islice(loader, 6))
+    resumed.load_state_dict({**first.state_dict(), "place": second.state_dict()["place"]})
+    assert row_numbers(resumed) == row_numbers(make(0))[6:]
 
 
 def test_a_newer_or_foreign_state_is_refused():

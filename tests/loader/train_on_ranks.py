@@ -57,7 +57,7 @@ def main(folder):
     results = {}
     wrappers = {"ddp": torch.nn.parallel.DistributedDataParallel, "accelerate": accelerator.prepare}
     for name, wrap in wrappers.items():
-        uneven = Loader(Stream(folder / "uneven"), batch_size=1)
+        uneven = Loader(Stream(dataset(9)), batch_size=1)
         if name == "accelerate":
             uneven = accelerator.prepare(uneven)
         results[f"{name} dataset"] = train(made_early, wrap, epochs=2)

@@ -95,8 +95,8 @@ def test_ranks_together_read_what_an_iterable_dataset_gives(step):
 
 
 @pytest.mark.parametrize("split", [lambda it: of_rank(it, 0, 2), lambda it: it.shard(2, 0)])
-def test_splitting_an_iterable_dataset_that_is_shuffled_without_a_seed_warns(split):
-    with pytest.warns(UserWarning, match="without a seed"):
+def test_splitting_an_iterable_dataset_that_is_shuffled_without_a_seed_is_refused(split):
+    with pytest.raises(ValueError, match="without a seed.*seed="):
         split(Stream(iterable().shuffle().map(dict)))
     with warnings.catch_warnings(action="error"):
         split(Stream(iterable().shuffle(2**63)))

@@ -110,6 +110,11 @@ class Batching(Picklable):
     def needs_lengths(self) -> bool:
         return self.max_tokens is not None or self.group_by_length
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the seed and the epoch decide the order of a dataset's rows."""
+        return self.shuffle or self.group_by_length
+
     def rows_kept(self, rows: int) -> int:
         """Returns how many of `rows` are left to batch, if `drop_last` can be applied up front.
 

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, Protocol, TypeVar
 
-from padwise._util.messages import warn
-from padwise._util.optional import ACCELERATE_LOADERS, calls_from
+from padwise._util.optional import ACCELERATE_LOADERS, calls_from, is_a
 
 T = TypeVar("T")
 
 _LIGHTNING_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_LIGHTNING_FETCHERS = ("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers")
 
 #: Builds one batch when it is called.
 Unbuilt = Callable[[], Any]
@@ -51,35 +51,40 @@ def is_lightning_starting() -> bool:
     return any(call.f_code.co_name == "setup_data" for call in calls_from(*_LIGHTNING_LOOPS))
 
 
-def warn_if_lightning_counts() -> None:
-    """Warns, under Lightning, that an epoch which resumes on more ranks will end early."""
-    if is_lightning_starting():
-        warn(
-            "Lightning counts the steps that fewer ranks took against the shorter epoch of these, "
-            "so it ends this epoch before all of its rows; finish it on as many ranks as began it"
-        )
+def is_lightning_fetching_ahead() -> bool:
+    """Returns whether the caller is Lightning, which holds a batch back if it knows no length."""
+    fetchers: Iterator[Any] = (
+        call.f_locals.get("self") for call in calls_from(*_LIGHTNING_FETCHERS)
+    )
+    return any(
+        getattr(fetcher, "prefetch_batches", 0) and fetcher.length is None for fetcher in fetchers
+    )
 
 
-def warn_if_trainer_evaluates() -> None:
-    """Warns, within an evaluation by `Trainer`, that it mishandles batches of unequal size."""
+def is_trainer_evaluating() -> bool:
     calls = calls_from("transformers.trainer")
-    if any(call.f_code.co_name == "evaluation_loop" for call in calls):
-        warn(
-            "Trainer takes the batches of an evaluation for equally large, so it weights the "
-            "losses of this Loader wrongly, and on several ranks may abort; evaluate with its own "
-            "DataLoader, by passing a padwise.Dataset and a Collator"
-        )
+    return any(call.f_code.co_name == "evaluation_loop" for call in calls)
+
+
+def is_accelerate_splitting() -> bool:
+    """Returns whether `accelerate` is reading a batch sampler, to keep one rank's batches."""
+    callers: Iterator[Any] = (call.f_locals.get("self") for call in calls_from(ACCELERATE_LOADERS))
+    return any(
+        is_a(caller, ACCELERATE_LOADERS, "BatchSamplerShard") and caller.num_processes > 1
+        for caller in callers
+    )
 
 
 def is_rebuilding() -> bool:
-    """Returns whether the calling property is being read by `accelerate.skip_first_batches`.
+    """Returns whether `accelerate.skip_first_batches` is reading a loader, perhaps through a proxy.
 
     That function has no hook. It makes a `DataLoader` from a loader's `dataset`, `batch_sampler`
     and `collate_fn`, and with the real ones it would lose the rank's share, the masks and the
     device. So it is given `UnbuiltDataset`, `UnbuiltBatches` and `unchanged`, which only pass on
     the loader's own batches.
     """
-    return sys._getframe(2).f_globals.get("__name__") == ACCELERATE_LOADERS
+    calls = calls_from(ACCELERATE_LOADERS)
+    return any(call.f_code.co_name == "skip_first_batches" for call in calls)
 
 
 class UnbuiltBatches:
@@ -140,11 +145,16 @@ class _Position:
 
 
 def marking_the_end(items: Iterator[T]) -> Iterator[T]:
-    """Tells `accelerator.accumulate`, if it is in use, which batch is the last of the epoch."""
+    """Tells `accelerate`, where it would otherwise go wrong, that this loader is the current one.
+
+    `accumulate` must know which batch is the last of the epoch. And within the last step of a
+    prepared loader, `gather_for_metrics` would cut every batch down to that loader's remainder.
+    """
     state_class = getattr(sys.modules.get("accelerate.state"), "GradientState", None)
-    if state_class is None or not state_class._shared_state or state_class().num_steps <= 1:
+    if state_class is None or not state_class._shared_state:
         return items
-    return _marked(items, state_class())
+    state = state_class()
+    return _marked(items, state) if state.num_steps > 1 or state.end_of_dataloader else items
 
 
 def _marked(items: Iterator[T], gradient_state: Any) -> Iterator[T]:

@@ -1,10 +1,11 @@
 """The public `Loader`."""
 
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,18 +13,21 @@ import numpy as np
 from padwise._collate.collator import Collator, token_columns
 from padwise._collate.cost import TokenCost, TokenCosts
 from padwise._data.dataset import Dataset, view_of
+from padwise._data.mix_report import MixReport
 from padwise._data.view import View
-from padwise._loader import building, frameworks
+from padwise._loader import building, frameworks, ranks
 from padwise._loader.batching import Batching
-from padwise._loader.ranks import LeftOver, checked_group, in_step, own_share, require_process_group
+from padwise._loader.meeting import Meeting, can_meet
+from padwise._loader.ranks import LeftOver
 from padwise._loader.schedules import DatasetSchedule, Job, StreamSchedule
-from padwise._loader.state import Progress, check_form
+from padwise._loader.state import Pass, Progress, check_form, cursor_of
 from padwise._stream.node import Share
-from padwise._stream.policy import Policy
+from padwise._stream.policy import CURRENT, Policy
 from padwise._stream.shuffle import unshuffled_branches
 from padwise._stream.stream import Stream
 from padwise._util import arguments
 from padwise._util.cached import cached_property
+from padwise._util.messages import Warnings
 from padwise._util.pickling import Pickled, PublicObject
 from padwise._util.threads import ThreadGroup
 
@@ -32,6 +36,8 @@ if TYPE_CHECKING:
 
 #: How long to go on reading a stream, only to count the rows that are left over.
 _SECONDS_TO_COUNT = 1.0
+#: The fraction of its rows that an epoch may leave unused because shares never come out equal.
+_SLACK = 0.02
 
 
 class Loader(PublicObject):
@@ -51,7 +57,8 @@ class Loader(PublicObject):
             has no batch for some rank.
         prefetch: How many batches to keep ready. With 0 they are built in the caller.
         device: Where to deliver the tensors.
-        process_group: The ranks that share the data. By default, all.
+        process_group: The ranks that share the data. By default, all, or the data-parallel ones
+            under accelerate's tensor or context parallelism.
         rank: Which share of the rows to yield. By default, the rank in that group.
         world_size: How many shares there are. By default, the size of that group.
         even_batches: Give every rank the same number of batches.
@@ -121,13 +128,13 @@ class Loader(PublicObject):
         )
         if length_columns is not None:
             self._length_columns = _checked_length_columns(length_columns, self._batching)
-        self._group = checked_group(process_group)
+        self._group = ranks.checked_group(process_group)
         self._prefetch = arguments.integer("prefetch", prefetch)
         self._device = None if device is None else building.checked_device(device, self.collate_fn)
         self._rank = arguments.optional_integer("rank", rank)
         self._world_size = arguments.optional_integer("world_size", world_size, 1)
         self._even = arguments.flag("even_batches", even_batches)
-        self._must_agree(self._share)  # This is called only for the errors and warnings.
+        self._must_agree(self._share)  # This is called only for its errors.
 
         self._drawn_seed = building.draw_seed(self.collate_fn)
         self._progress = Progress()
@@ -197,17 +204,22 @@ class Loader(PublicObject):
         """Makes the next pass go on from where `state` was taken."""
         self._follow_stream_epoch()
         check_form(state)
+        if frameworks.is_lightning_starting() and self._has_more_ranks_in_mid_epoch(state):
+            raise ValueError(
+                "Lightning counts the steps that fewer ranks took against the shorter epoch of "
+                "these, so it would end this epoch before all of its rows; finish it on as many "
+                "ranks as began it, or resume from the checkpoint at an epoch's end"
+            )
         self._progress.load(_for_rank(state, self._share.index), self._setup)
-        if self._has_more_ranks_in_mid_epoch(state["place"]):
-            frameworks.warn_if_lightning_counts()
         if self._drawn_seed is not None and state.get("drawn_seed") is not None:
             self._drawn_seed = arguments.random_seed(state["drawn_seed"])
 
-    def _has_more_ranks_in_mid_epoch(self, cursor: Any) -> bool:
-        """Returns whether `cursor` is from an unfinished epoch that ran on fewer ranks than now."""
-        ranks = (cursor or {}).get("world_size", self._share.count)
+    def _has_more_ranks_in_mid_epoch(self, state: Mapping[str, Any]) -> bool:
+        """Returns whether `state` is from an unfinished epoch that ran on fewer ranks than now."""
+        cursor = cursor_of(state)
+        before = (cursor or {}).get("world_size", self._share.count)
         return bool(
-            ranks < self._share.count and cursor["steps"] < self._schedule.length(Share(0, ranks))
+            before < self._share.count and cursor["steps"] < self._schedule.length(Share(0, before))
         )
 
     def _has_equal_batches(self, share: Share) -> bool:
@@ -233,9 +245,17 @@ class Loader(PublicObject):
         self._follow_stream_epoch()
         share = self._share
         must_agree = self._must_agree(share)
-        if not self._has_equal_batches(share):
-            frameworks.warn_if_trainer_evaluates()
+        if frameworks.is_trainer_evaluating() and not self._has_equal_batches(share):
+            raise ValueError(
+                "Trainer takes the batches of an evaluation for equally large, so it would weight "
+                "the losses of this Loader wrongly; evaluate with its own DataLoader, by passing "
+                "a padwise.Dataset and a Collator"
+            )
+        if next(self._passes) == 1:
+            self._warn_of_unused_rows()
+        is_held_back = frameworks.is_lightning_fetching_ahead()
         with self._progress.begin() as (opening, reach), ThreadGroup() as threads:
+            meeting = self._meet(opening, share, must_agree)
             jobs = self._schedule.jobs(threads, opening, share)
             maker, is_counting = self._maker(opening.epoch, share), threading.Event()
 
@@ -252,10 +272,85 @@ class Loader(PublicObject):
                 batches = building.ahead(threads, jobs, send, self._prefetch, maker.is_quick)
             else:
                 batches = building.in_caller(jobs, send)
-            steps = in_step(batches, self._group, count_rest) if must_agree else batches
+            steps = batches
+            if must_agree:
+                steps = self._in_step(steps, opening, meeting, count_rest)
+            if meeting is not None:
+                steps = meeting.watching(steps)
+            previous = opening.cursor
             for batch, job in frameworks.marking_the_end(steps):
-                reach(job.cursor)
+                # A batch that Lightning holds back is not done until it asks for the next one.
+                reach(previous if is_held_back else job.cursor)
+                previous = job.cursor
                 yield maker.receive(batch) if is_built else batch
+
+    def _meet(self, opening: Pass, share: Share, must_agree: bool) -> Meeting | None:
+        """Compares this pass with those of the other ranks, if it has anything to do with them."""
+        if not can_meet() or (size := ranks.group_size(self._group)) == 1:
+            return None
+        # With another `world_size`, the group may hold several sets of ranks with their own data.
+        is_one_set = share.count * ranks.peers_in(self._group, self._world_size) == size
+        if not (is_one_set or must_agree):
+            return None
+        terms = {}
+        if is_one_set:
+            terms = self._setup(opening.policy) | self._schedule.terms(opening, share)
+            del terms["mask_seed"]
+        remedy = (
+            "A Loader takes its rank's share by itself, so give every rank the whole data, with "
+            "the same options, seed and state. Every pass begins a new epoch, even a look at one "
+            "batch, unless set_epoch() is called. world_size=1 says that this rank is meant to "
+            "read all of its data"
+        )
+        return Meeting(self._group, terms, remedy)
+
+    def _in_step(
+        self,
+        batches: Iterator[building.Built],
+        opening: Pass,
+        meeting: Meeting | None,
+        count_rest: Callable[[building.Built], LeftOver],
+    ) -> Iterator[building.Built]:
+        """Yields `batches` until some rank has no more, and raises if that leaves many over."""
+        # A resumed pass may have nothing left on some rank, so it waits for all of them.
+        quorum = meeting.quorum() if meeting and not opening.cursor else nullcontext(lambda: True)
+        left = yield from ranks.in_step(batches, self._group, quorum, count_rest)
+        if not left.rows:
+            return
+        size = ranks.group_size(self._group)
+        amount = f"{left.rows / ranks.peers_in(self._group, self._world_size):,.0f} of their rows"
+        if left.is_more:
+            amount = f"at least {amount}, and up to about {left.unread / size:.0%} of the data,"
+        message = (
+            f"one rank ran out of rows, so all stopped, and the others had {amount} left over; "
+            "a Loader over a Dataset gives every row, and so does even_batches=False"
+        )
+        # An epoch from an older state must end as it would have.
+        if left.excess / size > _SLACK and opening.policy is CURRENT:
+            raise ValueError(message)
+        if not self._warnings.given:
+            self._warnings.once(message)
+
+    def _warn_of_unused_rows(self) -> None:
+        """Warns if the data is a mix of `Dataset`s that leaves out much of some source."""
+        report = self.dataset._report if isinstance(self.dataset, Dataset) else None
+        for name, source in report.items() if isinstance(report, MixReport) else ():
+            if 0 < source.passes < 1 - _SLACK:
+                self._warnings.once(
+                    f"a mix of Datasets is fixed, so every epoch has the same {source.passes:.0%} "
+                    f"of source {name!r}, and never the rest; give mix() the size= of the whole "
+                    "run and train for one epoch, or mix shuffled Streams"
+                )
+                return
+
+    @cached_property
+    def _passes(self) -> Iterator[int]:
+        """Numbers the passes that this object begins, from 0."""
+        return itertools.count()
+
+    @cached_property
+    def _warnings(self) -> Warnings:
+        return Warnings()
 
     def _left_over(
         self, first: building.Built, rest: Iterator[building.Built], threads: ThreadGroup
@@ -263,19 +358,20 @@ class Loader(PublicObject):
         """Counts the rows that this rank has left after another ran out, for a limited time."""
         assert isinstance(self._schedule, StreamSchedule)
         rows, unread, is_more = len(first[1].positions), self._schedule.unread, True
+        further = 0
         deadline = time.monotonic() + _SECONDS_TO_COUNT
         # The source may be endless, or wait for ever. Its errors no longer matter.
         timer = threading.Timer(_SECONDS_TO_COUNT, threads.stop, [deadline])
         timer.start()
         with suppress(Exception):
             for _, job in rest:
-                rows += len(job.positions)
+                rows, further = rows + len(job.positions), further + 1
                 if time.monotonic() > deadline:
                     break
             else:
                 is_more = time.monotonic() > deadline
         timer.cancel()
-        return LeftOver(rows, is_more, unread)
+        return LeftOver(rows, further / first[1].cursor["steps"], is_more, unread)
 
     def _maker(self, epoch: int, share: Share) -> building.BatchMaker:
         seed = building.mask_seed(
@@ -286,16 +382,16 @@ class Loader(PublicObject):
     @property
     def _share(self) -> Share:
         """This rank's share, looked up at each use since the process group may be made later."""
-        return own_share(self._rank, self._world_size, self._group)
+        return ranks.own_share(self._rank, self._world_size, self._group)
 
     def _must_agree(self, share: Share) -> bool:
         """Returns whether the ranks must agree at each step that they all have another batch.
 
-        It also raises or warns if the stream cannot be shared out correctly.
+        It also raises if the stream cannot be shared out correctly.
         """
         if not isinstance(self.dataset, Stream) or share.count == 1:
             return False
-        self.dataset._warn_if_unseeded()
+        self.dataset._require_seed()
         # A stream that is split already may be split again only among the ranks within that share,
         # such as those of one machine. That takes an explicit `world_size` other than `split`.
         split = max(count or 1 for count in self.dataset._root.shares_made())
@@ -305,13 +401,13 @@ class Loader(PublicObject):
                 "rows; give the Loader the whole stream, without shard() or split_dataset_by_node"
             )
         if self._even:
-            require_process_group()
+            ranks.require_process_group()
         return self._even
 
     def _follow_stream_epoch(self) -> None:
         """Applies any new call of the stream's `set_epoch` to this loader too."""
-        if isinstance(self.dataset, Stream):
-            epoch = self.dataset._epoch
+        if isinstance(data := vars(self)["dataset"], Stream):
+            epoch = data._epoch
             if epoch.times_set != self._stream_epochs_seen:
                 self._stream_epochs_seen = epoch.times_set
                 self._progress.set_epoch(epoch.value)
@@ -342,11 +438,12 @@ def _for_rank(state: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
     The other rank's cursor does not apply to this rank's share, but both took the same number of
     steps. So the new cursor reads the share from its start, and skips that many batches.
     """
-    setup, cursor = state["setup"], state["place"]
-    if setup.get("rank", rank) == rank:
+    setup, cursor = state["setup"], cursor_of(state)
+    if "rank" not in setup:
         return state
-    replayed = cursor and {"from": None, "before": 0, "steps": cursor["steps"]}
-    return {**state, "setup": {**setup, "rank": rank}, "place": replayed}
+    if cursor and cursor.get("rank", setup["rank"]) != rank:
+        cursor = {"from": None, "before": 0, "steps": cursor["steps"]}
+    return {**state, "setup": {**setup, "rank": rank}, "place": cursor and {**cursor, "rank": rank}}
 
 
 def _measure(

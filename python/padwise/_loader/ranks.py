@@ -1,13 +1,12 @@
 """Finds this process's rank, and has the ranks agree on when a stream ends."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from padwise._stream.node import Share
-from padwise._util.messages import warn
-from padwise._util.optional import initialized_distributed
+from padwise._util.optional import initialized_distributed, model_parallel_peers
 
 T = TypeVar("T")
 
@@ -17,11 +16,14 @@ _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class LeftOver(NamedTuple):
-    """The rows that one rank had not handed out when all ranks stopped."""
+    """The rows that a rank had not handed out when all stopped, or the sum over the ranks."""
 
-    rows: int = 0
+    rows: float = 0
+    #: The batches left after the first one, for each step of the epoch. A rank that stopped before
+    #: its step 100 of 103 has 0.03.
+    excess: float = 0.0
     #: Whether counting was cut short, so that there may be more than `rows`.
-    is_more: bool = False
+    is_more: float = False
     #: The fraction of its share, from 0 to 1, that the rank had not read.
     unread: float = 0.0
 
@@ -37,16 +39,28 @@ def checked_group(group: Any) -> Any:
 
 def own_share(rank: int | None, world_size: int | None, group: Any) -> Share:
     """Returns this process's share. The process group supplies any argument that is None."""
-    distributed = initialized_distributed()
+    distributed, peers = initialized_distributed(), peers_in(group, world_size)
     if world_size is None:
-        world_size = distributed.get_world_size(group) if distributed else 1
+        world_size = distributed.get_world_size(group) // peers if distributed else 1
     if rank is None and world_size > 1:
         if not distributed:
             raise ValueError(f"world_size is {world_size} and there is no process group; give rank")
-        rank = distributed.get_rank(group)
+        rank = distributed.get_rank(group) // peers
     if (rank or 0) >= world_size:
         raise ValueError(f"rank must be less than world_size, {world_size}, not {rank}")
     return Share(rank or 0, world_size)
+
+
+def peers_in(group: Any, world_size: int | None) -> int:
+    """Returns how many ranks take each share, unless the user's arguments lay them out."""
+    distributed, peers = initialized_distributed(), model_parallel_peers()
+    if group is None and distributed and world_size in (None, group_size(None) // peers):
+        return peers
+    return 1
+
+
+def group_size(group: Any) -> int:
+    return int(initialized_distributed().get_world_size(group))
 
 
 def require_process_group() -> None:
@@ -57,38 +71,40 @@ def require_process_group() -> None:
         )
 
 
-def in_step(items: Iterator[T], group: Any, count_rest: Callable[[T], LeftOver]) -> Iterator[T]:
+def in_step(
+    items: Iterator[T],
+    group: Any,
+    quorum: AbstractContextManager[Callable[[], bool]],
+    count_rest: Callable[[T], LeftOver],
+) -> Generator[T, None, LeftOver]:
     """Yields `items` for as long as every rank of `group` has one more.
 
-    If some ranks have items left at the end, all ranks warn. On such a rank, `count_rest` is called
-    with the first item that is left over.
+    The ranks vote on that from the first step at which `quorum` finds them all taking part. The
+    result is what they have left in all, as `count_rest` counts it from a first item left over.
     """
-    side = _side_group(group)
-    while True:
-        try:
-            item = next(items, None)
-        except Exception:
-            # The other ranks may be gone, and the original error matters more than a failed vote.
-            with suppress(RuntimeError):
-                _vote(side, _FAILED)
-            raise
-        worst, best = _vote(side, _ENDED if item is None else _READY)
-        if worst == _FAILED:
-            raise RuntimeError("another rank failed to load its batch; see its error")
-        if item is None or worst == _ENDED:
-            break
-        yield item
-    if best == _READY:
-        rows, is_more, unread = _reduce(
-            side, LeftOver() if item is None else count_rest(item), "SUM"
-        )
-        amount = f"{rows:,.0f} of their rows"
-        if is_more:
-            amount = f"at least {amount}, and up to about {unread / side.size():.0%} of the data,"
-        warn(
-            f"one rank ran out of rows, so all stopped, and the others had {amount} left over; "
-            "even_batches=False gives every row"
-        )
+    with quorum as are_all_present:
+        while not are_all_present():
+            if (item := next(items, None)) is None:
+                return LeftOver()
+            yield item
+        side = _side_group(group)
+        while True:
+            try:
+                item = next(items, None)
+            except Exception:
+                # The other ranks may be gone, and the original error matters more than the vote.
+                with suppress(RuntimeError):
+                    _vote(side, _FAILED)
+                raise
+            worst, best = _vote(side, _ENDED if item is None else _READY)
+            if worst == _FAILED:
+                raise RuntimeError("another rank failed to load its batch; see its error")
+            if item is None or worst == _ENDED:
+                break
+            yield item
+    if best != _READY:
+        return LeftOver()
+    return LeftOver(*_reduce(side, LeftOver() if item is None else count_rest(item), "SUM"))
 
 
 def _side_group(group: Any) -> Any:

@@ -12,7 +12,8 @@ from padwise._errors import DataError
 from padwise._loader import frameworks
 from padwise._loader.batching import Batching
 from padwise._loader.epochs import Epochs
-from padwise._loader.state import Progress
+from padwise._loader.meeting import Meeting, can_meet
+from padwise._loader.state import Pass, Progress
 from padwise._util import Integers
 from padwise._util.cached import cached_property
 from padwise._util.optional import is_a
@@ -102,12 +103,25 @@ class BatchSampler(PublicObject):
     def _batches(self) -> Iterator[list[int]]:
         with self._progress.begin() as (opening, reach):
             batches = self._epochs.batches(opening.epoch, opening.policy)
-            for index in range(opening.cursor or 0, len(batches)):
+            indices: Iterator[int] = iter(range(opening.cursor or 0, len(batches)))
+            if frameworks.is_accelerate_splitting() and can_meet():
+                indices = self._meet(opening).watching(indices)
+            for index in indices:
                 reach(index + 1)
                 yield batches[index].tolist()
         if opening.cursor == len(batches) and frameworks.is_lightning_starting():
             # Workers begin this pass before Lightning says that it has gone on to the next epoch.
             yield from self._batches()
+
+    def _meet(self, opening: Pass) -> Meeting:
+        terms = {**self._setup, "epoch": opening.epoch}
+        if not self._batching.is_random:
+            del terms["seed"], terms["epoch"]
+        remedy = (
+            "accelerate takes each rank's share of a BatchSampler, so give every rank the same "
+            "lengths, options, seed and set_epoch()"
+        )
+        return Meeting(None, terms, remedy)
 
     @cached_property
     def _epochs(self) -> Epochs:

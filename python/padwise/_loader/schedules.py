@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 from padwise import _native
 from padwise._collate.cost import TokenCosts
 from padwise._data.checksums import checksum, view_checksum
+from padwise._data.huggingface import steps_of
 from padwise._data.view import View
+from padwise._errors import DataError
 from padwise._loader.batching import Batches, Batching, row_sizes
 from padwise._loader.epochs import Epochs, batches_from, evened
 from padwise._loader.state import Pass
+from padwise._stream.inputs import ShardedIterable
 from padwise._stream.node import Context, Node, RowQueue, Share
 from padwise._stream.policy import CURRENT, Policy
-from padwise._stream.source import progress_of
+from padwise._stream.source import progress_of, sources_of
 from padwise._util import Integers
 from padwise._util.arguments import INT64_MAX
-from padwise._util.messages import Warnings, warn
+from padwise._util.messages import Warnings
 from padwise._util.threads import ThreadGroup
 
 # Over a stream, lengths are grouped among the rows that would fill this many batches ungrouped.
@@ -45,13 +48,26 @@ JobGroups = Iterator[Iterator[Job]]
 Measure = Callable[[View, Policy], TokenCosts]
 
 
-def warn_of_large_rows(batching: Batching, costs: TokenCosts, warnings: Warnings) -> None:
-    """Warns if a row with several axes is over `max_tokens` even in a batch of its own."""
+def _has_large_rows(batching: Batching, costs: TokenCosts) -> bool:
+    """Returns whether a row with several axes is over `max_tokens` even in a batch of its own."""
     limit = batching.max_tokens
-    if limit is not None and any(cost.axes for cost in costs) and (row_sizes(costs) > limit).any():
+    return bool(limit and any(cost.axes for cost in costs) and (row_sizes(costs) > limit).any())
+
+
+def warn_of_large_rows(batching: Batching, costs: TokenCosts, warnings: Warnings) -> None:
+    if _has_large_rows(batching, costs):
         warnings.once(
-            f"some rows alone come to more than max_tokens={limit} with all of their axes, so each "
-            "gets a batch to itself, which is over the budget; raise max_tokens"
+            f"some rows alone come to more than max_tokens={batching.max_tokens} with all of their "
+            "axes, so each gets a batch to itself, which is over the budget; raise max_tokens"
+        )
+
+
+def _refuse_large_rows(batching: Batching, view: View, costs: TokenCosts) -> None:
+    if _has_large_rows(batching, costs):
+        sizes = row_sizes(costs)
+        raise DataError(
+            f"{view.describe_position(int(sizes.argmax()))} comes to {sizes.max():,} tokens with "
+            f"all of its axes, which is more than max_tokens={batching.max_tokens}; raise it"
         )
 
 
@@ -72,10 +88,18 @@ class DatasetSchedule:
         # Where several columns count, it waits, since a state may yet be loaded that counts fewer.
         if len(self._costs(CURRENT)) == 1:
             self.length(Share())
-        warn_of_large_rows(batching, self._costs(CURRENT), Warnings())
 
     def identity(self, share: Share, policy: Policy) -> dict[str, Any]:
         return self._identity(policy)
+
+    def terms(self, opening: Pass, share: Share) -> dict[str, Any]:
+        """Returns what decides the ranks' shares of a pass, as changes to the loader's setup."""
+        place = opening.cursor
+        if place and place["world_size"] == share.count:
+            # Ranks that each saved their own state need not have come equally far.
+            place = {key: value for key, value in place.items() if key != "steps"}
+        order = {"epoch": opening.epoch} if self._batching.is_random else {"seed": None}
+        return {**order, "the loaded place": place}
 
     def _describe(self, policy: Policy) -> dict[str, Any]:
         widths = [
@@ -103,11 +127,11 @@ class DatasetSchedule:
         planned_for = cursor.get("planned_for", share.count)
         whole = epochs.batches(opening.epoch, opening.policy, planned_for)
         batches, done = self._dealt(whole, cursor, share.count)
-        if self._even and len(batches) % share.count:
-            warn(
-                f"there are too few rows to give {share.count} ranks the same number of batches, "
-                "so some rows repeat; set drop_last=True or even_batches=False to prevent it"
-            )
+        # An epoch from an older state must end as it would have, so nothing in it is refused.
+        if opening.policy is CURRENT:
+            _refuse_large_rows(self._batching, self._view, self._costs(CURRENT))
+            if self._even and len(batches) % share.count:
+                raise _too_few_rows(share.count, cursor["world_size"])
         more = {"planned_for": planned_for} if epochs.balances_steps else {}
         return iter([self._jobs(batches, share, done, more)])
 
@@ -141,11 +165,22 @@ class DatasetSchedule:
         return evened(batches, ranks, self._batching.drop_last) if self._even else batches
 
 
+def _too_few_rows(ranks: int, ranks_before: int) -> ValueError:
+    remedy = "set drop_last=True to leave out the last step, or even_batches=False"
+    if ranks != ranks_before:
+        remedy = f"finish this epoch with world_size {ranks_before}, or set_epoch() to the next"
+    return ValueError(
+        f"there are too few rows to give {ranks} ranks the same number of batches without "
+        f"repeating some; {remedy}"
+    )
+
+
 class StreamSchedule:
     """Plans one rank's batches over a `Stream`, one group of batches at a time.
 
     In its cursor, "from" is the stream's cursor at the start of the current group, "before" counts
-    the batches before that group, and "steps" counts all batches handed out.
+    the batches before that group, and "steps" counts all batches handed out. It names its "rank",
+    because `torch.distributed.checkpoint` may keep one rank's cursor with another's setup.
     """
 
     def __init__(
@@ -153,10 +188,26 @@ class StreamSchedule:
     ) -> None:
         self._root, self._tallies, self._batching, self._measure = root, tallies, batching, measure
         self._identity = functools.cache(root.identity)
-        self._warnings = Warnings()
 
     def identity(self, share: Share, policy: Policy) -> dict[str, Any]:
         return {**self._identity(policy), "rank": share.index, "world_size": share.count}
+
+    def terms(self, opening: Pass, share: Share) -> dict[str, Any]:
+        """Returns what decides the ranks' shares of a pass, as changes to the loader's setup."""
+        # The loader's seed changes the shares only through a shuffle, which the setup describes.
+        return {
+            "rank": None,
+            "seed": None,
+            "epoch": opening.epoch,
+            "resuming": opening.cursor is not None,
+            "the seed of an IterableDataset": [
+                str(getattr(step.generator.bit_generator.seed_seq, "entropy", None))
+                for source in sources_of(self._root)
+                if isinstance(source.data, ShardedIterable)
+                for step in steps_of(source.data.data)
+                if getattr(step, "generator", None)
+            ],
+        }
 
     def length(self, share: Share) -> int:
         raise TypeError("a Loader over a Stream has no len()")
@@ -180,15 +231,16 @@ class StreamSchedule:
             view, batches, rows = self._next_batches(queue, policy)
             if batching.group_by_length:
                 batches = batches.shuffled(_native.mix([batching.seed, opening.epoch, own, before]))
-            yield self._jobs(view, batches, queue.cursor, before, max(0, done - before))
+            group = {"rank": share.index, "from": queue.cursor, "before": before}
+            yield self._jobs(view, batches, group, max(0, done - before))
             queue.advance(rows)
             before += len(batches)
 
     @staticmethod
-    def _jobs(view: View, batches: Batches, origin: Any, before: int, done: int) -> Iterator[Job]:
+    def _jobs(view: View, batches: Batches, group: dict[str, Any], done: int) -> Iterator[Job]:
         for index in range(done, len(batches)):
-            cursor = {"from": origin, "before": before, "steps": before + index + 1}
-            yield Job(view, batches[index], before + index, cursor)
+            key = group["before"] + index
+            yield Job(view, batches[index], key, {**group, "steps": key + 1})
 
     def _next_batches(self, queue: RowQueue, policy: Policy) -> tuple[View, Batches, int]:
         """Returns a view of the next rows, their batches, and how many rows those use up."""
@@ -212,7 +264,8 @@ class StreamSchedule:
                 asked = held * 5 // 4 + 1
             else:
                 most *= 2
-        warn_of_large_rows(batching, costs, self._warnings)
+        if policy is CURRENT:
+            _refuse_large_rows(batching, view, costs)
         if batching.group_by_length and not is_last:
             batches = batches.first(wanted)
         used = int(batches.offsets[-1])

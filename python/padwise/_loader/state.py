@@ -1,6 +1,7 @@
 """Epochs, the cursor reached in one, and the saved state that records both."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -103,7 +104,9 @@ class Progress(Picklable):
             "version": at.version,
             "setup": copy.deepcopy(setup(at.policy)),
             "epoch": at.epoch,
-            "place": copy.deepcopy(at.cursor),
+            # `torch.distributed.checkpoint` flattens dicts, and loads only the keys that a new
+            # loader's state has. As text, every cursor is one value.
+            "place": json.dumps(at.cursor) if isinstance(at.cursor, dict) else at.cursor,
         }
 
     def load(self, state: Mapping[str, Any], setup: Setup) -> None:
@@ -112,7 +115,7 @@ class Progress(Picklable):
         if not any(state["setup"] == setup(policy) for policy in others):
             _check_setup(state["setup"], setup(usual))
         epoch = arguments.integer("epoch", state["epoch"])
-        self._next = Pass(epoch, copy.deepcopy(state["place"]), state["version"])
+        self._next = Pass(epoch, cursor_of(state), state["version"])
         self._announced = None
         self.leave()
 
@@ -127,11 +130,19 @@ def check_form(state: Mapping[str, Any]) -> None:
         raise ValueError("this is not a state from padwise's state_dict()")
 
 
+def cursor_of(state: Mapping[str, Any]) -> Any:
+    """Returns a copy of the state's cursor, which the state holds as it is or as JSON."""
+    place = state["place"]
+    return json.loads(place) if isinstance(place, str) else copy.deepcopy(place)
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Returns each key whose values differ, with the first value and the second."""
+    pairs = ((name, first.get(name), second.get(name)) for name in {**second, **first})
+    return [(name, one, other) for name, one, other in pairs if one != other]
+
+
 def _check_setup(saved: Mapping[str, Any], setup: Mapping[str, Any]) -> None:
-    differences = [
-        f"{name} was {saved.get(name)!r} and is now {setup.get(name)!r}"
-        for name in {**setup, **saved}
-        if saved.get(name) != setup.get(name)
-    ]
-    if differences:
-        raise ValueError(f"the state is from other data or options: {'; '.join(differences)}")
+    if found := differences(saved, setup):
+        said = "; ".join(f"{name} was {old!r} and is now {new!r}" for name, old, new in found)
+        raise ValueError(f"the state is from other data or options: {said}")

@@ -26,11 +26,21 @@ from padwise._stream.source import StreamSource, sources_of
 from padwise._stream.tokenize import Tokenize
 from padwise._util import arguments
 from padwise._util.arguments import parse_size
-from padwise._util.cached import cached_property
-from padwise._util.messages import Warnings
-from padwise._util.optional import ACCELERATE_LOADERS, calls_from, initialized_distributed
+from padwise._util.optional import (
+    ACCELERATE_LOADERS,
+    calls_from,
+    initialized_distributed,
+    model_parallel_peers,
+)
 from padwise._util.pickling import Pickled, PublicObject
 from padwise._util.threads import ThreadGroup
+
+#: The modules in which a `DataLoader` reads its dataset, or starts a worker to do so.
+_DATA_LOADERS = (
+    "torch.utils.data.dataloader",
+    "torch.utils.data._utils.fetch",
+    "torchdata.stateful_dataloader.stateful_dataloader",
+)
 
 
 class Stream(PublicObject):
@@ -126,14 +136,16 @@ class Stream(PublicObject):
         """
         share = Share(*arguments.shard(num_shards, index))
         if share.count > 1:
-            self._warn_if_unseeded()
+            self._require_seed()
         return self._derive(OneShare((self._root,), share))
 
-    def _warn_if_unseeded(self) -> None:
+    def _require_seed(self) -> None:
+        """Raises if the ranks, which are to share this stream, would each draw another order."""
         if any(source.data.is_unseeded() for source in sources_of(self._root)):
-            self._warnings.once(
+            raise ValueError(
                 "the IterableDataset is shuffled or interleaved without a seed, so each rank has "
-                "another order, and their shares lose some rows and repeat others; give it seed="
+                "another order, and their shares would lose some rows and repeat others; give it "
+                "the same seed= on every rank"
             )
 
     def tokenize(
@@ -217,8 +229,7 @@ class Stream(PublicObject):
         loading = sys.modules.get("torch.utils.data")
         worker = loading.get_worker_info() if loading else None
         share = Share(worker.id, worker.num_workers) if worker else Share()
-        if share.index == 0:
-            self._warn_if_unsplit()
+        self._require_split()
         with closing(self._windows(share)) as views:
             for view in views:
                 yield from row_pool(view).handles(range(len(view)))
@@ -226,24 +237,22 @@ class Stream(PublicObject):
     def __getstate__(self) -> dict[str, Any]:
         if multiprocessing.context.get_spawning_popen() is not None:
             # The check is made here, because a spawned worker has no process group to ask.
-            self._warn_if_unsplit()
+            self._require_split()
         return super().__getstate__()
 
-    def _warn_if_unsplit(self) -> None:
-        """Warns if there are several ranks, and nothing splits the stream between them."""
+    def _require_split(self) -> None:
+        """Raises if a `DataLoader` on one of several ranks reads a stream that nothing splits."""
         distributed = initialized_distributed()
-        if not distributed or distributed.get_world_size() == 1 or all(self._root.shares_made()):
+        is_shared = distributed and distributed.get_world_size() > model_parallel_peers()
+        if not is_shared or all(self._root.shares_made()):
             return
-        if not any(calls_from(ACCELERATE_LOADERS)):
-            self._warnings.once(
-                "every rank iterates all of this stream, so each row is seen once for each rank; "
-                "use padwise.Loader, or give the DataLoader stream.shard(world_size, rank). "
-                "stream.shard(1, 0) says that all of it is meant"
+        if any(calls_from(*_DATA_LOADERS)) and not any(calls_from(ACCELERATE_LOADERS)):
+            raise ValueError(
+                "a DataLoader does not split a stream by rank, so each row would be seen once for "
+                "each rank; use padwise.Loader, or give the DataLoader "
+                "stream.shard(world_size, rank). stream.shard(1, 0) says that this rank is meant "
+                "to read all of the stream"
             )
-
-    @cached_property
-    def _warnings(self) -> Warnings:
-        return Warnings()
 
     def batches(self) -> Generator[pa.RecordBatch, None, None]:
         """Yields all the rows as Arrow batches.

@@ -48,6 +48,18 @@ def initialized_distributed() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
+def model_parallel_peers() -> int:
+    """Returns how many consecutive ranks must get the same batch, by `accelerate`'s device mesh.
+
+    With tensor parallelism over 2 ranks and context parallelism over 3, that is 6.
+    """
+    state_class = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    state = getattr(state_class, "_shared_state", {})
+    mesh = state.get("ds_device_mesh") or state.get("device_mesh")
+    sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else {}
+    return int(sizes.get("tp", 1) * sizes.get("cp", 1))
+
+
 ACCELERATE_LOADERS = "accelerate.data_loader"
 
 
