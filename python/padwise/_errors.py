@@ -1,6 +1,15 @@
-"""The exceptions that padwise adds."""
+"""The exceptions that padwise adds, and the escaping that all of its messages share."""
 
 from collections.abc import Callable
+
+
+def escaped(text: str) -> str:
+    """Returns `text` on one line, with unprintable characters escaped.
+
+    In a terminal, such characters could move the cursor or hide text. `DataError`, `warn` and the
+    logger apply this to the whole message, so a name needs no care on its way there.
+    """
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 class DataError(ValueError):
@@ -13,6 +22,9 @@ class DataError(ValueError):
     """
 
     __module__ = "padwise"
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class RowError(Exception):

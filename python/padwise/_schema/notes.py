@@ -53,8 +53,10 @@ class Note:
 def notes_of(schema: pa.Schema) -> dict[str, Note]:
     """Returns the note of each column of `schema` that has one."""
     stored = (schema.metadata or {}).get(_NOTES)
-    notes = _parsed(stored) if stored else {}
-    return {name: note for name, note in notes.items() if name in schema.names}
+    if not stored:
+        return {}
+    names = set(schema.names)
+    return {name: note for name, note in _parsed(stored).items() if name in names}
 
 
 def note_of(schema: pa.Schema, name: str) -> Note:

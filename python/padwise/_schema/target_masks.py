@@ -24,7 +24,9 @@ def missing_masks(schema: pa.Schema, fields: Iterable[pa.Field]) -> list[pa.Fiel
 
     def is_missing(field: pa.Field) -> bool:
         ids = ids_of_mask(field.name)
-        if ids is None or field.name in schema.names or schema.get_field_index(ids) < 0:
+        if ids is None or schema.get_field_index(ids) < 0:
+            return False
+        if schema.get_all_field_indices(field.name):
             return False
         mask = Leaf.of((field.name,), field.type)
         is_plain = mask.is_numeric and mask.sizes == (None,) and mask.values != pa.null()

@@ -92,6 +92,15 @@ def leaves(fields: Iterable[pa.Field], parent: Path = ()) -> Iterator[Leaf]:
             yield Leaf.of(path, field.type)
 
 
+def inner_types(root: pa.DataType) -> Iterator[tuple[pa.DataType, int]]:
+    """Yields `root` and every type within it, each with its depth below `root`."""
+    pending = [(root, 0)]
+    while pending:
+        kind, depth = pending.pop()
+        yield kind, depth
+        pending += [(kind.field(at).type, depth + 1) for at in range(kind.num_fields)]
+
+
 def storage_type(type: pa.DataType) -> pa.DataType:
     return storage_type(type.storage_type) if isinstance(type, pa.BaseExtensionType) else type
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from padwise._errors import DataError
+from padwise._schema.keys import KeyCount
 from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.notes import is_same_schema, merged
 from padwise._schema.target_masks import missing_masks, with_masks
@@ -47,7 +48,7 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     Each schema comes with its origin, such as a file's name, for use in error messages.
     """
     first_origin, last, unified = "", None, None
-    classes = _Classes()
+    classes, keys = _Classes(), KeyCount()
     for origin, schema in schemas:
         if last is not None and schema.equals(last, check_metadata=True):
             continue
@@ -65,13 +66,15 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             if lone[0] == SEQ_LENGTHS:
                 remedy = "pack both with boundaries, or take it out with remove_columns"
             raise DataError(f"column {lone[0]!r} is in {has} but not in {lacks}; {remedy}")
+        keys.add(origin, unified)
+        keys.add(origin, plain)
         try:
             unified = pa.unify_schemas([unified, plain], promote_options="permissive")
         except pa.ArrowException as error:
             raise DataError(
                 f"{origin} and {first_origin} disagree on the type of a column ({error}); "
                 f"{columns_option()} leaves it out"
-            ) from error
+            ) from None
         unified = merged(unified, plain, f"{origin} and {first_origin}")
     return pa.schema([]) if unified is None else unified
 
@@ -148,9 +151,9 @@ def with_null_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch
 
     A column may be missing because no row in a block of JSON has that key, for example.
     """
-    present = batch.schema.names
-    if present == names:
+    if batch.schema.names == names:
         return batch
+    present = set(batch.schema.names)
     arrays = [batch[name] if name in present else pa.nulls(len(batch)) for name in names]
     return pa.RecordBatch.from_arrays(arrays, names, metadata=batch.schema.metadata)
 
@@ -163,7 +166,7 @@ def cast_array(array: pa.Array, type: pa.DataType, name: str) -> pa.Array:
     try:
         return _cast(array, type)
     except pa.ArrowException as error:
-        raise DataError(f"column {name!r} cannot be read as {type}: {error}") from error
+        raise DataError(f"column {name!r} cannot be read as {type}: {error}") from None
 
 
 def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:

@@ -1,5 +1,6 @@
-"""How padwise speaks to the user: warnings, the names of options, and progress bars."""
+"""How padwise speaks to the user: warnings, log lines, the names of options, and progress bars."""
 
+import logging
 import os
 import sys
 import warnings
@@ -7,6 +8,8 @@ from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
+
+from padwise._errors import escaped as escaped
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _on_command_line = False
@@ -33,12 +36,12 @@ def columns_option() -> str:
     return option("columns=[...]", "--columns")
 
 
-def escaped(text: str) -> str:
-    """Returns `text` on one line, with unprintable characters escaped.
+def _escape_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = escaped(record.getMessage()), ()
+    return True
 
-    In a terminal, such characters could move the cursor or hide text.
-    """
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+logging.getLogger("padwise").addFilter(_escape_record)
 
 
 def warn(message: str) -> None:
@@ -52,7 +55,7 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(escaped(message), stacklevel=level)
     if given is not None:
         given.add(message)
 
@@ -90,7 +93,7 @@ def with_progress(
         return
     from tqdm.auto import tqdm
 
-    with tqdm(total=rows, desc=label, unit=" rows", unit_scale=True) as bar:
+    with tqdm(total=rows, desc=escaped(label), unit=" rows", unit_scale=True) as bar:
         for batch in batches:
             yield batch
             bar.update(len(batch))

@@ -117,7 +117,8 @@ def _column_indices(
         raise BadLine(Line(layout.header_line), TITLE_OR_UNNAMED)
     names = [layout.names[at] or f"Unnamed: {at}" for at in used]  # as pandas names them
     require_in_file(content.file, columns, names)
-    return {name: used[names.index(name)] for name in (names if columns is None else columns)}
+    indices = dict(zip(names, used, strict=True))
+    return indices if columns is None else {name: indices[name] for name in columns}
 
 
 def _cells(content: Content, layout: CsvShape) -> RecordBatches:

@@ -16,7 +16,7 @@ from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, S
 from padwise._files.storage.content import Content
 from padwise._schema.names import INPUT_IDS
 from padwise._util import Integers
-from padwise._util.messages import option, warn
+from padwise._util.messages import escaped, option, warn
 
 #: The token type of an llm.c file, by the magic number and version that start its header. The
 #: number of tokens follows them, and zeros pad the header to 256 int32 values.
@@ -104,7 +104,7 @@ def _header(file: File, head: bytes) -> tuple[int, str | None, tuple[int, ...] |
         # NumPy's mapping holds a file descriptor open, so it is used only to read the header.
         array = np.load(file.name, mmap_mode="r")
     except (ValueError, SyntaxError, TokenError) as error:
-        raise cut_off(file, str(error)) from error
+        raise cut_off(file, str(error)) from None
     dtype, shape, is_by_columns = array.dtype, array.shape, not array.flags.c_contiguous
     if dtype.kind not in "iu" or not dtype.isnative or len(shape) not in (1, 2) or is_by_columns:
         order = ", column by column" if is_by_columns else ""
@@ -129,7 +129,7 @@ def _offsets(file: File, tokens: NDArray[Any], layout: TokenLayout) -> Integers:
         ends.append(np.arange(len(tokens)) * tokens.shape[1])
     elif layout.length is None:
         raise ValueError(
-            f"nothing says where the rows of {file.name} end; give "
+            f"nothing says where the rows of {escaped(file.name)} end; give "
             + option("separator= or length=", "--row-end or --row-length")
         )
     bounds = np.unique(np.concatenate(ends))
@@ -144,7 +144,9 @@ def _offsets(file: File, tokens: NDArray[Any], layout: TokenLayout) -> Integers:
 def _after_separators(file: File, tokens: NDArray[Any], separator: int) -> Integers:
     """Returns the index that follows each occurrence of `separator` in `tokens`."""
     if separator > np.iinfo(tokens.dtype).max:
-        raise ValueError(f"the separator {separator} does not fit {file.name}, of {tokens.dtype}")
+        raise ValueError(
+            f"the separator {separator} does not fit {escaped(file.name)}, of {tokens.dtype}"
+        )
     found = [
         np.flatnonzero(tokens[start : start + _SEARCHED_AT_ONCE] == separator) + start + 1
         for start in range(0, len(tokens), _SEARCHED_AT_ONCE)

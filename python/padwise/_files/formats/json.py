@@ -57,7 +57,8 @@ class _Json(Format):
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
         def batches() -> RecordBatches:
             with naming_lines(content, span.start if span else 0):
-                yield from keeping_integers(filter(len, self._batches(content, columns, span)))
+                blocks = keeping_integers(filter(len, self._batches(content, columns, span)))
+                yield from json_rows.limiting_keys(blocks, content.file.name, columns is not None)
 
         if span is None:
             self._check_start(content, columns)

@@ -5,7 +5,7 @@ says where a fault is. pyarrow's parser, which needs no GIL, does the work where
 block has the types of its first lines.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -13,13 +13,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from padwise._errors import DataError
 from padwise._files.formats.json_ids import has_inexact_floats, with_integer_ids
 from padwise._files.formats.json_text import MAX_DEPTH, TOO_DEEP, JsonRow, parse_lines
 from padwise._files.formats.lines import BadLine
+from padwise._schema.keys import MAX_KEYS, TOO_MANY_KEYS, KeyCount, keys_within
 from padwise._schema.names import SEQ_LENGTHS, with_boundaries
+from padwise._schema.types import inner_types
 from padwise._util.messages import columns_option
-
-MAX_KEYS = 1000
 
 _SAMPLE_ROWS = 8
 
@@ -47,6 +48,26 @@ def from_rows(rows: list[JsonRow], columns: Sequence[str] | None) -> pa.RecordBa
     return with_integer_ids(pa.record_batch({name: _column(name, rows) for name in names}), rows)
 
 
+def limiting_keys(
+    batches: Iterable[pa.RecordBatch], file: str, chosen: bool
+) -> Iterator[pa.RecordBatch]:
+    """Yields the batches of `file`, until together they have too many different keys.
+
+    `chosen` says that the user chose the columns, so that there may be any number of them.
+    """
+    names: set[str] = set()
+    keys = KeyCount()
+    for batch in batches:
+        names.update(batch.schema.names)
+        if len(names) > MAX_KEYS and not chosen:
+            raise DataError(
+                f"{file} has more than {MAX_KEYS:,} different keys; "
+                f"choose some with {columns_option()}"
+            )
+        keys.add(file, batch.schema)
+        yield batch
+
+
 def guess_schema(rows: list[JsonRow]) -> pa.Schema:
     types = dict.fromkeys(_keys(rows), pa.null())
     for name in types:
@@ -61,7 +82,9 @@ def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordB
     `chosen` says that the user chose the columns, so that other keys may be ignored.
     """
     # pyarrow cannot ignore the other columns without also ignoring new keys within a struct.
-    has_struct = any(pa.types.is_struct(kind) for field in schema for kind, _ in _types(field.type))
+    has_struct = any(
+        pa.types.is_struct(kind) for field in schema for kind, _ in inner_types(field.type)
+    )
     text = b"\n".join(lines)
     try:
         table = pyarrow.json.read_json(
@@ -123,11 +146,10 @@ def _column(name: str, rows: list[JsonRow]) -> pa.Array:
 def _convert(values: list[Any]) -> pa.Array:
     try:
         kind = pa.infer_type(values)
-        for count, (_, depth) in enumerate(_types(kind)):
-            if depth >= MAX_DEPTH:
-                raise _Unfit(TOO_DEEP)
-            if count > MAX_KEYS:
-                raise _Unfit(f"has more than {MAX_KEYS:,} different keys; store them as a list")
+        if any(depth + pa.types.is_nested(inner) > MAX_DEPTH for inner, depth in inner_types(kind)):
+            raise _Unfit(TOO_DEEP)
+        if len(keys_within(kind)) > MAX_KEYS:
+            raise _Unfit(TOO_MANY_KEYS)
         array = pa.array(values, kind)
         if _has_bool_among_floats(values, kind):
             raise _Unfit("mixes values that are numbers with true or false; write them all alike")
@@ -146,7 +168,7 @@ def _has_bool_among_floats(values: list[Any], kind: pa.DataType) -> bool:
 
     pyarrow would silently turn a boolean that follows a float into 1.0 or 0.0.
     """
-    if not any(pa.types.is_floating(inner) for inner, _ in _types(kind)):
+    if not any(pa.types.is_floating(inner) for inner, _ in inner_types(kind)):
         return False
     if pa.types.is_floating(kind):
         return bool in map(type, values)
@@ -157,12 +179,3 @@ def _has_bool_among_floats(values: list[Any], kind: pa.DataType) -> bool:
         _has_bool_among_floats([value.get(field.name) for value in present], field.type)
         for field in kind
     )
-
-
-def _types(root: pa.DataType) -> Iterator[tuple[pa.DataType, int]]:
-    """Yields `root` and every type within it, each with its depth below `root`."""
-    pending = [(root, 0)]
-    while pending:
-        kind, depth = pending.pop()
-        yield kind, depth
-        pending += [(kind.field(at).type, depth + 1) for at in range(kind.num_fields)]

@@ -13,6 +13,7 @@ from padwise._files.formats.lines import (
     TOO_LONG,
     BadLine,
     Line,
+    limiting_lines,
     stored_chunks,
 )
 from padwise._files.storage.content import Content
@@ -56,9 +57,11 @@ def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
     """Yields whole lines, about a chunk at a time, each list with the number of its first line."""
     number = 1
     pending = bytearray()
+    text = limiting_lines(text, lambda: number)
     for chunk in text:
         head, newline, tail = chunk.rpartition(b"\n")
-        if len(pending) + (chunk.find(b"\n") if newline else len(chunk)) > MAX_LINE_BYTES:
+        # A bare carriage return ends a line but no block, so many such lines count as one.
+        if len(pending) > MAX_LINE_BYTES + BLOCK_BYTES:
             raise BadLine(Line(number), TOO_LONG)
         if newline:
             lines = b"".join((pending, head, newline)).splitlines()
@@ -132,7 +135,7 @@ class _Scanner:
                 row = _as_row(value)
                 break
             except json.JSONDecodeError as error:
-                held = len(self._text) - self._at
+                held = _size(self._text[self._at :])
                 if held > MAX_LINE_BYTES:
                     raise BadLine(line, f"starts a row that is not valid or {TOO_LONG}") from None
                 within = self._text.count("\n", self._at, error.pos)
@@ -142,6 +145,9 @@ class _Scanner:
                     raise BadLine(Line(line.number + within, line.row), _describe(error)) from None
             except (ValueError, RecursionError) as error:
                 raise BadLine(line, _describe(error)) from None
+        # A character takes at most four bytes, so most rows need not be measured.
+        if 4 * (end - self._at) > MAX_LINE_BYTES < _size(self._text[self._at : end]):
+            raise BadLine(line, TOO_LONG)
         self._advance(end)
         return line, row
 
@@ -166,13 +172,18 @@ class _Scanner:
         self._at = end
 
     def _extend(self, beyond: int) -> bool:
-        """Reads more than `beyond` characters, or all that are left. Returns False if none were."""
+        """Reads more than `beyond` bytes, or all that are left. Returns False if none were."""
         pieces, added = [self._text[self._at :]], 0
         while added <= beyond and (piece := next(self._pieces, "")):
             pieces.append(piece)
-            added += len(piece)
+            added += _size(piece)
         self._text, self._at = "".join(pieces), 0
         return added > 0
+
+
+def _size(text: str) -> int:
+    """Returns how many bytes of UTF-8 were decoded to give `text`."""
+    return len(text if text.isascii() else text.encode("utf-8", "surrogateescape"))
 
 
 class _NotARow(ValueError):

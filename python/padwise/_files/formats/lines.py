@@ -1,7 +1,8 @@
 """What the line-based formats share: byte ranges, size limits, and errors that name a line."""
 
+import codecs
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from padwise._files.file import File, Part, part_size
 from padwise._files.storage.content import Content
 
 BLOCK_BYTES = 2**20
+#: The limit on a line or a row as UTF-8, without its line break.
 MAX_LINE_BYTES = 128 * 2**20
 TOO_LONG = f"is longer than {MAX_LINE_BYTES >> 20} MiB; write one row a line, and split long ones"
 
@@ -85,6 +87,24 @@ def chunks_within(content: Content, span: range) -> Iterator[bytes]:
         yield chunk
         if end:
             return
+
+
+def limiting_lines(chunks: Iterator[bytes], line: Callable[[], int]) -> Iterator[bytes]:
+    """Yields the chunks, or raises BadLine at the first one that takes a line over the limit.
+
+    `line` returns the number of the line that the caller has reached.
+    """
+    length = 0
+    for number, chunk in enumerate(chunks):
+        if number == 0 and chunk.startswith(codecs.BOM_UTF8):
+            length -= len(codecs.BOM_UTF8)
+        room = MAX_LINE_BYTES - length
+        if len(chunk) > room and not (b"\n" in (start := chunk[: room + 1]) or b"\r" in start):
+            raise BadLine(Line(line()), TOO_LONG)
+        end = chunk.rfind(b"\n") + 1
+        end = max(end, chunk.rfind(b"\r", end) + 1)
+        length = len(chunk) - end if end else length + len(chunk)
+        yield chunk
 
 
 def decoded(block: bytes, first_line: int, encoding: str = "utf-8") -> str:

@@ -117,6 +117,13 @@ def _chunks(
     group: pq.RowGroupMetaData, columns: ColumnChoice = None
 ) -> Iterator[pq.ColumnChunkMetaData]:
     """Returns a row group's column chunks that belong to `columns`, nested fields included."""
-    prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
     chunks = map(group.column, range(group.num_columns))
-    return (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+    if columns is None:
+        return chunks
+    names = set(columns)
+    return (chunk for chunk in chunks if not names.isdisjoint(_parents(chunk.path_in_schema)))
+
+
+def _parents(path: str) -> Iterator[str]:
+    """Yields the names that a chunk's column may have: "a" and "a.b" for the path "a.b"."""
+    return accumulate(path.split("."), "{}.{}".format)

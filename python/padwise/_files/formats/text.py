@@ -9,14 +9,10 @@ from padwise._files import filenames
 from padwise._files.file import File, Part, require_in_file
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
 from padwise._files.formats.lines import (
-    BLOCK_BYTES,
-    MAX_LINE_BYTES,
-    TOO_LONG,
-    BadLine,
-    Line,
     byte_ranges,
     chunks_within,
     decoded,
+    limiting_lines,
     naming_lines,
     stored_chunks,
 )
@@ -58,10 +54,9 @@ def _is_named_as_text(file: File) -> bool:
 def _batches(content: Content, span: range | None, schema: pa.Schema) -> RecordBatches:
     chunks = chunks_within(content, span) if span else stored_chunks(content)
     start, line = span.start if span else 0, 1
+    chunks = limiting_lines(chunks, lambda: line)
     with naming_lines(content, start):
         for block in _whole_lines(chunks):
-            if len(block) > MAX_LINE_BYTES + BLOCK_BYTES:
-                raise BadLine(Line(line), TOO_LONG)
             text = decoded(block, line, "utf-8-sig" if line == 1 and not start else "utf-8")
             if not text:
                 continue
@@ -77,14 +72,13 @@ def _batches(content: Content, span: range | None, schema: pa.Schema) -> RecordB
 def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Yields blocks that end at a line break.
 
-    A line over the limit is cut short, so that the caller can refuse it. Loader states count the
-    rows of these blocks, so where they end is part of that format.
+    Loader states count the rows of these blocks, so where they end is part of that format.
     """
     pending = bytearray()
     for chunk in chunks:
         # A carriage return at the very end of a chunk may be the first half of a CRLF.
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
-        if end or len(pending) > MAX_LINE_BYTES + BLOCK_BYTES:
+        if end:
             yield b"".join((pending, chunk[:end]))
             pending.clear()
         pending += chunk[end:]
