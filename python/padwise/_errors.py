@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 
-def escaped(text: str) -> str:
+def escaped(text: object) -> str:
     """Returns `text` on one line, with unprintable characters escaped.
 
     In a terminal, such characters could move the cursor or hide text. `DataError`, `warn` and the
     logger apply this to the whole message, so a name needs no care on its way there.
     """
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 class DataError(ValueError):

@@ -187,6 +187,14 @@ def interleave(
 ) -> tuple[NDArray[np.uint16], list[int]]:
     """Returns which source gives each row of a mix, and how many rows each source gives."""
 
+def shuffled_passes(
+    len: int, key: Sequence[int], first: int, count: int, first_seed: int
+) -> NDArray[np.uint32]:
+    """Returns `count` permutations end to end, for the passes from `first` on, and then a 0.
+
+    Pass `first` has the seed `first_seed`, and a later pass `n` has `mix([*key, n])`.
+    """
+
 def take_in_turn(
     turns: NDArray[np.uint16], rows: Sequence[NDArray[np.uint32]], firsts: Sequence[int]
 ) -> _Integers:

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import random
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -10,7 +11,8 @@ import pyarrow as pa
 import pytest
 
 from loading_samples import plain, through_disk, write
-from padwise import DataError, Dataset, Loader, Stream, mix
+from padwise import Collator, DataError, Dataset, Loader, Stream, mix
+from padwise._stream.node import Share
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 both_kinds = pytest.mark.parametrize(
@@ -234,3 +236,73 @@ def test_datasets_and_streams_do_not_mix(streams):
         mix([Dataset(SHORT), streams[0]], [1, 1])
     with pytest.raises(ValueError, match="after is for Datasets"):
         mix(streams, [1, 1], after=mix([Dataset(SHORT)], [1]).report)
+
+
+def test_a_size_over_sharded_streams_is_refused(streams):
+    shares = [stream.shard(4, 1) for stream in streams]
+    for sources in (shares, [streams[0], shares[1].shuffle(0)], [mix(shares, [1, 1]), streams[0]]):
+        with pytest.raises(ValueError, match="one of 4 shares already"):
+            list(mix(sources, [1, 1], by="rows", size=400))
+    assert list(mix(shares, [1, 1]))
+    assert len(list(mix([streams[0].shard(1, 0), shares[1]], [1, 0], by="rows", size=400))) == 400
+    whole = mix(streams, [1, 1], by="rows", size=400)
+    assert sum(len(list(whole.shard(4, rank))) for rank in range(4)) == 400
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        SHORT,
+        {"input_ids": [[row] * 4 for row in range(300)]},
+        {"input_ids": [[[row], [1]] for row in range(300)]},
+        {"text": [str(row) for row in range(300)], "lang": ["en"] * 300},
+    ],
+)
+def test_a_later_stage_refuses_a_source_in_another_order(rows, tmp_path):
+    def stage(data, size, after=None):
+        return mix({"a": data}, {"a": 1}, by="rows", size=size, after=after)
+
+    data = Dataset(rows).shuffle(0)
+    first = stage(data, 100)
+    report = pickle.loads(pickle.dumps(first.report))
+    for other in (Dataset(rows), data.shuffle(1), data.select(range(299, -1, -1))):
+        with pytest.raises(ValueError, match="another order"):
+            stage(other, 200, report)
+    data.save(tmp_path / "saved", progress=False)
+    for same in (Dataset(rows).shuffle(0), Dataset(tmp_path / "saved")):
+        both = [*first, *stage(same, 200, report)]
+        assert len({repr(dict(row)) for row in both}) == 300
+    # Between two passes, the order does not matter.
+    assert len(stage(data.shuffle(1), 200, stage(data, 300).report)) == 200
+
+
+def test_a_report_without_checksums_still_goes_on():
+    first = mix([Dataset(SHORT)], [1], by="rows", size=100)
+    del vars(first.report._bookmarks[0])["checksums"]
+    second = mix([Dataset(SHORT)], [1], by="rows", after=first.report)
+    assert len(set(origins([*first, *second]))) == 300
+
+
+@pytest.mark.parametrize(("weights", "size"), [([1, 1], 1000), ([1, 1e-6], 10**6), ([1, 9], 50)])
+def test_a_long_row_does_not_line_up_a_tiny_source_in_vain(weights, size):
+    ids = pa.ListArray.from_arrays([0, 10**7], np.ones(10**7, np.uint8))
+    sources = [Dataset({"input_ids": ids}), Dataset({"input_ids": [[1], [2]]})]
+    tracemalloc.start()
+    try:
+        mixed = mix(sources, weights, size=size)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert mixed.report[1].rows == min(size, round(5e6 * weights[1] / weights[0]))
+    assert peak < 2**24
+
+
+def test_a_window_of_many_streams_has_few_chunks_and_names_its_rows():
+    def stream(number):
+        ids = [[number] * (9 if (number, row) == (17, 25) else 1 + row % 3) for row in range(60)]
+        return Stream(Dataset({"input_ids": ids}), batch_size=20 + number)
+
+    mixed = mix([stream(number) for number in range(30)], [1] * 30)
+    assert max(len(view.source.chunks) for view in mixed._windows(Share())) <= 3
+    with pytest.raises(DataError, match="row 25 of what the mix read of source 17"):
+        list(Loader(mixed, Collator(max_length=8, return_tensors="np"), batch_size=50))

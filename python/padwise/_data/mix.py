@@ -1,16 +1,16 @@
 """Plans a mix of views from the lengths of their rows."""
 
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from padwise import _native
+from padwise._data.checksums import checksum, view_checksum
 from padwise._data.inputs import open_columns
 from padwise._data.join import joined
 from padwise._data.mix_report import Bookmark, MixReport, SourceName, SourceReport
@@ -19,10 +19,13 @@ from padwise._data.source import member
 from padwise._data.view import View
 from padwise._errors import DataError
 from padwise._schema.roles import Column, main_column
-from padwise._schema.types import list_lengths, storage_array
+from padwise._schema.types import Leaf, is_list, list_lengths, storage_array
 from padwise._schema.unify import unify_schemas
 from padwise._util import Integers
 from padwise._util.pickling import Picklable, Pickled
+from padwise._util.threads import Prefetcher, ThreadGroup
+
+T = TypeVar("T")
 
 #: Row numbers or token counts. They have 32 bits because planning holds both for every row.
 Counts = NDArray[np.uint32]
@@ -31,6 +34,8 @@ NO_LIMIT = 2**63
 #: More threads would gain little, and each thread holds a source's whole order while it works.
 _THREADS = 2
 _ROWS_SUMMED_AT_ONCE = 1024
+#: The most values of one row that go into a checksum.
+_VALUES_SAMPLED = 4096
 
 
 @dataclass(frozen=True)
@@ -123,9 +128,11 @@ def mix_views(
     def open_source(number: int) -> _LineUp:
         return _LineUp(views[number], options, number, earlier.get(options.names[number]))
 
-    with ThreadPoolExecutor(_THREADS, "padwise-mix") as pool:
-        sources = list(pool.map(open_source, range(len(views))))
-        turns, counts = _turns(sources, options, pool)
+    plan, reach = None, 1
+    while plan is None:
+        sources = list(_on_threads(open_source, range(len(views))))
+        plan, reach = _turns(sources, options, reach), 8 * reach
+    turns, counts = plan
     tokens = [source.finish(count) for source, count in zip(sources, counts, strict=True)]
     firsts = list(accumulate(map(len, views), initial=0))
     positions = _native.take_in_turn(turns, [source.rows for source in sources], firsts)
@@ -140,6 +147,14 @@ def mix_views(
     return mixed, options.report(counts, tokens, passes, bookmarks)
 
 
+def _on_threads(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """Yields `map(function, items)`. On Ctrl-C, it does not wait for the calls to finish."""
+    with ThreadGroup() as group:
+        yield from Prefetcher(
+            group, (item for item in items), function, limit=_THREADS, threads=_THREADS
+        )
+
+
 def _bookmarks(options: MixOptions, after: MixReport | None) -> dict[SourceName, Bookmark]:
     """Checks `after`, and returns where that earlier mix stopped in each source."""
     if after is None:
@@ -149,6 +164,31 @@ def _bookmarks(options: MixOptions, after: MixReport | None) -> dict[SourceName,
     if after._bookmarks.keys().isdisjoint(options.names):
         raise ValueError(f"after knows none of these sources, only {list(after._bookmarks)}")
     return after._bookmarks
+
+
+def _checksums(view: View, tokens: NDArray[Any] | None) -> dict[str, str]:
+    """Returns checksums that tell the order of the rows from another, however they are stored.
+
+    They cover the lengths of all rows and the ids of a few or, without ids, a few whole rows.
+    """
+    if tokens is None:
+        return {name: _sampled(view, leaf) for name, leaf in view.fields.items()}
+    ids = _sampled(view, main_column(view.columns).leaf)
+    lengths = [checksum(tokens[at : at + 2**20]) for at in range(0, len(tokens), 2**20)]
+    return {"": checksum(ascii([ids, lengths]).encode())}
+
+
+def _sampled(view: View, leaf: Leaf) -> str:
+    def read_cell(view: View, position: int) -> dict[str, Any]:
+        cell = storage_array(member(view.array(leaf.path[0], [position]), leaf.path))
+        while is_list(cell.type):
+            cell = storage_array(cell.flatten())
+        if leaf.is_numeric:
+            values = cell.to_numpy(zero_copy_only=False)[:: len(cell) // _VALUES_SAMPLED + 1]
+            return {"": checksum(values.astype("<f8").tobytes())}
+        return {"": cell.to_pylist()}
+
+    return view_checksum(view, read_cell)
 
 
 class _LineUp:
@@ -168,12 +208,27 @@ class _LineUp:
         self.rows: Counts = np.empty(0, np.uint32)
         #: The token count of each row of the view or, after `line_up`, of each row in `rows`.
         self.tokens = options.tokens(view, number)
+        self._checksums = _checksums(view, self.tokens)
+        if not self._can_go_on():
+            raise ValueError(
+                f"{options.label(number)} has other rows than in the earlier mix, or another "
+                "order, so some would repeat and others be skipped; pass it as it was then, "
+                "or give it another name to start it anew"
+            )
         counted = self.tokens if options.by == "tokens" else None
         self.total = len(view) if counted is None else int(counted.sum(dtype=np.int64))
         self.longest = 1 if counted is None else int(counted.max())
         self._is_counted = counted is not None
         if not self.total:
             raise DataError(f"{options.label(number)} has no tokens")
+
+    def _can_go_on(self) -> bool:
+        """Returns whether the rows are those of the bookmark, or no pass over them is under way."""
+        earlier = self.bookmark.checksums
+        if earlier is None or self.bookmark.read % self._len == 0:
+            return True
+        common = earlier.keys() & self._checksums.keys()
+        return bool(common) and all(earlier[name] == self._checksums[name] for name in common)
 
     def line_up(self, amount: float, may_repeat: bool) -> None:
         """Sets `rows` to the next shuffled rows, enough to exceed `amount` tokens or rows.
@@ -184,10 +239,8 @@ class _LineUp:
         """
         first, read = divmod(self.bookmark.read, self._len)
         passes = int(amount // self.total) + 1 + bool(read) if may_repeat else 1
-        rows = np.zeros(passes * self._len + 1, np.uint32)
-        for number, order in enumerate(rows[:-1].reshape(passes, -1), first):
-            order[:] = _native.permutation(self._len, self._seed_of(number))
-        rows = rows[read:]
+        key = self._seed, self.number
+        rows = _native.shuffled_passes(self._len, key, first, passes, self._seed_of(first))[read:]
         tokens = None if self.tokens is None else self.tokens[rows]
         enough = int(amount)
         if tokens is not None and self._is_counted:
@@ -215,14 +268,19 @@ class _LineUp:
     def finish(self, count: int) -> int | None:
         """Moves the bookmark past `count` rows, and returns the number of tokens in them."""
         read, tokens, self.tokens = self.bookmark.read + count, self.tokens, None
-        self.bookmark = Bookmark(self._len, read, self._seed_of(read // self._len))
+        self.bookmark = Bookmark(self._len, read, self._seed_of(read // self._len), self._checksums)
         return None if tokens is None else int(tokens[:count].sum(dtype=np.int64))
 
 
 def _turns(
-    sources: Sequence[_LineUp], options: MixOptions, pool: ThreadPoolExecutor
-) -> tuple[NDArray[np.uint16], list[int]]:
-    """Returns the source of each row of the mix, and the number of rows that each source gives."""
+    sources: Sequence[_LineUp], options: MixOptions, reach: int
+) -> tuple[NDArray[np.uint16], list[int]] | None:
+    """Returns the source of each row of the mix, and the number of rows that each source gives.
+
+    A source is lined up to at most `reach` times its share beyond that share. Otherwise one long
+    row would have a tiny source repeated millions of times in vain. The result is None if that
+    was too little.
+    """
     # The slack is three of the longest rows: a source always stays within two rows of its share,
     # and the last row may go past the size.
     slack = 3 * max(source.longest for source in sources)
@@ -230,8 +288,13 @@ def _turns(
         (source.total + slack) / source.weight for source in sources if source.weight
     )
     may_repeat = options.size is not None
-    lined_up = pool.map(
-        lambda source: source.line_up(source.weight * most + slack, may_repeat), sources
+
+    def own_slack(source: _LineUp) -> float:
+        near = reach * (source.weight * most + 3 * source.longest)
+        return min(slack, near) if may_repeat else slack
+
+    lined_up = _on_threads(
+        lambda source: source.line_up(source.weight * most + own_slack(source), may_repeat), sources
     )
     for source, _ in zip(sources, lined_up, strict=True):
         source.compact()
@@ -243,6 +306,10 @@ def _turns(
     ]
     limit = options.size or NO_LIMIT
     turns, counts = _native.interleave(sizes, options.weights, [0] * len(sources), limit)
+    for source, count in zip(sources, counts, strict=True):
+        # The last row may be the extra one, whose length must not have decided any turn.
+        if count >= len(source.rows) - 1 and own_slack(source) < slack:
+            return None
     if options.size is None:
         # The mix stopped at the extra row that follows a source's pass, so that row is removed.
         counts[turns[-1]] -= 1

@@ -38,7 +38,7 @@ class SourceReport(Picklable):
 class Bookmark(Picklable):
     """The point in a `Dataset` at which a later mix continues."""
 
-    _pickled = Pickled("bookmark", "rows", "read", "seed")
+    _pickled = Pickled("bookmark", "rows", "read", "seed", "checksums")
 
     #: The length of the dataset, which must be the same in the later mix.
     rows: int
@@ -46,6 +46,8 @@ class Bookmark(Picklable):
     read: int
     #: The seed that fixes the order of the current pass.
     seed: int
+    #: What tells the dataset's order from another, by column. Older reports have None.
+    checksums: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,7 @@
 """A source: record batches end to end, never copied and never concatenated."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -17,6 +18,21 @@ from padwise._util.pickling import Picklable, Pickled
 
 #: Importing up to this many chunks into the core takes negligible time.
 _FEW_CHUNKS = 64
+
+
+@dataclass(frozen=True)
+class Patchwork(Fragment):
+    """Runs of rows from several places, copied together because many small chunks are slow."""
+
+    #: The name of each run's place, the run's first row there, and its number of rows.
+    runs: Sequence[tuple[str, int, int]] = ()
+
+    def describe(self, row: int) -> str:
+        for name, first_row, rows in self.runs:
+            if row < rows:
+                return f"row {first_row + row} of {name}"
+            row -= rows
+        raise IndexError("the fragment has no such row")
 
 
 class Source(Picklable):
@@ -103,6 +119,8 @@ class Source(Picklable):
         if row >= self.starts[-1]:
             return f"row {given}"
         fragment, row = self.locate(row)
+        if isinstance(fragment, Patchwork) and fragment.runs:
+            return fragment.describe(row)
         if fragment.name is None:
             return f"row {given}"
         in_file = f"row {fragment.first_row + row} of {fragment.name}"

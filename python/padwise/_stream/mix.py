@@ -7,20 +7,19 @@ import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from padwise import _native
 from padwise._data.dataset import Dataset, view_of
-from padwise._data.fragment import Fragment
 from padwise._data.mix import NO_LIMIT, Counts, MixOptions, mix_views, source_numbers
 from padwise._data.mix_report import MixReport, SourceName
-from padwise._data.source import Source
+from padwise._data.source import Patchwork, Source
 from padwise._data.source_view import SourceView
-from padwise._data.view import View
 from padwise._errors import DataError
+from padwise._schema.notes import is_same_schema
 from padwise._stream.node import Context, Node, RowQueue, Window
 from padwise._stream.policy import Policy
 from padwise._stream.source import progress_of
@@ -32,6 +31,8 @@ Data = TypeVar("Data", Dataset, Stream)
 
 #: The core numbers the sources in 16 bits.
 _MOST_SOURCES = 2**16
+#: The rows of a stream are copied in blocks of this size.
+_BLOCK_BYTES = 2**20
 
 
 def mix(
@@ -182,6 +183,7 @@ class Mix(Node):
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         options, share = self.options, context.share
+        self._refuse_size_over_shares()
         context = replace(context, by_tokens=context.by_tokens or options.by == "tokens")
         cursors = list(cursor or [None] * len(self.inputs))
         inputs = [_MixInput(self, at, context, own) for at, own in enumerate(cursors)]
@@ -194,7 +196,11 @@ class Mix(Node):
             sizes = [source.look_ahead() for source in inputs]
             if schema is None:
                 schema = options.check_columns(
-                    [(source.number, source.view.schema) for source in inputs if source.view]
+                    [
+                        (source.number, source.schema)
+                        for source in inputs
+                        if source.schema is not None
+                    ]
                 )
             for source in inputs:
                 cursors[source.number] = source.cursor
@@ -202,18 +208,57 @@ class Mix(Node):
             turns, counts = _native.interleave(
                 sizes, weights, [source.taken for source in inputs], limit
             )
-            if is_last := inputs[turns[-1]].view is None:
+            if is_last := inputs[turns[-1]].schema is None:
                 counts[turns[-1]], turns = 0, turns[:-1]
             if len(turns):
-                fragments = [
-                    source.take(count).with_masks(schema)
-                    for source, count in zip(inputs, counts, strict=True)
-                    if count
-                ]
+                taken = zip(inputs, counts, strict=True)
+                runs = [run for source, count in taken if count for run in source.take(count)]
+                fragments = [patchwork.with_masks(schema) for patchwork in _patchworks(runs)]
                 order = np.argsort(np.argsort(turns, kind="stable"))
                 yield Window(SourceView.of(Source(fragments, order)), cursor)
             if is_last:
                 return
+
+    def _refuse_size_over_shares(self) -> None:
+        """Refuses a `size` over a share, which may be one rank's part or all that is wanted."""
+        options = self.options
+        for number, node in enumerate(self.inputs):
+            shares = max(count or 1 for count in node.shares_made())
+            if shares > 1 and options.weights[number] and options.size is not None:
+                raise ValueError(
+                    f"size counts all ranks together, but {options.label(number)} is one of "
+                    f"{shares} shares already, so each would give the whole size; mix the whole "
+                    "streams, and then give the mix to a Loader or call its shard()"
+                )
+
+
+class _Run(NamedTuple):
+    """Consecutive rows that a mix has taken from one source."""
+
+    name: str
+    first_row: int
+    batch: pa.RecordBatch
+    is_whole_block: bool
+
+    def joins(self, other: "_Run") -> bool:
+        """Returns whether the runs have one schema, and are small enough to be copied again."""
+        are_small = not (self.is_whole_block or other.is_whole_block)
+        return are_small and is_same_schema(self.batch.schema, other.batch.schema)
+
+
+def _patchworks(runs: list[_Run]) -> Iterator[Patchwork]:
+    """Yields the runs in order, with neighbours joined where they can be.
+
+    So the later stages get a few chunks for each window, however many sources there are.
+    """
+    start = 0
+    for end, run in enumerate(runs, 1):
+        if end < len(runs) and run.joins(runs[end]):
+            continue
+        joined, start = runs[start:end], end
+        table = pa.Table.from_batches([own.batch for own in joined]).combine_chunks()
+        places = [(own.name, own.first_row, len(own.batch)) for own in joined]
+        yield Patchwork(table.to_batches(), joined[0].name, runs=places)
 
 
 class _MixInput:
@@ -223,10 +268,17 @@ class _MixInput:
         self.number, self.weight = number, mix.options.weights[number]
         self._node, self._options, self._context = mix.inputs[number], mix.options, context
         self.tally = MixTally(*cursor["tally"]) if cursor else MixTally()
-        #: The next rows of the queue, as `look_ahead` found them. It is None when those have all
-        #: been taken, and stays None once the source has ended.
-        self.view: View | None = None
+        self._label = f"what the mix read of {mix.options.label(number)}"
+        #: The schema of the rows that `look_ahead` found. It is None when those have all been
+        #: taken, and stays None once the source has ended.
+        self.schema: pa.Schema | None = None
+        #: The sizes and the tokens of those rows, without the ones that have been taken.
+        self._sizes = _END
         self._tokens: Counts | None = None
+        #: The copies of those rows, the copy that is being taken from, and its next row.
+        self._blocks: Iterator[pa.RecordBatch] = iter(())
+        self._block: pa.RecordBatch | None = None
+        self._at = 0
         has_ended = cursor is not None and cursor["from"] is None
         self._queue = None if has_ended else self._open(cursor and cursor["from"])
 
@@ -255,13 +307,14 @@ class _MixInput:
             self._end_pass()
         if self._queue is None:
             return _END
-        if self.view is None:
-            self.view = next(self._queue.ahead())
-            tokens = self._options.tokens(self.view, self.number)
+        if self.schema is None:
+            view = next(self._queue.ahead())
+            self.schema, self._blocks = view.schema, view.batches(_BLOCK_BYTES)
+            tokens = self._options.tokens(view, self.number)
             self._tokens = None if tokens is None else tokens.astype(np.uint32)
-        if self._tokens is None or self._options.by == "rows":
-            return np.ones(len(self.view), np.uint32)
-        return self._tokens
+            counted = self._tokens if self._options.by == "tokens" else None
+            self._sizes = np.ones(len(view), np.uint32) if counted is None else counted
+        return self._sizes
 
     def _end_pass(self) -> None:
         """Records a complete pass over the source, and starts another if the mix has a `size`."""
@@ -281,23 +334,33 @@ class _MixInput:
         )
         self._queue = None if options.size is None else self._open(None)
 
-    def take(self, rows: int) -> Fragment:
-        """Consumes the next rows, and returns a copy of them.
+    def take(self, rows: int) -> list[_Run]:
+        """Consumes the next rows, and returns them as runs of copied blocks.
 
         They are copied so that a window of the mix does not keep the windows of all its sources
-        alive.
+        alive. A whole block is copied at once, since a window may take only a few of its rows.
         """
-        view, tokens, tally = self.view, self._tokens, self.tally
-        assert view is not None and self._queue is not None  # noqa: PT018
-        batches = [self._numbered(batch) for batch in view.select(range(rows)).batches()]
-        label = f"what the mix read of {self._options.label(self.number)}"
-        fragment = Fragment(batches, label, tally.rows)
-        tally.rows += rows
-        tally.tokens = None if tokens is None else (tally.tokens or 0) + int(tokens[:rows].sum())
+        assert self._queue is not None
+        runs, tally, end = [], self.tally, self.tally.rows + rows
+        while tally.rows < end:
+            if self._block is None or self._at == len(self._block):
+                self._block, self._at = self._numbered(next(self._blocks)), 0
+            batch = self._block.slice(self._at, end - tally.rows)
+            runs.append(_Run(self._label, tally.rows, batch, len(batch) == len(self._block)))
+            self._at += len(batch)
+            tally.rows += len(batch)
+        if (tokens := self._tokens) is None:
+            tally.tokens = None
+        else:
+            tally.tokens, self._tokens = (
+                (tally.tokens or 0) + int(tokens[:rows].sum()),
+                tokens[rows:],
+            )
         self._queue.advance(rows)
-        self.view = view.select(range(rows, len(view))) if rows < len(view) else None
-        self._tokens = None if tokens is None else tokens[rows:]
-        return fragment
+        self._sizes = self._sizes[rows:]
+        if not len(self._sizes):
+            self.schema, self._blocks, self._block = None, iter(()), None
+        return runs
 
     def _numbered(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Returns `batch` with the source's number in `source_column`, if that option is set."""

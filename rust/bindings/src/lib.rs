@@ -24,10 +24,16 @@ mod _native {
         known::{KnownSchema, collate_known},
         planning::{
             best_fit, concat, cut_batches, gather_runs, group_by_length, interleave, line_widths,
-            mix, permutation, shuffled_by_size, take_in_turn,
+            mix, permutation, shuffled_by_size, shuffled_passes, take_in_turn,
         },
         rows::{Handle, HandlePool, unpack},
         text::Engine,
         view::{Recipe, View},
     };
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        padwise_core::interrupt_when(crate::error::is_interrupted);
+        Ok(())
+    }
 }

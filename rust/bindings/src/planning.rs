@@ -135,6 +135,23 @@ pub fn gather_runs<'py>(
 }
 
 #[pyfunction]
+pub fn shuffled_passes(
+    py: Python<'_>,
+    len: u32,
+    key: [u64; 2],
+    first: usize,
+    count: usize,
+    first_seed: u64,
+) -> PyResult<Bound<'_, PyArray1<u32>>> {
+    let seeds = (0..count).map(|pass| match pass {
+        0 => first_seed,
+        _ => core::mix(&[key[0], key[1], (first + pass) as u64]),
+    });
+    let rows = py.detach(|| core::shuffled_passes(len, seeds));
+    Ok(rows.map_err(raise)?.into_pyarray(py))
+}
+
+#[pyfunction]
 pub fn interleave<'py>(
     py: Python<'py>,
     sizes: Vec<PyReadonlyArray1<u32>>,

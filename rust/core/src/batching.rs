@@ -1,5 +1,6 @@
 //! Cuts a sequence of rows into batches.
 
+use crate::interrupt::Pulse;
 use crate::prefetch::{ROWS_AHEAD, prefetch};
 use crate::recipe::Padding;
 use crate::{Fault, Result};
@@ -80,8 +81,9 @@ where
         sizes.fold(0, usize::saturating_add)
     };
 
-    let (mut bounds, mut rows) = (vec![0], 0);
+    let (mut bounds, mut rows, mut pulse) = (vec![0], 0, Pulse::default());
     for (position, &index) in order.iter().enumerate() {
+        pulse.step()?;
         let index = index.into();
         let row = Some(index as usize).filter(|&row| row < len);
         let row = row.ok_or(Fault::Index { index, len })?;

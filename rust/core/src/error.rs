@@ -11,6 +11,8 @@ pub enum Fault {
     Index { index: i64, len: usize },
     #[error("could not allocate {0} bytes")]
     OutOfMemory(usize),
+    #[error("the call was interrupted")]
+    Interrupted,
     #[error("the type {0} cannot become a tensor")]
     Unsupported(String),
     #[error("the Arrow data is corrupt: {0}")]

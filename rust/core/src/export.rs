@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::Deserialize;
 
 use crate::fill::fill;
+use crate::interrupt::Pulse;
 use crate::plan::{Grid, Nulls, Plan, Reader};
 use crate::pool::with_capacity;
 use crate::recipe::{Axis, Padding, Separator};
@@ -83,7 +84,7 @@ pub fn export(
 ///
 /// A null row counts as empty if `allow_nulls` is set, and is an error otherwise.
 pub fn lengths(column: &Column, view: &View, depth: usize, allow_nulls: bool) -> Result<Vec<i64>> {
-    let mut lengths = with_capacity(view.len())?;
+    let (mut lengths, mut pulse) = (with_capacity(view.len())?, Pulse::default());
     view.for_each_row(|place| {
         let len = match column.level(0)[place.chunk].extent(place.index) {
             Ok(Some(extent)) if depth > 0 => longest(column, place.chunk, extent, 1, depth),
@@ -92,7 +93,7 @@ pub fn lengths(column: &Column, view: &View, depth: usize, allow_nulls: bool) ->
         };
         let len = len.map_err(|fault| fault.at(place.row).in_column(column.name()))?;
         lengths.push(len as i64);
-        Ok(())
+        pulse.step()
     })?;
     Ok(lengths)
 }

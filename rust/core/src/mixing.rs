@@ -20,8 +20,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::hint::select_unpredictable;
 
+use crate::interrupt::Pulse;
 use crate::pool::with_capacity;
 use crate::prefetch::{ROWS_AHEAD, prefetch};
+use crate::random::Random;
 use crate::{Fault, Result};
 
 /// One source of a mix.
@@ -69,7 +71,9 @@ pub fn interleave(sources: &[Ingredient], limit: u64) -> Result<(Vec<u16>, Vec<u
     let mut tree = Tree::new(bands.iter().map(Band::as_side).collect());
 
     let mut turns = with_capacity(sources.iter().map(|it| it.sizes.len()).sum())?;
+    let mut pulse = Pulse::default();
     while tree.root.taken < limit {
+        pulse.step()?;
         let given = tree.root.next;
         let source = given.source as usize;
         turns.push(source as u16);
@@ -236,6 +240,21 @@ impl Tree {
     }
 }
 
+/// Returns the rows of a source in one pass for each seed, each pass in the order of
+/// [`permutation`](crate::permutation). One extra row, the source's first, follows the last pass.
+pub fn shuffled_passes(len: u32, seeds: impl ExactSizeIterator<Item = u64>) -> Result<Vec<u32>> {
+    let count = seeds.len().saturating_mul(len as usize);
+    let (mut rows, mut pulse) = (with_capacity(count.saturating_add(1))?, Pulse::default());
+    for seed in seeds {
+        let start = rows.len();
+        rows.extend(0..len);
+        Random::new(seed).shuffle(&mut rows[start..], &mut pulse)?;
+        pulse.step()?;
+    }
+    rows.push(0);
+    Ok(rows)
+}
+
 /// Returns the rows of a mix. Each turn names a source, and takes that source's next entry in
 /// `rows` plus its offset in `firsts`.
 ///
@@ -243,7 +262,9 @@ impl Tree {
 /// `[12, 4, 10]`.
 pub fn take_in_turn(turns: &[u16], rows: &[&[u32]], firsts: &[i64]) -> Result<Vec<i64>> {
     let (mut order, mut counts) = (with_capacity(turns.len())?, vec![0; rows.len()]);
+    let mut pulse = Pulse::default();
     for source in turns.iter().map(|&turn| usize::from(turn)) {
+        pulse.step()?;
         let (index, len) = (counts[source], rows[source].len());
         prefetch(rows[source].get(index + ROWS_AHEAD));
         let Some(row) = rows[source].get(index) else {
@@ -259,7 +280,6 @@ pub fn take_in_turn(turns: &[u16], rows: &[&[u32]], firsts: &[i64]) -> Result<Ve
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::random::Random;
 
     fn ingredients<'a>(sizes: &'a [Vec<u32>], weights: &[f64]) -> Vec<Ingredient<'a>> {
         let ingredient = |(sizes, &weight): (&'a Vec<u32>, _)| Ingredient {
@@ -310,6 +330,14 @@ mod tests {
             source.sizes = &source.sizes[1..];
         }
         assert_eq!([first, turns(&sources, 100)].concat(), whole);
+    }
+
+    #[test]
+    fn each_pass_is_the_permutation_of_its_seed() {
+        let passes = [7, 8].map(|seed| crate::permutation(100, seed).unwrap());
+        let rows = shuffled_passes(100, [7, 8].into_iter()).unwrap();
+        let expected = passes.concat().into_iter().chain([0]);
+        assert!(rows.into_iter().map(i64::from).eq(expected));
     }
 
     #[test]

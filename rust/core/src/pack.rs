@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 
 use serde::Deserialize;
 
+use crate::interrupt::Pulse;
 use crate::pool::with_capacity;
 use crate::random::Random;
 use crate::{Fault, Result};
@@ -46,11 +47,12 @@ pub fn concat(
     let (mut rows, mut starts) = (with_capacity(most_pieces)?, with_capacity(most_pieces)?);
     let mut offsets = with_capacity(packs.saturating_add(1))?;
     offsets.push(0);
-    let mut filled = 0;
+    let (mut filled, mut pulse) = (0, Pulse::default());
     for (row, &len) in lengths.iter().enumerate() {
         let mut start = skip.min(len);
         skip -= start;
         while start < len {
+            pulse.step()?;
             rows.push(row as i64);
             starts.push(start);
             let taken = ((len - start) as usize).min(length - filled);
@@ -89,7 +91,7 @@ pub fn best_fit(
     overflow: Overflow,
     seed: u64,
 ) -> Result<Packing> {
-    let mut random = Random::new(seed);
+    let (mut random, mut pulse) = (Random::new(seed), Pulse::default());
     let mut pieces = Pieces::new(lengths, length.get(), overflow, &mut random)?;
     let shapes = shapes(&pieces.counts(), length.get());
 
@@ -97,7 +99,7 @@ pub fn best_fit(
     for (index, shape) in shapes.iter().enumerate() {
         sizes.extend(repeat_n(index as i64, shape.packs));
     }
-    random.shuffle(&mut sizes);
+    random.shuffle(&mut sizes, &mut pulse)?;
 
     let mut offsets = with_capacity(sizes.len() + 1)?;
     let mut rows = with_capacity(pieces.rows.len())?;
@@ -118,6 +120,7 @@ pub fn best_fit(
         rows[first..].reverse();
         starts.get_mut(first..).unwrap_or_default().reverse();
         offsets.push(rows.len() as i64);
+        pulse.steps(rows.len() - first)?;
     }
     Ok(Packing {
         offsets,
@@ -158,10 +161,11 @@ impl Pieces {
             _ => (0, 0),
         };
 
-        let top = longest.min(limit);
+        let (top, mut pulse) = (longest.min(limit), Pulse::default());
         let mut next = with_capacity(top.saturating_add(2))?;
         next.resize(top + 2, 0usize);
         for (full, rest) in lengths.iter().map(|&len| cut(len)) {
+            pulse.step()?;
             next[top] = next[top].saturating_add(full);
             next[rest] = next[rest].saturating_add(usize::from(rest > 0));
         }
@@ -181,6 +185,7 @@ impl Pieces {
         for (row, (full, rest)) in lengths.iter().map(|&len| cut(len)).enumerate() {
             let lens = repeat_n(limit, full).chain((rest > 0).then_some(rest));
             for (part, len) in lens.enumerate() {
+                pulse.step()?;
                 next[len] -= 1;
                 rows[next[len]] = row as u32;
                 if splits {
@@ -191,9 +196,9 @@ impl Pieces {
         for bucket in next.windows(2).filter(|it| it[1] - it[0] > 1) {
             // Using one seed for both shuffles keeps each start with its row.
             let seed = random.below(usize::MAX) as u64;
-            Random::new(seed).shuffle(&mut rows[bucket[0]..bucket[1]]);
+            Random::new(seed).shuffle(&mut rows[bucket[0]..bucket[1]], &mut pulse)?;
             if splits {
-                Random::new(seed).shuffle(&mut starts[bucket[0]..bucket[1]]);
+                Random::new(seed).shuffle(&mut starts[bucket[0]..bucket[1]], &mut pulse)?;
             }
         }
         Ok(Self { rows, starts, next })

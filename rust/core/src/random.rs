@@ -6,6 +6,8 @@
 use rand_xoshiro::rand_core::{Rng, SeedableRng};
 use rand_xoshiro::{SplitMix64, Xoshiro256PlusPlus};
 
+use crate::Result;
+use crate::interrupt::Pulse;
 use crate::prefetch::prefetch;
 
 const SWAPS_AHEAD: usize = 64;
@@ -17,10 +19,10 @@ pub fn mix(parts: &[u64]) -> u64 {
 }
 
 /// Returns the numbers below `len` in a random order.
-pub fn permutation(len: usize, seed: u64) -> crate::Result<Vec<i64>> {
+pub fn permutation(len: usize, seed: u64) -> Result<Vec<i64>> {
     let mut order = crate::pool::with_capacity(len)?;
     order.extend(0..len as i64);
-    Random::new(seed).shuffle(&mut order);
+    Random::new(seed).shuffle(&mut order, &mut Pulse::default())?;
     Ok(order)
 }
 
@@ -41,7 +43,7 @@ impl Random {
         (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+    pub fn shuffle<T>(&mut self, items: &mut [T], pulse: &mut Pulse) -> Result<()> {
         // This is a Fisher-Yates shuffle that draws several partners ahead, so that their cache
         // misses overlap. Drawing ahead does not change the result.
         let mut partners = [0; SWAPS_AHEAD];
@@ -56,7 +58,9 @@ impl Random {
                 items.swap(last, partner);
                 end = last;
             }
+            pulse.steps(SWAPS_AHEAD)?;
         }
+        Ok(())
     }
 
     pub fn gaps(&mut self, probability: f64) -> Gaps {

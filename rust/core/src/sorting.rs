@@ -1,5 +1,6 @@
 //! Orders an epoch's rows by size, in linear time and at four bytes a row.
 
+use crate::interrupt::Pulse;
 use crate::pool::with_capacity;
 use crate::prefetch::{ROWS_AHEAD, prefetch};
 use crate::random::Random;
@@ -14,7 +15,8 @@ pub fn shuffled_by_size(sizes: &[i64], count: usize, seed: u64) -> Result<Vec<u3
     let rows = u32::try_from(sizes.len()).map_err(|_| Fault::TooManyRows)?;
     let mut shuffled = with_capacity(sizes.len())?;
     shuffled.extend(0..rows);
-    Random::new(seed).shuffle(&mut shuffled);
+    let mut pulse = Pulse::default();
+    Random::new(seed).shuffle(&mut shuffled, &mut pulse)?;
     let (kept, dropped) = shuffled.split_at(count.min(sizes.len()));
 
     let bucket = |size: i64| (size as usize).min(BUCKETS);
@@ -40,6 +42,7 @@ pub fn shuffled_by_size(sizes: &[i64], count: usize, seed: u64) -> Result<Vec<u3
         let slot = &mut next[bucket(sizes[row as usize])];
         sorted[*slot as usize] = row;
         *slot += 1;
+        pulse.step()?;
     }
     sorted[rare..].sort_by_key(|&row| sizes[row as usize]);
     Ok(sorted)
@@ -51,7 +54,7 @@ pub fn gather_runs<I: Copy>(order: &[I], bounds: &[i64], chosen: &[i64]) -> Resu
         let bounds = bounds.get(index as usize..)?.first_chunk::<2>()?;
         order.get(bounds[0] as usize..bounds[1] as usize)
     };
-    let mut gathered = with_capacity(order.len())?;
+    let (mut gathered, mut pulse) = (with_capacity(order.len())?, Pulse::default());
     for (position, &index) in chosen.iter().enumerate() {
         // Reading a run misses the cache twice, for its bounds and then for its rows, so both are
         // prefetched.
@@ -59,7 +62,9 @@ pub fn gather_runs<I: Copy>(order: &[I], bounds: &[i64], chosen: &[i64]) -> Resu
         prefetch(ahead(ROWS_AHEAD).and_then(|index| bounds.get(index as usize)));
         prefetch(ahead(ROWS_AHEAD / 2).and_then(|index| run(index)?.first()));
         let len = bounds.len().saturating_sub(1);
-        gathered.extend_from_slice(run(index).ok_or(Fault::Index { index, len })?);
+        let rows = run(index).ok_or(Fault::Index { index, len })?;
+        gathered.extend_from_slice(rows);
+        pulse.steps(rows.len())?;
     }
     Ok(gathered)
 }
