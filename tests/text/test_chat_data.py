@@ -195,9 +195,10 @@ def test_prompts_have_no_mask(smollm2):
 def test_rows_without_a_target_are_counted_once(smollm2, kind):
     chats = [chat("a", "b"), chat("long " * 99, "b"), chat("a", "b"), chat("long " * 99, "b")]
     chats[2].insert(0, {"role": "narrator", "content": "Once"})
+    data = kind({"messages": chats})
     with pytest.warns(UserWarning, match="chats have") as caught:
-        made = kind({"messages": chats}).tokenize_chat(smollm2, max_length=64)
-        assert len([*made, *made]) == 8
+        rows = [row for made in [data.tokenize_chat(smollm2, max_length=64)] * 2 for row in made]
+    assert len(rows) == 8
     no_target, role = (str(warning.message) for warning in caught)
     assert no_target.startswith("2 of 4 chats have no target (the first is ")
     assert "row 1" in no_target

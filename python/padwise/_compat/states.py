@@ -16,7 +16,7 @@ from padwise._data.packs import is_packable, packed_columns
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
-from padwise._schema.metadata import implied_columns
+from padwise._schema.metadata import unasked_columns
 from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.roles import Column, classify_by_fixed_names, main_column
 from padwise._schema.types import Path
@@ -76,8 +76,8 @@ def _version_1_costs(collate_fn: object, view: View, names: Sequence[str] | None
 
 def _version_2_row(view: View, position: int) -> dict[str, Any]:
     """Before version 3, neither a partition nor a pandas index gave a column unasked."""
-    row, implied = view.row(position), implied_columns(view.schema)
-    return {name: value for name, value in row.items() if name not in implied}
+    row, unasked = view.row(position), unasked_columns(view.schema)
+    return {name: value for name, value in row.items() if name not in unasked}
 
 
 def _version_1_row(view: View, position: int) -> dict[str, Any]:
@@ -114,7 +114,13 @@ def _version_1_shards(dataset: Any, shares: int) -> int:
 
 
 _VERSION_2 = Policy(
-    counts_all_columns=False, spreads_shares=False, keeps_splits=False, mixes_long_parts=False, infers_chats=False, read_row=_version_2_row,
+    counts_all_columns=False,
+    checks_size_of_mix=False,
+    spreads_shares=False,
+    keeps_splits=False,
+    mixes_long_parts=False,
+    infers_chats=False,
+    read_row=_version_2_row,
 )
 _POLICIES = {
     VERSION: CURRENT,

@@ -64,7 +64,7 @@ def to_table(
             raise DataError(
                 f"column {'.'.join((*parent, name))!r} cannot be held in Arrow ({error}); "
                 "columns=[...] leaves it out"
-            ) from error
+            ) from None
     if len({len(array) for array in arrays.values()}) > 1:
         rows = ", ".join(f"{name!r} has {len(array)}" for name, array in arrays.items())
         raise DataError(f"the columns differ in their number of rows: {rows}")

@@ -223,7 +223,7 @@ class Dataset(PublicObject):
 
     def remove_columns(self, names: str | Iterable[str]) -> Self:
         """Returns a view without the columns `names`."""
-        removed = self._known(names)
+        removed = set(self._known(names))
         return self._projected({name: name for name in self.column_names if name not in removed})
 
     def rename_columns(self, mapping: Mapping[str, str]) -> Self:
@@ -365,7 +365,9 @@ class Dataset(PublicObject):
             [{'input_ids': [6, 7, 8, 5], 'seq_lengths': [3, 1]}]
         """
         options = PackOptions(length, strategy, overflow, separator, boundaries, drop_last, seed)
-        return self._of(pack_view(self._view, options), self._cache_dir)
+        packed = self._of(pack_view(self._view, options), self._cache_dir)
+        packed._report = self._report  # A Loader asks whether a mix left rows unused.
+        return packed
 
     def to_arrow(self) -> pa.Table:
         """Returns a copy of the rows of this view as an Arrow table."""

@@ -57,7 +57,7 @@ def gather(source: Source, path: Path, type: pa.DataType, runs: list[RowRun]) ->
         gathered.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
         where = _first_corrupt(source, slices, runs)
-        raise DataError(f"column {name!r}{where}: the Arrow data is corrupt: {error}") from error
+        raise DataError(f"column {name!r}{where}: the Arrow data is corrupt: {error}") from None
     return gathered
 
 

@@ -19,7 +19,7 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.metadata import as_implied
+from padwise._schema.metadata import as_unasked
 from padwise._schema.names import (
     INPUT_IDS,
     check_not_rows,
@@ -213,14 +213,14 @@ def arrow_batches(
         )
         data = to_table({name: data[name] for name in names}, objects)
     if index and columns is None:
-        fields = [as_implied(field) if field.name in index else field for field in data.schema]
+        fields = [as_unasked(field) if field.name in index else field for field in data.schema]
         data = pa.Table.from_arrays(data.columns, schema=pa.schema(fields))
     try:
         batches = with_chosen_columns(_import(data), columns)
         for batch in batches:
             batch.validate()
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
-        raise DataError(f"the Arrow data is corrupt: {error}") from error
+        raise DataError(f"the Arrow data is corrupt: {error}") from None
     return batches
 
 

@@ -99,7 +99,7 @@ def _refuse_stored_padding(view: View) -> None:
 
 def _leave_out(view: View, names: Sequence[str]) -> None:
     """Reports the columns that cannot be packed. It is an error if a model would need one."""
-    is_main_guessed = _main(view).basis == "guess"
+    is_main_guessed, left_out = _main(view).basis == "guess", set(names)
     for column in view.columns.values():
         name = column.leaf.path[0]
         is_tokens = column.role == "tokens" and name != SEQ_LENGTHS
@@ -107,7 +107,7 @@ def _leave_out(view: View, names: Sequence[str]) -> None:
         is_labels = column.is_labels and column.leaf.is_numeric and column.leaf.depth > 0
         is_marker = column.leaf.depth > 0 and (may_mark_documents(name) or may_mark_targets(name))
         is_media = is_named_as_media(name) and column.leaf.kind != "null"
-        if name in names and (is_ids or is_labels or is_marker or is_media):
+        if name in left_out and (is_ids or is_labels or is_marker or is_media):
             raise DataError(
                 f"column {name!r} cannot be packed, since it does not have a number for each "
                 f"token, and a model would need it; pad such rows in place of packing them, or "

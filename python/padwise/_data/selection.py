@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from padwise._data.cells import to_table
+from padwise._errors import escaped
 from padwise._util import Integers, arguments
 
 
@@ -37,7 +38,8 @@ def true_positions(mask: Any, rows: int) -> Integers:
     values = to_table({"mask": mask}, None)["mask"]
     if values.type not in (pa.bool_(), pa.null()) and rows:
         raise TypeError(
-            f"the mask holds {values.type}, not booleans; for the numbers of rows, call select"
+            f"the mask holds {escaped(values.type)}, not booleans; "
+            "for the numbers of rows, call select"
         )
     return np.flatnonzero(values.cast(pa.bool_()).fill_null(False).to_numpy())
 

@@ -13,7 +13,7 @@ from padwise._files.reading import (
     read_part,
     schema_of,
 )
-from padwise._files.route import without_secrets
+from padwise._files.secrets import without_secrets
 from padwise._files.storage.stamp import checksum, stamp
 
 __all__ = [

@@ -1,5 +1,6 @@
 """The types and errors that all file formats share, such as a file and a part of one."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -213,13 +214,14 @@ def require_rows(file: File, expected: int | None, rows: int) -> None:
 
 def require_in_file(file: File, wanted: Sequence[str] | None, present: Sequence[str]) -> None:
     """Raises DataError unless each wanted column occurs exactly once. None wants all columns."""
+    counts = Counter(present)
     for name in present if wanted is None else wanted:
-        if name not in present:
+        if name not in counts:
             raise DataError(
                 f"{file.name} has no column {name!r}; "
                 f"set {columns_option()} to some of {list(present)[:50]}"
             )
-        if present.count(name) > 1:
+        if counts[name] > 1:
             raise DataError(
                 f"{file.name} has several columns named {name!r}; "
                 f"leave them out with {columns_option()}"

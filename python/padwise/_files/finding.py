@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any, TypeVar
 
-from padwise._errors import DataError
+from padwise._errors import DataError, escaped
 from padwise._files import filenames, manifest, paths
 from padwise._files.file import RETRIES, File, MissingFiles, ReadOptions, TokenLayout, cut_off
 from padwise._files.globs import WILDCARD, matching
@@ -27,7 +27,6 @@ from padwise._files.storage.remote import note_version
 from padwise._files.storage.retry import Retry
 from padwise._files.storage.store import Entry, Store
 from padwise._files.tables import refuse_dead_files
-from padwise._util.messages import Warnings
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -68,7 +67,7 @@ def _search(
     storage_options: Mapping[str, Any] | None,
     retries: int,
 ) -> list[File]:
-    base = Store(dict(storage_options or {}), Retry(retries), warnings=Warnings())
+    base = Store(dict(storage_options or {}), Retry(retries))
     names, commits = list(map(paths.resolved, sources)), HubCommits(base.options)
     remote = any(map(is_url, names))
     located = [_locate(base, commits, name) for name in names]
@@ -95,7 +94,9 @@ def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) 
     for name in map(paths.resolved, sources):
         if is_url(name):
             shown = routed(name)[0]
-            raise ValueError(f"token files are mapped, so {shown} must be downloaded first")
+            raise ValueError(
+                f"token files are mapped, so {escaped(shown)} must be downloaded first"
+            )
         entries = _token_entries(store, name)
         if not entries:
             raise MissingFiles(f"{name} holds no .bin or .npy file; check the path")

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from padwise._files.file import File, Part, require_rows
 from padwise._files.formats import FORMATS, format_of
-from padwise._files.implied import with_implied_columns, with_stored_columns
 from padwise._files.storage.content import opened
 from padwise._files.storage.retry import Retry
-from padwise._schema.metadata import implied_columns, index_names, index_ranges
+from padwise._files.unasked import with_stored_columns, with_unasked_columns
+from padwise._schema.metadata import index_names, index_ranges, unasked_columns
 from padwise._schema.names import columns_to_read, with_chosen_columns
 from padwise._schema.types import empty_batch
 from padwise._schema.unify import with_null_columns
@@ -49,7 +49,7 @@ def _completed(
             if len(values) == rows:
                 indices[name] = values[first_rows[part.span] if part.span else 0 :]
     for batch in batches:
-        yield with_implied_columns(batch, part.file, indices, columns)
+        yield with_unasked_columns(batch, part.file, indices, columns)
         indices = {name: values[len(batch) :] for name, values in indices.items()}
 
 
@@ -170,5 +170,5 @@ def can_map(file: File) -> bool:
 
 def is_mapped(part: Part, batch: pa.RecordBatch) -> bool:
     """Returns whether a batch of `part` is memory-mapped, and so takes no memory of its own."""
-    stored = batch.drop_columns(implied_columns(batch.schema))
+    stored = batch.drop_columns(unasked_columns(batch.schema))
     return part.format is not None and FORMATS[part.format].is_mapped(part.file, stored)

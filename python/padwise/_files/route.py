@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from padwise._files.secrets import SECRET_KEY, USER, missing, secret_of_query
-from padwise._files.secrets import without_secrets as without_secrets
 from padwise._util.pickling import HoldsSecrets, Picklable, Pickled
 
 _KEY_AND_VALUE = re.compile(r"\?[^/?]*=")

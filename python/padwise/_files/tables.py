@@ -30,8 +30,8 @@ def refuse_dead_files(store: Store, root: str, found: Iterable[Entry]) -> None:
     `found` holds the files that were found in the folder `root`, or by a glob that starts there.
     """
     # The user did not ask to read the folders above `root` and may have no access to them, so they
-    # are listed without retries or warnings.
-    quiet = replace(store, retry=Retry(), warnings=None)
+    # are listed without retries.
+    quiet = replace(store, retry=Retry())
     parents = {entry.parent for entry in found}
     for folder in sorted({above for parent in parents for above in _possible_tops(parent, root)}):
         kind = None

@@ -21,6 +21,7 @@ from padwise._data.project import with_part
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
+from padwise._errors import escaped
 from padwise._loader import building
 from padwise._loader.batching import Batches, Batching, sort_keys
 from padwise._loader.per_token import Unpad, Unpadding
@@ -210,7 +211,8 @@ class _Outputs:
         for name, type in types.items():
             if type != first[name]:
                 raise ValueError(
-                    f"output {name!r} had rows of {first[name]}, and now of {type}; "
+                    f"output {name!r} had rows of {escaped(first[name])}, "
+                    f"and now of {escaped(type)}; "
                     "if it has a value for each token, name it in per_token"
                 )
 

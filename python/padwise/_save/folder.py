@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from padwise import _files
+from padwise._errors import escaped
 from padwise._files import manifest
 from padwise._save.shards import ShardWriter, Written, even_counts, write_shards
 from padwise._save.staging import prepare, staged
@@ -81,7 +82,9 @@ def prepare_new(path: str | os.PathLike[str], schema: pa.Schema) -> Path:
     storable_schema(schema, "arrow")
     destination = prepare(path, overwrite=True)
     if destination.exists() and any(destination.iterdir()):
-        raise FileExistsError(f"{destination} holds a dataset; remove it, or choose another path")
+        raise FileExistsError(
+            f"{escaped(destination)} holds a dataset; remove it, or choose another path"
+        )
     return destination
 
 

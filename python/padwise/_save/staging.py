@@ -21,7 +21,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 
 from padwise import _files
-from padwise._errors import DataError
+from padwise._errors import DataError, escaped
 from padwise._files import manifest
 from padwise._util.messages import option
 
@@ -98,17 +98,19 @@ def _require_replaceable(destination: Path, overwrite: bool) -> None:
     if not destination.exists():
         return
     if not destination.is_dir():
-        raise FileExistsError(f"{destination} is a file; choose another path")
+        raise FileExistsError(f"{escaped(destination)} is a file; choose another path")
     if os.path.ismount(destination):
-        raise FileExistsError(f"{destination} is a mount point; choose a folder within it")
+        raise FileExistsError(f"{escaped(destination)} is a mount point; choose a folder within it")
     if foreign := _foreign_names(destination):
         raise FileExistsError(
-            f"{destination} holds {foreign[0]!r}, which is no part of a saved dataset, so it is "
-            "never overwritten; choose another path, or move that away"
+            f"{escaped(destination)} holds {foreign[0]!r}, which is no part of a saved dataset, "
+            "so it is never overwritten; choose another path, or move that away"
         )
     if not overwrite and any(destination.iterdir()):
         replace = option("overwrite=True", "--overwrite")
-        raise FileExistsError(f"{destination} holds a dataset; pass {replace} to replace it")
+        raise FileExistsError(
+            f"{escaped(destination)} holds a dataset; pass {replace} to replace it"
+        )
 
 
 def _foreign_names(folder: Path) -> list[str]:

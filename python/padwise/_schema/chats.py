@@ -92,6 +92,15 @@ def as_json_text(name: str, values: list[Any]) -> pa.Array:
     return pa.array([row and list(map(text, row)) for row in values], text_type(name))
 
 
+def with_chats_as_text(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
+    """Returns `schema` with text for the chats that no struct holds together with `other`'s."""
+    for index, field in enumerate(schema):
+        at = other.get_field_index(field.name) if field.type.num_fields else -1
+        if at >= 0 and need_text(field, other.field(at)):
+            schema = schema.set(index, field.with_type(text_type(field.name)))
+    return schema
+
+
 def need_text(first: pa.Field, second: pa.Field) -> bool:
     """Returns whether two columns of one name hold chats that no single struct holds exactly."""
     if first.type == second.type or not (is_chat_struct(first) or is_chat_struct(second)):

@@ -27,7 +27,9 @@ def implied_fields(schema: pa.Schema, fields: Iterable[pa.Field]) -> list[pa.Fie
 
     def is_implied(field: pa.Field) -> bool:
         ids = ids_that_imply(field.name)
-        if ids is None or field.name in schema.names or schema.get_field_index(ids) < 0:
+        if ids is None or schema.get_field_index(ids) < 0:
+            return False
+        if schema.get_all_field_indices(field.name):
             return False
         leaf = Leaf.of((field.name,), field.type)
         is_plain = leaf.is_numeric and leaf.sizes == (None,) and leaf.values != pa.null()

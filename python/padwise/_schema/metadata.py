@@ -11,21 +11,21 @@ import pyarrow as pa
 from padwise._schema.notes import notes_of, with_notes
 
 _HUGGING_FACE, _PANDAS = b"huggingface", b"pandas"
-_IMPLIED = b"padwise.implied"
+_UNASKED = b"padwise.unasked"
 #: pandas and Dask store an index that has no name under these.
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
-def as_implied(field: pa.Field) -> pa.Field:
+def as_unasked(field: pa.Field) -> pa.Field:
     """Marks a column that came unasked from a partition's name or a pandas index.
 
     Such columns have no say in the order of a shuffled stream.
     """
-    return field.with_metadata({**(field.metadata or {}), _IMPLIED: b""})
+    return field.with_metadata({**(field.metadata or {}), _UNASKED: b""})
 
 
-def implied_columns(schema: pa.Schema) -> list[str]:
-    return [field.name for field in schema if _IMPLIED in (field.metadata or ())]
+def unasked_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if _UNASKED in (field.metadata or ())]
 
 
 def is_unnamed_index(name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import pyarrow as pa
 
 from padwise._errors import DataError
-from padwise._schema.metadata import as_implied, index_names, is_unnamed_index, without_pandas
+from padwise._schema.metadata import as_unasked, index_names, is_unnamed_index, without_pandas
 from padwise._schema.types import Leaf
 from padwise._util.messages import option
 
@@ -230,7 +230,7 @@ def with_chosen_columns(
     if index and (wanted is None or not set(index).isdisjoint(names)):
         # A named index is a column like any other from now on.
         unasked = index if wanted is None else ()
-        fields = [as_implied(own) if own.name in unasked else own for own in batches[0].schema]
+        fields = [as_unasked(own) if own.name in unasked else own for own in batches[0].schema]
         schema = pa.schema(fields, without_pandas(schema))
         batches = [pa.RecordBatch.from_arrays(batch.columns, schema=schema) for batch in batches]
     return batches
@@ -249,7 +249,7 @@ def in_any_case(present: list[str], name: str) -> str:
 
 def require_columns(present: Iterable[str], wanted: Iterable[str]) -> list[str]:
     """Returns `wanted` as a list, or raises `DataError` for a name that is not in `present`."""
-    present, wanted = list(present), list(wanted)
+    present, wanted = dict.fromkeys(present), list(wanted)
     for name in wanted:
         if name not in present:
             raise DataError(

@@ -8,7 +8,15 @@ import pyarrow as pa
 from pyarrow import types
 
 from padwise._errors import DataError
+from padwise._schema.chats import (
+    as_json_text,
+    as_written,
+    is_chat_struct,
+    text_type,
+    with_chats_as_text,
+)
 from padwise._schema.implied import implied_fields, with_implied
+from padwise._schema.keys import KeyCount
 from padwise._schema.notes import is_same_schema, merged
 from padwise._schema.types import is_list, list_array, list_lengths
 from padwise._util.messages import columns_option
@@ -46,7 +54,7 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     Each schema comes with its origin, such as a file's name, for use in error messages.
     """
     first_origin, last, unified = "", None, None
-    classes = _Classes()
+    classes, keys = _Classes(), KeyCount()
     for origin, schema in schemas:
         if last is not None and schema.equals(last, check_metadata=True):
             continue
@@ -65,13 +73,16 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
                 f"column {lone[0]!r} is in {has} but not in {lacks}; "
                 f"{columns_option()} chooses the ones that all have"
             )
+        unified, plain = with_chats_as_text(unified, plain), with_chats_as_text(plain, unified)
+        keys.add(origin, unified)
+        keys.add(origin, plain)
         try:
             unified = pa.unify_schemas([unified, plain], promote_options="permissive")
         except pa.ArrowException as error:
             raise DataError(
                 f"{origin} and {first_origin} disagree on the type of a column ({error}); "
                 f"{columns_option()} leaves it out"
-            ) from error
+            ) from None
         unified = merged(unified, plain, f"{origin} and {first_origin}")
     return pa.schema([]) if unified is None else unified
 
@@ -148,9 +159,9 @@ def with_null_columns(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch
 
     A column may be missing because no row in a block of JSON has that key, for example.
     """
-    present = batch.schema.names
-    if present == names:
+    if batch.schema.names == names:
         return batch
+    present = set(batch.schema.names)
     arrays = [batch[name] if name in present else pa.nulls(len(batch)) for name in names]
     return pa.RecordBatch.from_arrays(arrays, names, metadata=batch.schema.metadata)
 
@@ -160,10 +171,12 @@ def cast_array(array: pa.Array, type: pa.DataType, name: str) -> pa.Array:
 
     pyarrow casts some of those wrongly, and does not support others.
     """
+    if type == text_type(name) and is_chat_struct(pa.field(name, array.type)):
+        return as_json_text(name, as_written(array))
     try:
         return _cast(array, type)
     except pa.ArrowException as error:
-        raise DataError(f"column {name!r} cannot be read as {type}: {error}") from error
+        raise DataError(f"column {name!r} cannot be read as {type}: {error}") from None
 
 
 def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:

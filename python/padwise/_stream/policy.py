@@ -38,6 +38,8 @@ class Policy:
     counts_all_columns: bool = True
     #: Chats take tools and variables from the usual columns, and ShareGPT's roles are renamed.
     infers_chats: bool = True
+    #: A mix refuses a `size` over streams that are shares already.
+    checks_size_of_mix: bool = True
     #: Returns what the rows of a view count against `max_tokens`. See `token_costs`.
     costs: Callable[[object, View, Sequence[str] | None], TokenCosts] = token_costs
     #: Returns a row of a view, for the checksum by which a state recognizes its data.

@@ -8,7 +8,7 @@ import numpy as np
 
 from padwise import _native
 from padwise._data.project import with_columns
-from padwise._schema.metadata import implied_columns
+from padwise._schema.metadata import unasked_columns
 from padwise._schema.names import SEQ_LENGTHS
 from padwise._stream.node import Context, Node, RowQueue, ShuffleOptions, Stage, Window
 from padwise._stream.pack import Pack
@@ -73,7 +73,7 @@ class Shuffle(Stage):
         """Returns how many of the next rows fit in `room` bytes, from 1 up to `most`."""
         rows = 0
         for view in queue.ahead():
-            unasked = implied_columns(view.schema) + [SEQ_LENGTHS] * self._has_unnamed_boundaries
+            unasked = unasked_columns(view.schema) + [SEQ_LENGTHS] * self._has_unnamed_boundaries
             counted = [name for name in view.fields if name not in unasked]
             if 0 < len(counted) < len(view.fields):
                 view = with_columns(view, counted)
@@ -94,9 +94,6 @@ class Shuffle(Stage):
             return False
         chosen = (source.columns for source in sources_of(self) if not source.transform)
         return any(columns is not None and SEQ_LENGTHS not in columns for columns in chosen)
-
-    def check_sources(self) -> None:
-        """Does nothing, since each pass checks the sources."""
 
     def _rows_of_long_parts(self, context: Context) -> int | None:
         """Returns above how many rows the default buffer is too small for a source's few parts.

@@ -16,6 +16,7 @@ from padwise._data.fragment import Fragment
 from padwise._data.inputs import arrow_batches
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
+from padwise._errors import escaped
 from padwise._schema.notes import notes_of, with_notes
 from padwise._schema.unify import CommonSchema
 from padwise._stream.inputs import Request, Sharded, owned, row_bytes
@@ -119,7 +120,7 @@ class StreamSource(Node):
         try:
             batches = arrow_batches(owned(self.transform(chunk.batch)))
         except Exception as error:
-            error.add_note(f"while transforming {origin}")
+            error.add_note(f"while transforming {escaped(origin)}")
             raise
         batches = [_with_notes(batch, chunk.batch.schema) for batch in batches]
         if sum(map(len, batches)) == len(chunk.batch):

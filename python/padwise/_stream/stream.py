@@ -126,7 +126,6 @@ class Stream(PublicObject):
         size = arguments.optional_integer("buffer_size", buffer_size, 1)
         limits = (DEFAULT_ROWS, DEFAULT_BYTES) if size is None else (size, None)
         stage = Shuffle((self._root,), ShuffleOptions(arguments.random_seed(seed), *limits))
-        stage.check_sources()
         return self._derive(stage)
 
     def shard(self, num_shards: int, index: int) -> Self:

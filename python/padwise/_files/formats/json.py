@@ -13,6 +13,7 @@ from padwise._files import filenames
 from padwise._files.file import Part, require_in_file
 from padwise._files.formats import json_rows, json_text
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
+from padwise._files.formats.json_chats import keeping_chats
 from padwise._files.formats.json_ids import keeping_integers
 from padwise._files.formats.json_text import JsonRow, first_text
 from padwise._files.formats.lines import BadLine, byte_ranges, chunks_within, naming_lines
@@ -57,7 +58,9 @@ class _Json(Format):
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
         def batches() -> RecordBatches:
             with naming_lines(content, span.start if span else 0):
-                yield from keeping_integers(filter(len, self._batches(content, columns, span)))
+                blocks = keeping_integers(filter(len, self._batches(content, columns, span)))
+                blocks = keeping_chats(blocks)
+                yield from json_rows.limiting_keys(blocks, content.file.name, columns is not None)
 
         if span is None:
             self._check_start(content, columns)

@@ -200,7 +200,7 @@ def opened(file: File, retry: Retry, copies: bool = False) -> Iterator[Content]:
             if is_os_failure and getattr(error, "errno", None) != errno.ENOMEM:
                 raise
             content.require_unchanged()
-            raise explained(file, error) from error
+            raise explained(file, error) from None
         except Exception:
             # A reader that meets a change may take it for any kind of damage.
             content.require_unchanged()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from padwise._errors import DataError
+from padwise._errors import DataError, escaped
 from padwise._files.file import File, cut_off
 
 _OUT_OF_MEMORY = re.compile(
@@ -36,7 +36,8 @@ def explained(file: File, error: BaseException) -> Exception:
         return cut_off(file, detail)
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(words):
         return MemoryError(
-            f"there is not enough memory to read {file.name} ({detail or 'none is left'}); "
+            f"there is not enough memory to read {escaped(file.name)} "
+            f"({escaped(detail) or 'none is left'}); "
             "give Dataset a cache_dir or fewer columns, or use padwise.Stream"
         )
     if isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError):
@@ -56,11 +57,11 @@ def most_mappings() -> int | None:
 
 def _cannot_map(file: File, detail: str) -> OSError:
     if "allocate" not in detail:
-        return OSError(f"{file.name} cannot be mapped ({detail}); copy it to a local disk")
+        return OSError(escaped(f"{file.name} cannot be mapped ({detail}); copy it to a local disk"))
     most = most_mappings()
     limit = f"the {most:,} mappings of vm.max_map_count" if most else "its mappings"
     return OSError(
         errno.ENOMEM,
-        f"{file.name} cannot be mapped, since this process has used up {limit}, or its address "
-        "space; raise that limit, or use padwise.Stream, which can also save fewer shards",
+        f"{escaped(file.name)} cannot be mapped, since this process has used up {limit}, or its "
+        "address space; raise that limit, or use padwise.Stream, which can also save fewer shards",
     )

@@ -12,6 +12,7 @@ from email.utils import parsedate_to_datetime
 from itertools import islice
 from typing import Any, TypeVar
 
+from padwise._errors import escaped
 from padwise._files.secrets import without_secrets
 from padwise._util.pickling import MissingSecret, Pickled, PublicObject
 
@@ -42,6 +43,9 @@ class ReadFailed(PublicObject, OSError):  # type: ignore[misc]
     """The bytes of a file did not arrive. This does not mean that the file is damaged."""
 
     _pickled = Pickled("failed read", "args")
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 @dataclass(frozen=True)
@@ -157,10 +161,10 @@ def _refusal(url: str, error: BaseException) -> OSError | None:
     if isinstance(error, NotTheFile):
         return ReadFailed(f"could not read {url}: {error}")
     if isinstance(error, FileNotFoundError) or status in (404, 410):
-        return FileNotFoundError(f"{url} does not exist")
+        return FileNotFoundError(f"{escaped(url)} does not exist")
     if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):
         return PermissionError(
-            f"access to {url} was denied; give credentials in storage_options, "
+            f"access to {escaped(url)} was denied; give credentials in storage_options, "
             "or sign the URL again"
         )
     if status in (407, 511):

@@ -21,7 +21,6 @@ from padwise._files.storage import remote, web
 from padwise._files.storage.filesystems import locate
 from padwise._files.storage.index_page import Index, has_data_extension, parse_index
 from padwise._files.storage.retry import Retry
-from padwise._util.messages import Warnings
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,6 @@ class Store:
     options: Mapping[str, Any]
     retry: Retry
     route: Route = field(default_factory=Route)
-    warnings: Warnings | None = None
     listings: dict[str, list[Entry]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -186,10 +184,6 @@ class Store:
             return getattr(filesystem, method)(path, **arguments)
 
         return self.retry.run(name, request)
-
-    def warn(self, message: str) -> None:
-        if self.warnings is not None:
-            self.warnings.once(message)
 
 
 def _local_entry(name: str) -> Entry | None:

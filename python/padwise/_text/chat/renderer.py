@@ -162,7 +162,7 @@ class Renderer:
             problem = f"the assistant's turns cannot be located, since {error}; {_ADVICE}"
             raise RowError(column, number, problem) from None
         except Exception as error:
-            raise RowError(column, number, f"the chat template fails on it: {error!r}") from error
+            raise RowError(column, number, f"the chat template fails on it: {error!r}") from None
 
     def _render(self, rows: list[_Row]) -> list[Rendered]:
         """Renders rows that have the same setting."""

@@ -15,7 +15,7 @@ from padwise._files.formats.arrow import ArrowFile, ArrowStream
 from padwise._files.formats.format import ColumnChoice, Format
 from padwise._files.formats.parquet import Parquet
 from padwise._files.storage.content import Content
-from padwise._schema.metadata import as_implied, index_ranges
+from padwise._schema.metadata import as_unasked, index_ranges
 
 T = TypeVar("T")
 
@@ -29,9 +29,9 @@ def with_stored_columns(
     """
     if columns is None:
         return call(None)
-    implied = {key for key, _, _ in content.file.partition}
+    unasked = {key for key, _, _ in content.file.partition}
     has_metadata = isinstance(format, Parquet | ArrowFile | ArrowStream)
-    if implied.isdisjoint(columns):
+    if unasked.isdisjoint(columns):
         # An index is looked for only after a failure, so that other reads parse one footer.
         try:
             return call(columns)
@@ -39,16 +39,16 @@ def with_stored_columns(
             if not has_metadata or index_ranges(format.schema(content)).keys().isdisjoint(columns):
                 raise
     if has_metadata:
-        implied |= index_ranges(format.schema(content)).keys()
+        unasked |= index_ranges(format.schema(content)).keys()
     names = format.names(content)
-    stored = [name for name in columns if name in names or name not in implied]
+    stored = [name for name in columns if name in names or name not in unasked]
     return call(stored or names[:1] or None)
 
 
-def with_implied_columns(
+def with_unasked_columns(
     batch: pa.RecordBatch, file: File, indices: Mapping[str, range], columns: ColumnChoice
 ) -> pa.RecordBatch:
-    """Appends the implied columns among `columns`. `indices` start at the batch's first row."""
+    """Appends the unasked columns among `columns`. `indices` start at the batch's first row."""
     for name, values in indices.items():
         own = values[: len(batch)]
         batch = _appended(batch, name, pa.array(np.arange(own.start, own.stop, own.step)))
@@ -62,4 +62,4 @@ def _appended(batch: pa.RecordBatch, name: str, array: pa.Array) -> pa.RecordBat
     """Returns `batch` with one more column, unless it stores one of that name."""
     if name in batch.schema.names:
         return batch
-    return batch.append_column(as_implied(pa.field(name, array.type)), array)
+    return batch.append_column(as_unasked(pa.field(name, array.type)), array)
