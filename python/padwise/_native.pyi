@@ -133,8 +133,8 @@ class Engine:
     def is_byte_level(self) -> bool: ...
     def record(self, trusted: str, doubted: str) -> None:
         """Records which of the unchecked characters the engine can be trusted with."""
-    def word_lengths(self, text: str) -> list[int] | None:
-        """Returns the number of bytes in each of the words that `text` is split into."""
+    def split(self, text: str) -> tuple[str, list[int]] | None:
+        """Returns `text` as it is normalized, and the number of bytes in each of its words."""
     def encode(
         self,
         options: Mapping[str, object],
@@ -142,10 +142,12 @@ class Engine:
         second: pa.Array | None,
         spans: Sequence[Sequence[tuple[int, int]]] | None,
         narrow: bool,
+        stand_in: Callable[[str], NDArray[np.uint32]],
     ) -> tuple[NDArray[Any], NDArray[np.uint8], NDArray[np.int32], list[int], str]:
         """Tokenizes the rows, and returns the fields of `Encoded` in rust/text/src/engine.rs.
 
-        `options` has the shape of `Options` in that file. With `narrow`, the ids are uint16.
+        `options` and `stand_in` are the `Options` and `StandIn` of that file. With `narrow`, the
+        ids are uint16.
         """
 
 def unpack(rows: object) -> tuple[Any, Iterable[int]] | None:

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import pickle
+import threading
 import warnings
 
+import pyarrow as pa
 import pytest
 import tokenizers
 import transformers
@@ -11,6 +13,7 @@ from text_support import assert_exact, load, own_ids, shared, tokenize
 
 from padwise import Dataset, Stream, _native
 from padwise._data import tokenize as tokenize_module
+from padwise._stream import tokenize as stream_module
 from padwise._text import engine as engine_module
 
 pytestmark = pytest.mark.usefixtures("no_engines")
@@ -52,13 +55,64 @@ def test_a_fault_that_shows_late_has_the_earlier_rows_done_again(gpt2, monkeypat
         assert_exact(gpt2, texts)
 
 
-def test_a_stream_says_if_it_has_passed_on_rows_before_a_fault_showed(gpt2, monkeypatch):
+LATE_FAULT = [*["no such animal " * 20] * 1000, *["a horse " * 40] * 4000]
+
+
+def in_two_parts(first, second, may_go_on):
+    def source():
+        yield pa.record_batch({"text": first})
+        may_go_on.wait(60)
+        yield pa.record_batch({"text": second})
+
+    return Stream(source)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_stream_that_has_passed_on_rows_raises_with_a_remedy(gpt2, threads, monkeypatch):
     plant(monkeypatch, gpt2.encode(" horse")[0])
-    texts = [*["no such animal " * 20] * 1000, *["a horse " * 40] * 4000]
-    stream = Stream(Dataset({"text": texts})).tokenize(gpt2, num_threads=1)
-    with pytest.warns(UserWarning, match="earlier rows may differ"):
-        list(stream)
-    assert [row["input_ids"] for row in stream] == own_ids(gpt2, texts)
+    may_go_on = threading.Event()
+    stream = in_two_parts(LATE_FAULT[:1000], LATE_FAULT[1000:], may_go_on)
+    stream = stream.tokenize(gpt2, num_threads=threads)
+    rows = iter(stream)
+    next(rows)
+    may_go_on.set()
+    with pytest.raises(RuntimeError, match="may be wrong too.*PADWISE_NO_ENGINE=1"):
+        list(rows)
+    # A new process knows nothing of the fault.
+    engine_module._engines.clear()
+    monkeypatch.setenv("PADWISE_NO_ENGINE", "1")
+    assert [row["input_ids"] for row in stream] == own_ids(gpt2, LATE_FAULT)
+
+
+def test_a_stream_raises_if_another_call_has_found_the_fault(gpt2, monkeypatch):
+    plant(monkeypatch, gpt2.encode(" horse")[0])
+    may_go_on = threading.Event()
+    rows = iter(in_two_parts(["no such animal"], ["nor this"], may_go_on).tokenize(gpt2))
+    next(rows)
+    with pytest.warns(UserWarning, match="it gave other ids"):
+        tokenize(gpt2, ["a horse"])
+    may_go_on.set()
+    with pytest.raises(RuntimeError, match="may be wrong too"):
+        list(rows)
+
+
+def test_a_stream_that_has_passed_on_nothing_does_its_rows_again(gpt2, monkeypatch):
+    plant(monkeypatch, gpt2.encode(" horse")[0])
+    monkeypatch.setattr(stream_module, "PIECE_BYTES", 2**16)
+    texts = ["one horse", *LATE_FAULT]
+    stream = Stream({"text": texts}, batch_size=len(texts)).tokenize(gpt2, num_threads=3)
+    with pytest.warns(UserWarning, match="it gave other ids"):
+        assert [row["input_ids"] for row in stream] == own_ids(gpt2, texts)
+
+
+def test_the_cache_is_not_shared_with_a_switched_off_engine(gpt2, monkeypatch, tmp_path):
+    plant(monkeypatch, gpt2.encode(" horse")[0])
+    texts = ["no such animal " * 100 + "as a horse"]
+    expected = {"input_ids": own_ids(gpt2, texts)}
+    assert tokenize(gpt2, texts, cache_dir=tmp_path) != expected
+    monkeypatch.setenv("PADWISE_NO_ENGINE", "1")
+    with pytest.warns(UserWarning, match="PADWISE_NO_ENGINE is set"):
+        assert tokenize(gpt2, texts, cache_dir=tmp_path) == expected
 
 
 def test_a_fault_with_one_character_costs_only_its_rows(gpt2, texts, monkeypatch):

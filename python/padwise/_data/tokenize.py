@@ -12,7 +12,7 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import RowError
-from padwise._text import EngineDiffers, Task, TaskRun
+from padwise._text import EngineDiffers, Task, TaskRun, engine_revision
 from padwise._util.messages import with_progress
 from padwise._util.threads import Prefetcher, ThreadGroup
 
@@ -37,7 +37,8 @@ def tokenize_view(
     def fragment() -> Fragment:
         if cache_dir is None:
             return Fragment(list(batches()))
-        entry = cache.cached(cache_dir, "tokenized", [cache.stamp(view), run.identity()], batches)
+        key = [cache.stamp(view), run.identity(), engine_revision()]
+        entry = cache.cached(cache_dir, "tokenized", key, batches)
         # The pad id and the sides do not change the ids, so an entry may have noted other ones.
         return entry.with_metadata(run.metadata(view.schema))
 

@@ -14,7 +14,6 @@ from padwise._data.view import View
 from padwise._stream.node import Context, Node, Stage, Window
 from padwise._stream.policy import Policy
 from padwise._text import EngineDiffers, Task, TaskRun, thread_count
-from padwise._util.messages import warn
 from padwise._util.pickling import Pickled
 from padwise._util.threads import Prefetcher
 
@@ -50,23 +49,31 @@ class Tokenize(Stage):
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         run, threads = TaskRun(self.task), thread_count(self.num_threads)
-        done = Prefetcher[tuple[_Piece, list[pa.RecordBatch], EngineDiffers | None]](
+        differences: list[EngineDiffers] = []
+        done = Prefetcher[tuple[_Piece, list[pa.RecordBatch]]](
             context.threads,
             self._pieces(context, cursor),
-            lambda piece: (piece, *_tokenized(piece, run)),
+            lambda piece: (piece, _tokenized(piece, run, differences)),
             limit=_PIECES_AHEAD_A_THREAD * threads,
             threads=threads,
         )
         batches: list[pa.RecordBatch] = []
-        has_passed_rows = has_warned = False
-        for (window, positions), made, difference in done:
-            if difference and not has_warned:
-                _warn(difference, run, has_passed_rows or bool(batches))
-                has_warned = True
+        # A pass that resumes has handed out rows before it was saved.
+        has_passed_rows, has_given_up = cursor is not None, False
+        for (window, positions), made in done:
             batches += made
-            if positions.stop == len(window.view):
-                yield Window(_view_of(batches, window.view), window.cursor)
-                batches, has_passed_rows = [], True
+            if positions.stop < len(window.view):
+                continue
+            if differences and not has_given_up:
+                if has_passed_rows:
+                    raise differences[0].too_late()
+                run.warn_if_slow()
+                has_given_up = True
+            if has_given_up:
+                pieces = window.view.pieces(PIECE_BYTES)
+                batches = [batch for it in pieces for batch in tokenize_piece(window.view, run, it)]
+            yield Window(_view_of(batches, window.view), window.cursor)
+            batches, has_passed_rows = [], True
 
     def _pieces(self, context: Context, cursor: Any) -> Generator[_Piece, None, None]:
         for window in self.inputs[0].windows(context, cursor):
@@ -74,26 +81,15 @@ class Tokenize(Stage):
                 yield _Piece(window, positions)
 
 
-def _tokenized(piece: _Piece, run: TaskRun) -> tuple[list[pa.RecordBatch], EngineDiffers | None]:
-    """Returns the tokenized piece, and the `EngineDiffers` that it raised, if any.
-
-    After that error the tokenizer itself encodes every row, so the piece is tokenized again.
-    """
+def _tokenized(
+    piece: _Piece, run: TaskRun, differences: list[EngineDiffers]
+) -> list[pa.RecordBatch]:
+    """Returns the tokenized piece, or nothing once any piece has added to `differences`."""
     try:
-        return tokenize_piece(piece.window.view, run, piece.positions), None
+        return [] if differences else tokenize_piece(piece.window.view, run, piece.positions)
     except EngineDiffers as difference:
-        return tokenize_piece(piece.window.view, run, piece.positions), difference
-
-
-def _warn(difference: EngineDiffers, run: TaskRun, has_passed_rows: bool) -> None:
-    """Warns that the engine was given up, and that any rows passed on earlier may be wrong."""
-    if not has_passed_rows:
-        run.warn_if_slow()
-        return
-    warn(
-        f"padwise's engine cannot stand in for this tokenizer: {difference}. The tokenizer itself "
-        "encodes the rest, but earlier rows may differ too; pass over the stream again to be sure"
-    )
+        differences.append(difference)
+        return []
 
 
 def _view_of(batches: list[pa.RecordBatch], original: View) -> View:

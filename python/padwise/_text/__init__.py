@@ -1,6 +1,7 @@
 """Turns Arrow strings into the exact token ids that the user's tokenizer would give."""
 
 from padwise._text.encoder import EngineDiffers
+from padwise._text.engine import engine_revision
 from padwise._text.task import (
     ChatKeywords,
     Task,
@@ -18,6 +19,7 @@ __all__ = [
     "TaskRun",
     "TextKeywords",
     "chat_task",
+    "engine_revision",
     "text_task",
     "thread_count",
 ]

@@ -7,7 +7,7 @@ giving the same ids.
 import random
 
 from padwise._text import reference
-from padwise._text.engine import Engine
+from padwise._text.engine import NO_ENGINE, Engine
 from padwise._text.texts import Encoded, EncodeOptions, Texts
 from padwise._text.tokenizer import Tokenizer
 from padwise._util.messages import warn
@@ -26,6 +26,14 @@ class EngineDiffers(Exception):
     From then on the engine is not used, and the tokenizer encodes every row.
     """
 
+    def too_late(self) -> RuntimeError:
+        """Returns the error to show to a user who has already been handed rows."""
+        return RuntimeError(
+            f"padwise's engine cannot stand in for this tokenizer: {self}. The rows that the "
+            "stream has handed out may be wrong too. Discard them, and start again with the "
+            f"environment variable {NO_ENGINE}=1, which has the tokenizer itself encode every row"
+        )
+
 
 class Encoder:
     """Encodes the rows of one tokenizing run. It may be called from several threads."""
@@ -34,12 +42,17 @@ class Encoder:
         self._tokenizer, self._engine, self._options = tokenizer, engine, options
         self._unchecked_bytes = _ROWS_CHECKED_FIRST * _BYTES_A_CHECKED_ROW
         self._random = random.Random(0)
+        self._uses_engine = not engine.refusal
 
     def encode(self, rows: Texts) -> Encoded:
-        if self._engine.refusal:
+        if not self._uses_engine:
             return self._by_tokenizer(rows)
         encoded, doubtful = self._engine.encode(self._tokenizer, self._options, rows)
         self._check_sample(rows)
+        # Another run that shares the engine may also have found the difference.
+        if self._engine.refusal:
+            self._uses_engine = False
+            raise EngineDiffers(self._engine.refusal)
         if not doubtful:
             return encoded
         return encoded.replace(doubtful, self._by_tokenizer(rows.take(doubtful)))
@@ -48,14 +61,13 @@ class Encoder:
         return reference.encode(self._tokenizer, self._options, rows, self._engine.id_type)
 
     def _check_sample(self, rows: Texts) -> None:
-        """Compares as many random rows as are due, and raises `EngineDiffers` on a mismatch."""
+        """Compares as many random rows as are due. A mismatch sets the engine's refusal."""
         due = self._unchecked_bytes + rows.nbytes
         count = min(due // _BYTES_A_CHECKED_ROW, len(rows))
         self._unchecked_bytes = due - count * _BYTES_A_CHECKED_ROW
         if count:
             sample = rows.take(self._random.sample(range(len(rows)), count), _CHARACTERS_CHECKED)
-            if not self._engine.check(self._tokenizer, self._options, sample):
-                raise EngineDiffers(self._engine.refusal)
+            self._engine.check(self._tokenizer, self._options, sample)
 
 
 def warn_if_slow(engine: Engine) -> None:

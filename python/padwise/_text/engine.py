@@ -5,8 +5,11 @@ tokenizer when it first appears. A row that the engine cannot be sure of, such a
 character that failed its check, is *doubtful* and is left to the tokenizer.
 """
 
+import functools
 import hashlib
 import json
+import os
+import re
 import string
 from typing import Any
 
@@ -14,12 +17,18 @@ import pyarrow as pa
 
 from padwise import _native
 from padwise._schema.notes import Note
-from padwise._text import reference
+from padwise._text import long_texts, reference
 from padwise._text.describe import vocabulary_note
 from padwise._text.texts import Encoded, EncodeOptions, Texts
 from padwise._text.tokenizer import LOCK, Tokenizer
 
+#: Setting this environment variable to 1 has the user's tokenizer encode every row.
+NO_ENGINE = "PADWISE_NO_ENGINE"
+
 _ENGINES_KEPT = 4
+#: An engine's buffers grow with its longest text and never shrink. So after a call with more bytes
+#: than this, the engine is not kept beyond its run.
+_MOST_BYTES_TO_KEEP = 2**24
 _engines: dict[str, "Engine"] = {}
 
 # These texts cover what a check of single characters would miss: runs, contractions, long words,
@@ -35,11 +44,14 @@ _PROBES = (
     "\u65e5\u672c\u8a9e\u306e\u6587 \uff76\uff9e \u0915\u094d\u0937\u093f",
     "\U0001f469\u200d\U0001f4bb",
 )
-# This range holds historic and recently added scripts. The tokenizer's normalization tables are
-# from Unicode 9, and only in this range has Unicode since added pairs of characters that compose. A
-# check of one character cannot reveal such a pair, so none of them is trusted if the tokenizer has
-# a normalizer.
-_MAY_COMPOSE = range(0x10000, 0x1D000)
+# The tokenizer's normalization tables are from Unicode 9. These ranges hold the characters added
+# since then that compose with a neighbour or change places with one. A check of one character may
+# not reveal that, so none of them is trusted if the tokenizer has a normalizer.
+_COMBINES_SINCE_UNICODE_9 = re.compile(
+    "[\u07fd\u0897-\u089f\u08ca-\u08d3\u09fe\u0c3c\u0d3b\u0d3c\u0eba\u1715\u1abf-\u1aeb"
+    "\u1df6-\u1dfa\ua82c\U000105c0-\U000105ff\U00010d00-\U00011fff\U00016100-\U0001613f"
+    "\U00016d40-\U00016d7f\U00016ff0\U00016ff1\U0001e08f-\U0001e6ff]"
+)
 
 
 class Engine:
@@ -69,13 +81,16 @@ class Engine:
         Characters that appear for the first time are checked here. If one fails, the rows are
         encoded again, so that those that contain it become doubtful.
         """
-        encoded, doubtful, unchecked = self._encode(options, rows)
+        if rows.nbytes > _MOST_BYTES_TO_KEEP:
+            with LOCK:
+                _engines.pop(self.fingerprint, None)
+        encoded, doubtful, unchecked = self._encode(tokenizer, options, rows)
         if unchecked and not self._check_characters(tokenizer, unchecked):
-            encoded, doubtful, _ = self._encode(options, rows)
+            encoded, doubtful, _ = self._encode(tokenizer, options, rows)
         return encoded, doubtful
 
-    def check(self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts) -> bool:
-        """Returns whether the engine and the tokenizer agree on every row that is not doubtful.
+    def check(self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts) -> None:
+        """Compares the engine with the tokenizer on every row that is not doubtful.
 
         A difference sets `refusal`, which ends the use of this engine.
         """
@@ -83,15 +98,14 @@ class Engine:
         for row in self._differing(tokenizer, options, rows, encoded):
             if row not in doubtful:
                 self.refusal = f"it gave other ids for {rows.first[row].as_py()[:60]!r}"
-                return False
-        return True
+                return
 
     def check_on_loading(self, tokenizer: Tokenizer) -> None:
         """Checks a new engine on the ASCII characters, the probe texts and the added tokens."""
         self._check_characters(tokenizer, "".join(map(chr, range(128))))
         options = _plain_options(tokenizer)
         letters = Texts.of(list(string.ascii_letters))
-        if len(self._encode(options, letters)[1]) == len(letters):
+        if len(self._encode(tokenizer, options, letters)[1]) == len(letters):
             self.refusal = "it does not split or encode plain letters as the tokenizer does"
             return
         added = (
@@ -100,11 +114,18 @@ class Engine:
         )
         self.check(tokenizer, options, Texts.of([*_PROBES, *added]))
 
-    def _encode(self, options: EncodeOptions, rows: Texts) -> tuple[Encoded, list[int], str]:
+    def _encode(
+        self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts
+    ) -> tuple[Encoded, list[int], str]:
         """Returns the encoded rows, the doubtful rows' indices and the unchecked characters."""
         assert self._native is not None
         ids, marks, ends, doubtful, unchecked = self._native.encode(
-            vars(options), rows.first, rows.second, rows.spans, self.id_type == pa.uint16()
+            vars(options),
+            rows.first,
+            rows.second,
+            rows.spans,
+            self.id_type == pa.uint16(),
+            functools.partial(long_texts.ids_of, tokenizer),
         )
         offsets = pa.array(ends)
         encoded = Encoded(
@@ -130,31 +151,36 @@ class Engine:
         assert self._native is not None
         probes = list(map(_among_others, characters))
         options, rows = _plain_options(tokenizer), Texts.of(probes)
-        encoded, doubtful, _ = self._encode(options, rows)
+        encoded, doubtful, _ = self._encode(tokenizer, options, rows)
         failed = {*doubtful, *self._differing(tokenizer, options, rows, encoded)}
         normalizes = tokenizer.backend.normalizer is not None
         doubted = {
             character
             for row, character in enumerate(characters)
             if row in failed
-            or (normalizes and ord(character) in _MAY_COMPOSE)
-            # The engine may split words at other positions and still give the same ids, unless a
-            # token would span the split. So the word lengths are compared too.
-            or self._native.word_lengths(probes[row]) != self._word_lengths(tokenizer, probes[row])
+            or (normalizes and _COMBINES_SINCE_UNICODE_9.match(character))
+            or not self._splits_alike(tokenizer, _in_graphemes(character) + probes[row])
         }
         self._native.record("".join(set(characters) - doubted), "".join(doubted))
         return not doubted
 
-    def _word_lengths(self, tokenizer: Tokenizer, text: str) -> list[int]:
-        """Returns the length in bytes of each word into which the tokenizer splits `text`."""
+    def _splits_alike(self, tokenizer: Tokenizer, text: str) -> bool:
+        """Returns whether the engine normalizes `text` and splits its words as the tokenizer does.
+
+        Equal ids do not show that. Both may be the unknown token, and a split at another position
+        changes the ids only if a token would span it.
+        """
         assert self._native is not None
         with LOCK:
             normalizer, splitter = tokenizer.backend.normalizer, tokenizer.backend.pre_tokenizer
-            text = text if normalizer is None else normalizer.normalize_str(text)
-            split = [(text, None)] if splitter is None else splitter.pre_tokenize_str(text)
+            normalized = text if normalizer is None else normalizer.normalize_str(text)
+            words = (
+                [(normalized, None)] if splitter is None else splitter.pre_tokenize_str(normalized)
+            )
         # A byte-level word is spelled with one character for each byte.
         is_byte_level = self._native.is_byte_level
-        return [len(word if is_byte_level else word.encode()) for word, _ in split]
+        lengths = [len(word if is_byte_level else word.encode()) for word, _ in words]
+        return self._native.split(text) == (normalized, lengths)
 
 
 def _among_others(character: str) -> str:
@@ -164,13 +190,33 @@ def _among_others(character: str) -> str:
     outside ASCII is also put between combining marks.
     """
     marks = "" if character.isascii() else "e\u0301_\u0316 "
-    return f"_a_a A_1_'s __._\n{marks}_".replace("_", character)
+    return f"_a_a A_1_'s a'_a __._\n{marks}_".replace("_", character)
+
+
+def _in_graphemes(character: str) -> str:
+    """Returns a text that shows whether `character` forms a grapheme with its neighbours.
+
+    SentencePiece's normalizer turns a short grapheme that starts with U+00AA into a single "a".
+    """
+    return f"\xaa{character} {character}\xaa\u0301 "
 
 
 def _plain_options(tokenizer: Tokenizer) -> EncodeOptions:
     return EncodeOptions(
         add_special_tokens=True, split_special_tokens=tokenizer.splits_special_tokens
     )
+
+
+def engine_revision() -> str:
+    """Returns a name for what encodes the rows, so that a cache holds no ids of another engine.
+
+    Change the name whenever a fault in the ids is mended.
+    """
+    return "the tokenizer" if _is_switched_off() else "tk-encode 0.1.1"
+
+
+def _is_switched_off() -> bool:
+    return os.environ.get(NO_ENGINE, "") not in ("", "0")
 
 
 def load_engine(tokenizer: Tokenizer) -> Engine:
@@ -184,6 +230,8 @@ def load_engine(tokenizer: Tokenizer) -> Engine:
         # tokenizer may change them. In the JSON, they come before the added tokens.
         steps = serialized[serialized.index('"added_tokens":') :]
         fingerprint = _digest([tokenizer.splits_special_tokens], steps)
+        if _is_switched_off():
+            return Engine(fingerprint, _id_count(tokenizer), f"{NO_ENGINE} is set")
         engine = _engines.pop(fingerprint, None) or _new_engine(tokenizer, serialized, fingerprint)
         _engines[fingerprint] = engine
         for oldest in list(_engines)[:-_ENGINES_KEPT]:
@@ -195,8 +243,7 @@ def _new_engine(tokenizer: Tokenizer, serialized: str, fingerprint: str) -> Engi
     try:
         native = _native.Engine(serialized)
     except ValueError as obstacle:
-        id_count = max(tokenizer.given.get_vocab().values(), default=0) + 1
-        return Engine(fingerprint, id_count, str(obstacle))
+        return Engine(fingerprint, _id_count(tokenizer), str(obstacle))
     engine = Engine(fingerprint, native.id_count, native)
     engine.check_on_loading(tokenizer)
     return engine
@@ -211,9 +258,11 @@ def _without_engine(tokenizer: Tokenizer, refusal: str) -> Engine:
     vocabulary = sorted(tokenizer.given.get_vocab().items())
     ids = tokenizer.call([*_PROBES, *(f"a{token} b" for token in tokenizer.added_tokens)]).ids
     fingerprint = _digest([type(tokenizer.given).__qualname__, vocabulary, ids])
-    return Engine(
-        fingerprint, max((token_id for _, token_id in vocabulary), default=0) + 1, refusal
-    )
+    return Engine(fingerprint, _id_count(tokenizer), refusal)
+
+
+def _id_count(tokenizer: Tokenizer) -> int:
+    return int(max(tokenizer.given.get_vocab().values(), default=0)) + 1
 
 
 def _digest(values: list[Any], text: str = "") -> str:

@@ -207,6 +207,13 @@ class Tokenizer(Picklable):
             )
         return Result(made["input_ids"], made.get("token_type_ids"), made.get("offset_mapping"))
 
+    def bare_encoding(self, text: str) -> Any:
+        """Returns the backend's `Encoding` of `text`, uncut and without special tokens."""
+        with LOCK, self._settings_kept():
+            _set(self.backend, truncation=None, padding=None)
+            self.backend.encode_special_tokens = self.splits_special_tokens
+            return self.backend.encode(text, add_special_tokens=False)
+
     @contextmanager
     def _settings_kept(self) -> Iterator[None]:
         """Restores the backend's truncation and padding settings when the block ends."""

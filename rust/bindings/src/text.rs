@@ -3,7 +3,7 @@
 use arrow_buffer::ArrowNativeType;
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
-use numpy::{Element, IntoPyArray};
+use numpy::{Element, IntoPyArray, PyArrayMethods, PyReadonlyArray1};
 use padwise_text::{Options, Row};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -40,8 +40,8 @@ impl Engine {
         self.0.record(trusted, doubted);
     }
 
-    fn word_lengths(&self, text: &str) -> Option<Vec<usize>> {
-        self.0.word_lengths(text)
+    fn split(&self, text: &str) -> Option<(String, Vec<usize>)> {
+        self.0.split(text)
     }
 
     fn encode<'py>(
@@ -51,14 +51,15 @@ impl Engine {
         second: Option<Bound<PyAny>>,
         spans: Option<Spans>,
         narrow: bool,
+        stand_in: Py<PyAny>,
     ) -> PyResult<Bound<'py, PyTuple>> {
         let (py, options) = (options.py(), depythonize(&options)?);
         let first = import(&first, "text")?;
         let second = second.map(|it| import(&it, "text")).transpose()?;
         let rows = py.detach(|| rows(&first, second.as_ref(), spans.as_ref(), &options))?;
         match narrow {
-            true => self.encode_as::<u16>(py, &rows, &options),
-            false => self.encode_as::<i32>(py, &rows, &options),
+            true => self.encode_as::<u16>(py, &rows, &options, &stand_in),
+            false => self.encode_as::<i32>(py, &rows, &options, &stand_in),
         }
     }
 }
@@ -69,8 +70,17 @@ impl Engine {
         py: Python<'py>,
         rows: &[Row],
         options: &Options,
+        stand_in: &Py<PyAny>,
     ) -> PyResult<Bound<'py, PyTuple>> {
-        let encoded = py.detach(|| self.0.encode::<T>(rows, options));
+        let mut raised = None;
+        let mut ask = |text: &str| match raised {
+            Some(_) => None,
+            None => ids_from(stand_in, text)
+                .map_err(|error| raised = Some(error))
+                .ok(),
+        };
+        let encoded = py.detach(|| self.0.encode::<T>(rows, options, &mut ask));
+        raised.map_or(Ok(()), Err)?;
         let encoded = encoded.map_err(|error| DataError::new_err(error.to_string()))?;
         let parts = (
             encoded.ids.into_pyarray(py),
@@ -81,6 +91,13 @@ impl Engine {
         );
         parts.into_pyobject(py)
     }
+}
+
+fn ids_from(stand_in: &Py<PyAny>, text: &str) -> PyResult<Vec<u32>> {
+    Python::attach(|py| {
+        let ids: PyReadonlyArray1<u32> = stand_in.bind(py).call1((text,))?.extract()?;
+        Ok(ids.to_vec()?)
+    })
 }
 
 fn rows<'a>(

@@ -1,19 +1,26 @@
 //! Encodes texts, pairs, completions and chats into token ids.
 
 use std::collections::BTreeSet;
+use std::iter::repeat_n;
 use std::panic::catch_unwind;
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use serde::Deserialize;
-use tk_encode::pipeline::PipelineToken;
-use tk_encode::{Result, TruncationDirection, TruncationParams, TruncationStrategy, truncate_pair};
+use tk_encode::Result;
+use tk_encode::pipeline::Token;
 
 use crate::characters::Characters;
-use crate::pipeline::{Pipeline, Scratch};
+use crate::pipeline::Pipeline;
 use crate::spans::Spellings;
+use crate::truncation::Truncation;
 
-/// After a text of more bytes than this, the scratch buffers are freed instead of being reused.
-const LONGEST_TO_RECYCLE: usize = 4 << 20;
+/// A text in doubt that has more bytes than this goes to the `StandIn`.
+const LONG_TEXT: usize = 1 << 16;
+
+/// A function that gives the tokenizer's own ids for one long text, without truncation or special
+/// tokens around it. Unlike a whole row, such a text can be encoded in bounded memory. If the
+/// function returns `None`, the row stays in doubt.
+pub type StandIn<'a> = dyn FnMut(&str) -> Option<Vec<u32>> + 'a;
 
 /// A row to encode. Its kind decides the *marks*, which are one extra number for each token.
 pub enum Row<'a> {
@@ -37,30 +44,6 @@ pub struct Options {
     pub end_of_text: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Truncation {
-    max_length: usize,
-    #[serde(with = "Direction")]
-    direction: TruncationDirection,
-    #[serde(with = "Strategy")]
-    strategy: TruncationStrategy,
-}
-
-#[derive(Deserialize)]
-#[serde(remote = "TruncationDirection", rename_all = "snake_case")]
-enum Direction {
-    Left,
-    Right,
-}
-
-#[derive(Deserialize)]
-#[serde(remote = "TruncationStrategy", rename_all = "snake_case")]
-enum Strategy {
-    LongestFirst,
-    OnlyFirst,
-    OnlySecond,
-}
-
 /// The values and offsets of an Arrow list array, with ids of the type `T`.
 #[derive(Default)]
 pub struct Encoded<T> {
@@ -78,7 +61,6 @@ pub struct Engine {
     pipeline: Pipeline,
     characters: Characters,
     spellings: OnceLock<Spellings>,
-    idle: Mutex<Vec<Scratch>>,
 }
 
 impl Engine {
@@ -90,7 +72,6 @@ impl Engine {
             pipeline: pipeline.map_err(|_| "loading it panicked")??,
             characters: Characters::new(),
             spellings: OnceLock::new(),
-            idle: Mutex::default(),
         })
     }
 
@@ -109,30 +90,31 @@ impl Engine {
         self.characters.record(trusted, doubted);
     }
 
-    /// Returns the length in bytes of each word that `text` is split into.
-    pub fn word_lengths(&self, text: &str) -> Option<Vec<usize>> {
-        let mut scratch = self.scratch();
-        let lengths = self.pipeline.word_lengths(text, &mut scratch);
-        self.recycle(scratch);
-        lengths
+    /// Returns `text` as it is normalized, and the length in bytes of each of its words.
+    pub fn split(&self, text: &str) -> Option<(String, Vec<usize>)> {
+        self.pipeline.split(text).ok()
     }
 
     /// Encodes `rows`. A row that is in doubt, or has an id that does not fit `T`, is left empty
     /// and listed in `doubtful`.
-    pub fn encode<T>(&self, rows: &[Row], options: &Options) -> Result<Encoded<T>>
+    pub fn encode<T>(
+        &self,
+        rows: &[Row],
+        options: &Options,
+        stand_in: &mut StandIn,
+    ) -> Result<Encoded<T>>
     where
         T: TryFrom<u32> + Default,
     {
         let mut run = Run {
             engine: self,
             options,
-            scratch: self.scratch(),
+            stand_in,
             unchecked: BTreeSet::new(),
-            longest: 0,
         };
         let mut encoded = Encoded::default();
         encoded.offsets.push(0);
-        let fits = |id: u32| id < self.id_count() && T::try_from(id).is_ok();
+        let fits = |id: u32| T::try_from(id).is_ok();
         for (number, row) in rows.iter().enumerate() {
             match run.row(row) {
                 Some((ids, marks)) if fits(ids.iter().map(|it| it.id()).fold(0, u32::max)) => {
@@ -148,21 +130,7 @@ impl Engine {
         encoded.ids.shrink_to_fit();
         encoded.marks.shrink_to_fit();
         encoded.unchecked = run.unchecked;
-        if run.longest <= LONGEST_TO_RECYCLE {
-            self.recycle(run.scratch);
-        }
         Ok(encoded)
-    }
-
-    fn scratch(&self) -> Scratch {
-        let idle = self.idle.try_lock().ok().and_then(|mut idle| idle.pop());
-        idle.unwrap_or_else(|| self.pipeline.new_scratch())
-    }
-
-    fn recycle(&self, scratch: Scratch) {
-        if let Ok(mut idle) = self.idle.try_lock() {
-            idle.push(scratch);
-        }
     }
 
     fn spellings(&self) -> &Spellings {
@@ -175,19 +143,18 @@ impl Engine {
     }
 }
 
-type Ids = Vec<PipelineToken>;
+type Ids = Vec<Token>;
 type Marked = (Ids, Vec<u8>);
 
 /// The state of one call of `encode`. Its methods return `None` for a row that is in doubt.
-struct Run<'a> {
+struct Run<'a, 'b> {
     engine: &'a Engine,
     options: &'a Options,
-    scratch: Scratch,
+    stand_in: &'a mut StandIn<'b>,
     unchecked: BTreeSet<char>,
-    longest: usize,
 }
 
-impl Run<'_> {
+impl Run<'_, '_> {
     fn row(&mut self, row: &Row) -> Option<Marked> {
         let truncation = self.options.truncation.as_ref();
         match *row {
@@ -217,58 +184,55 @@ impl Run<'_> {
         second: Option<&str>,
         truncation: Option<&Truncation>,
     ) -> Option<Marked> {
-        let templates = self.engine.pipeline.templates();
-        let (template, second) = match second {
-            Some(second) => (&templates.pair, Some(self.bare(second)?)),
-            None => (&templates.single, None),
+        let templates = &self.engine.pipeline.templates;
+        let is_pair = second.is_some();
+        let (template, mut second) = match second {
+            Some(second) => (templates.pair(), self.bare(second)?),
+            None => (templates.single(), Vec::new()),
         };
-        let (first, is_pair) = (self.bare(first)?, second.is_some());
-        let adds = self.options.add_special_tokens;
-        if !is_pair && truncation.is_none() && (!adds || template.n_special() == 0) {
-            return Some((first, Vec::new()));
+        let mut first = self.bare(first)?;
+        let [prefix, infix, suffix] = match self.options.add_special_tokens {
+            true => [&*template.prefix, &*template.infix, &*template.suffix],
+            false => [&[][..]; 3],
+        };
+        if let Some(truncation) = truncation {
+            let added = prefix.len() + infix.len() + suffix.len();
+            let shares = truncation.shares(first.len(), second.len(), added)?;
+            truncation.cut(&mut first, shares.0);
+            truncation.cut(&mut second, shares.1);
         }
-        let truncation = truncation.map(|it| TruncationParams {
-            max_length: it.max_length,
-            direction: it.direction,
-            strategy: it.strategy,
-            stride: 0,
-        });
-        let added = if adds { template.n_special() } else { 0 };
-        let (first, second) = truncate_pair(first, second, truncation.as_ref(), added).ok()?;
-        let encoding = match adds {
-            true => template.post_process::<true>(first, second),
-            false => template.post_process::<false>(first, second),
-        };
-        let type_ids = match (is_pair, encoding.type_ids()) {
-            (true, Some(type_ids)) => type_ids.to_vec(),
-            (true, None) => vec![0; encoding.len()],
-            (false, _) => Vec::new(),
-        };
-        Some((encoding.ids().to_vec(), type_ids))
+        let mut type_ids = Vec::new();
+        if is_pair {
+            type_ids.extend(prefix.iter().map(|special| special.1));
+            type_ids.extend(repeat_n(template.a_type_id, first.len()));
+            type_ids.extend(infix.iter().map(|special| special.1));
+            type_ids.extend(repeat_n(template.b_type_id?, second.len()));
+            type_ids.extend(suffix.iter().map(|special| special.1));
+        }
+        let mut ids = first;
+        ids.splice(..0, prefix.iter().map(|special| special.0));
+        ids.extend(infix.iter().map(|special| special.0));
+        ids.extend(second);
+        ids.extend(suffix.iter().map(|special| special.0));
+        Some((ids, type_ids))
     }
 
     /// Returns the ids of `text`, without truncation and without the special tokens around it.
     fn bare(&mut self, text: &str) -> Option<Ids> {
-        let Engine {
-            pipeline,
-            characters,
-            ..
-        } = self.engine;
-        if !characters.admit(text, &mut self.unchecked) {
-            return None;
+        let (engine, splits) = (self.engine, self.options.split_special_tokens);
+        if engine.characters.admit(text, &mut self.unchecked)
+            && let Some(ids) = engine.pipeline.encode(text, splits)
+        {
+            return Some(ids);
         }
-        self.longest = self.longest.max(text.len());
-        pipeline.encode(text, self.options.split_special_tokens, &mut self.scratch)
+        let ids = (text.len() > LONG_TEXT).then(|| (self.stand_in)(text))??;
+        Some(ids.into_iter().map(Token::from).collect())
     }
 }
 
 fn cut<T>(mut values: Vec<T>, truncation: Option<&Truncation>) -> Vec<T> {
     if let Some(truncation) = truncation {
-        let excess = values.len().saturating_sub(truncation.max_length);
-        match truncation.direction {
-            TruncationDirection::Left => _ = values.drain(..excess),
-            TruncationDirection::Right => values.truncate(truncation.max_length),
-        }
+        truncation.cut(&mut values, truncation.max_length);
     }
     values
 }

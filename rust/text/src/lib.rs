@@ -1,4 +1,4 @@
-//! Turns rows of text into token ids, with the stages of Hugging Face's `tk-encode`.
+//! Turns rows of text into token ids, with Hugging Face's `tk-encode`.
 //!
 //! The engine does not always give the same ids as the tokenizer that it was loaded from. So it
 //! reports the rows that are *in doubt*, meaning that their ids might differ, and the characters
@@ -7,11 +7,14 @@
 //!
 //! The engine starts no thread and waits on no lock, so any thread may call it, even after a fork.
 
+mod added;
 mod characters;
+mod doubts;
 mod engine;
 mod model;
 mod pipeline;
 mod spans;
+mod truncation;
 
-pub use engine::{Encoded, Engine, Options, Row};
+pub use engine::{Encoded, Engine, Options, Row, StandIn};
 pub use tk_encode::{Error, Result};

@@ -1,16 +1,12 @@
 //! Builds the engine's model from the `model` of a `tokenizer.json`.
-//!
-//! The model is not loaded with `tk-serialize`, which would parse the vocabulary twice and round
-//! the scores of a Unigram model.
 
 use serde::Deserialize;
 use tk_encode::Result;
-use tk_encode::models::bpe::{BpeConfig, Merges, PipelineBPE, Vocab};
+use tk_encode::models::bpe::{BPE, BpeConfig, Merges, Vocab};
 use tk_encode::models::unigram::Unigram;
 use tk_encode::models::wordlevel::WordLevel;
-use tk_encode::models::wordpiece::WordPiece;
-use tk_encode::pipeline::PipelineModel;
-use tk_encode::utils::byte_level::BYTES_CHAR_LOOKUP;
+use tk_encode::models::wordpiece::{WordPiece, WordPieceConfig};
+use tk_encode::pipeline::Model;
 
 /// The fields of all four kinds of model. `V` is the type of the vocabulary.
 #[derive(Deserialize)]
@@ -19,7 +15,7 @@ struct Fields<V> {
     #[serde(default)]
     merges: Merges,
     unk_token: Option<String>,
-    unk_id: Option<usize>,
+    unk_id: Option<u32>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
     max_input_chars_per_word: Option<usize>,
@@ -46,59 +42,76 @@ pub(crate) fn build(
     json: &str,
     byte_level: bool,
     id_count: u32,
-) -> Result<(PipelineModel, u32)> {
+) -> Result<(Model, u32)> {
     if kind == "Unigram" {
         let fields: Fields<Vec<(String, f64)>> = serde_json::from_str(json)?;
         let id_count = id_count.max(fields.vocab.len().try_into()?);
         let model = Unigram::from(fields.vocab, fields.unk_id, fields.byte_fallback)?;
-        return Ok((PipelineModel::Unigram(model), id_count));
+        return Ok((Model::Unigram(model), id_count));
     }
     let fields: Fields<Vocab> = serde_json::from_str(json)?;
     let counts = fields.vocab.values().map(|id| id.saturating_add(1));
     let id_count = counts.fold(id_count, u32::max);
     let model = match kind {
-        "BPE" => PipelineModel::BPE(bpe(fields, byte_level, id_count)?),
+        "BPE" => Model::BPE(bpe(fields, byte_level, id_count)?),
         "WordPiece" => {
-            let model = WordPiece::builder()
-                .vocab(fields.vocab)
-                .unk_token(fields.unk_token.unwrap_or_default())
-                .continuing_subword_prefix(fields.continuing_subword_prefix.unwrap_or_default())
-                .max_input_chars_per_word(fields.max_input_chars_per_word.unwrap_or_default());
-            PipelineModel::WordPiece(model.build()?.try_into()?)
+            let mut config = WordPieceConfig::default();
+            config.vocab = fields.vocab;
+            config.unk_token = fields.unk_token.unwrap_or_default();
+            config.continuing_subword_prefix = fields.continuing_subword_prefix.unwrap_or_default();
+            config.max_input_chars_per_word = fields.max_input_chars_per_word;
+            Model::WordPiece(WordPiece::from_config(config)?)
         }
         "WordLevel" => {
             let model = WordLevel::builder()
                 .vocab(fields.vocab)
                 .unk_token(fields.unk_token.unwrap_or_default());
-            PipelineModel::WordLevel(model.build()?)
+            Model::WordLevel(model.build()?)
         }
         _ => return Err(format!("it has a model of the kind {kind}").into()),
     };
     Ok((model, id_count))
 }
 
-fn bpe(mut fields: Fields<Vocab>, byte_level: bool, id_count: u32) -> Result<PipelineBPE> {
-    // The engine needs a token for every byte, so missing ones are made up here. Their ids lie
-    // beyond the real ones, and a row that gets such an id is in doubt.
-    for (byte, made_up) in (0..=u8::MAX).zip(id_count..u32::MAX) {
-        let token = match (byte_level, fields.byte_fallback) {
-            (true, _) => BYTES_CHAR_LOOKUP[usize::from(byte)].to_string(),
-            (false, true) => format!("<{byte:#04X}>"),
-            (false, false) => break,
-        };
-        fields.vocab.entry(token).or_insert(made_up);
+fn bpe(mut fields: Fields<Vocab>, byte_level: bool, id_count: u32) -> Result<BPE> {
+    if byte_level {
+        // The tokenizer never gives an entry outside the byte-level alphabet, but the engine would
+        // take one such as "  " for "ĠĠ".
+        fields.vocab.retain(|token, _| {
+            token.chars().all(|it| byte_of(it).is_some())
+                || Some(token) == fields.unk_token.as_ref()
+        });
+    } else if fields.byte_fallback {
+        // The engine needs a token for every byte, so missing ones get made-up ids.
+        for (byte, made_up) in (0..=u8::MAX).zip(id_count..u32::MAX) {
+            fields
+                .vocab
+                .entry(format!("<{byte:#04X}>"))
+                .or_insert(made_up);
+        }
     }
-    PipelineBPE::from_config(BpeConfig {
-        vocab: fields.vocab,
-        merges: fields.merges,
-        byte_level,
-        unk_token: fields.unk_token,
-        continuing_subword_prefix: fields.continuing_subword_prefix,
-        end_of_word_suffix: fields.end_of_word_suffix,
-        fuse_unk: fields.fuse_unk,
-        byte_fallback: fields.byte_fallback,
-        ignore_merges: fields.ignore_merges,
-        dropout: fields.dropout,
-        ..BpeConfig::default()
-    })
+    let mut config = BpeConfig::default();
+    config.vocab = fields.vocab;
+    config.merges = fields.merges;
+    config.byte_level = byte_level;
+    config.unk_token = fields.unk_token;
+    config.continuing_subword_prefix = fields.continuing_subword_prefix;
+    config.end_of_word_suffix = fields.end_of_word_suffix;
+    config.fuse_unk = fields.fuse_unk;
+    config.byte_fallback = fields.byte_fallback;
+    config.ignore_merges = fields.ignore_merges;
+    config.dropout = fields.dropout;
+    BPE::from_config(config)
+}
+
+/// Returns the byte that `letter` stands for in a byte-level vocabulary. A visible byte of Latin-1
+/// stands for itself, and the others follow in order from U+0100 on.
+pub(crate) fn byte_of(letter: char) -> Option<u8> {
+    let is_visible = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..);
+    match u8::try_from(letter) {
+        Ok(byte) => Some(byte).filter(is_visible),
+        Err(_) => (0..=u8::MAX)
+            .filter(|byte| !is_visible(byte))
+            .nth(letter as usize - 0x100),
+    }
 }

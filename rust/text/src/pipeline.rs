@@ -1,24 +1,17 @@
-//! Runs one text through the stages of `tk-encode`, in the order that `tokenizers` 0.x uses.
-//!
-//! The loop that comes with `tk-encode` is not used. It writes `▁` before it looks for normalized
-//! added tokens, which gives different ids, and it takes a lock that a fork could leave held.
+//! Builds the tokenizer of `tk-encode`, and runs one text through it.
 
-use std::borrow::Cow;
-
-use ahash::AHashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tk_encode::Result;
-use tk_encode::normalizers::metaspace::{MetaspaceNormalizer, PrependBehavior};
+use tk_encode::piece_normalizers::{PrependScheme, WhitespaceMatch};
 use tk_encode::pipeline::{
-    Model, Normalizer, NormalizerChain, PipelineModel, PipelineModelScratch, PipelineNormalizer,
-    PipelinePostProcessor, PipelineToken, PipelineTokenizer, PreTokenizer, PreTokenizerScratch,
-    Segment, Span, SpecialSegmentIterator, normalize_all,
+    EncodeOptions, Normalizer, PieceNormalizer, PostProcessor, PreTokenize, Token, Tokenizer,
+    normalize_all,
 };
-use tk_encode::vocab::bucket_added_vocabulary::{AddedToken, AddedVocabulary};
 
-use crate::model;
+use crate::added::{self, Added};
+use crate::{doubts, model};
 
 #[derive(Deserialize)]
 struct TokenizerFile<'a> {
@@ -30,45 +23,20 @@ struct TokenizerFile<'a> {
     model: &'a RawValue,
 }
 
-#[derive(Deserialize)]
-pub(crate) struct Added {
-    pub id: u32,
-    pub content: String,
-    single_word: bool,
-    lstrip: bool,
-    rstrip: bool,
-    normalized: bool,
-    special: bool,
-}
-
 pub(crate) struct Pipeline {
-    /// The normalizers, the pre-tokenizer and the templates, held in a tokenizer with an empty
-    /// model.
-    stages: PipelineTokenizer,
-    /// The step in which the pre-tokenizer marks the starts of words, with `▁` or a leading space,
-    /// before it splits a text.
-    word_starts: Option<MetaspaceNormalizer>,
-    matcher: AddedVocabulary,
-    /// The sorted ids of the added tokens that the engine may match differently from the tokenizer.
-    doubtful: Vec<u32>,
+    /// Every stage but the templates. An id that it gives from `id_count` on is made up, and puts
+    /// the text in doubt.
+    pub tokenizer: Tokenizer,
+    pub templates: PostProcessor,
     pub added: Vec<Added>,
-    pub model: PipelineModel,
     pub byte_level: bool,
     pub id_count: u32,
 }
 
-/// A thread's buffers, and its cache of words.
-pub(crate) struct Scratch {
-    model: PipelineModelScratch,
-    splitter: PreTokenizerScratch,
-    words: Vec<Span>,
-}
-
 impl Pipeline {
     pub fn load(json: &str) -> Result<Self> {
-        let mut file: TokenizerFile = serde_json::from_str(json)?;
-        let adds_space = file.pre_tokenizer["type"] == "ByteLevel"
-            && file.pre_tokenizer["add_prefix_space"].take() == true;
+        let file: TokenizerFile = serde_json::from_str(json)?;
+        doubts::require_known_splits(&file.pre_tokenizer)?;
         let kind = model::kind(file.model.get())?;
         let mut config = json!({
             "normalizer": file.normalizer,
@@ -78,147 +46,114 @@ impl Pipeline {
         });
         tk_convert::canonicalize_value(&mut config)?;
         let byte_level = config["model"]["byte_level"] == true;
+        // `tk-serialize` would round the scores of a Unigram model and renumber the added tokens,
+        // so it reads only the other stages.
         config["model"] = json!({"type": "WordLevel", "vocab": {}, "unk_token": ""});
         let stages = tk_serialize::from_json(&config.to_string())?;
 
-        let word_starts = match stages.get_normalizers().last() {
-            Some(PipelineNormalizer::Metaspace(metaspace)) => Some(metaspace.clone()),
-            _ => adds_space.then(|| MetaspaceNormalizer::new(' ', PrependBehavior::Always, false)),
-        };
         let added = file.added_tokens;
         let counts = added.iter().map(|token| token.id.saturating_add(1));
-        let (model, id_count) = model::build(
-            &kind,
-            file.model.get(),
-            byte_level,
-            counts.fold(0, u32::max),
-        )?;
-        Ok(Self {
-            matcher: matcher(&added, normalizers(&stages))?,
-            doubtful: doubtful(&added),
-            stages,
-            word_starts,
-            added,
+        let id_count = counts.fold(0, u32::max);
+        let (model, id_count) = model::build(&kind, file.model.get(), byte_level, id_count)?;
+        let normalizers = stages.get_normalizers();
+        let word_starts = stages.get_piece_normalizer();
+        let tokenizer = Tokenizer::from_parts(
+            added::matcher(&added, normalizers, id_count)?,
+            (normalizers.iter().map(copy_of_normalizer)).collect::<Result<_>>()?,
+            word_starts.map(copy_of_word_starts).transpose()?,
+            stages.get_pre_tokenizer().clone(),
             model,
+            PostProcessor::default(),
+            None,
+            Default::default(),
+            None,
+            None,
+        );
+        let templates = stages.get_post_processor();
+        Ok(Self {
+            tokenizer,
+            templates: PostProcessor::new(templates.single().clone(), templates.pair().clone())?,
+            added,
             byte_level,
             id_count,
         })
     }
 
-    pub fn templates(&self) -> &PipelinePostProcessor {
-        self.stages.get_post_processor()
-    }
-
-    pub fn new_scratch(&self) -> Scratch {
-        Scratch {
-            model: self.model.init_scratch(),
-            splitter: PreTokenizerScratch::default(),
-            words: Vec::new(),
-        }
-    }
-
     /// Returns the ids of `text` without the special tokens around it, or `None` if they are in
     /// doubt.
-    pub fn encode(
-        &self,
-        text: &str,
-        split_special_tokens: bool,
-        scratch: &mut Scratch,
-    ) -> Option<Vec<PipelineToken>> {
-        let trusted = |id| {
-            let is_doubtful = self.doubtful.binary_search(&id).is_ok();
-            (!is_doubtful).then(|| PipelineToken::from(id))
-        };
-        let mut ids = Vec::with_capacity(text.len() / 3 + 8);
-        for raw in SpecialSegmentIterator::new(text, &self.matcher, false, split_special_tokens) {
-            let (text, start) = match raw {
-                Segment::Text { text, input_offset } => (text, input_offset),
-                Segment::SpecialToken(id) => {
-                    ids.push(trusted(id)?);
-                    continue;
-                }
-            };
-            let text = normalize_all(normalizers(&self.stages), text, start).ok()?;
-            for part in
-                SpecialSegmentIterator::new(&text, &self.matcher, true, split_special_tokens)
-            {
-                match part {
-                    Segment::SpecialToken(id) => ids.push(trusted(id)?),
-                    Segment::Text { text, input_offset } => {
-                        let text = self.split(text, start + input_offset, scratch)?;
-                        let Scratch { model, words, .. } = scratch;
-                        (self.model.tokenize_spans(&text, words, model, &mut ids)).ok()?;
-                    }
-                }
-            }
+    pub fn encode(&self, text: &str, split_special_tokens: bool) -> Option<Vec<Token>> {
+        if doubts::may_differ(&self.tokenizer, text).ok()? {
+            return None;
         }
-        Some(ids)
+        let options = EncodeOptions::no_specials().with_encode_special_tokens(split_special_tokens);
+        let mut ids = Vec::with_capacity(text.len() / 3 + 8);
+        self.tokenizer.encode_into(text, &options, &mut ids).ok()?;
+        let highest = ids.iter().map(|token| token.id()).fold(0, u32::max);
+        (highest < self.id_count).then_some(ids)
     }
 
-    /// Returns the length in bytes of each word that the model would get if there were no added
-    /// tokens.
-    pub fn word_lengths(&self, text: &str, scratch: &mut Scratch) -> Option<Vec<usize>> {
-        let text = normalize_all(normalizers(&self.stages), text, 0).ok()?;
-        self.split(&text, 0, scratch)?;
-        let words = scratch.words.iter();
-        Some(words.map(|word| word.range().len()).collect())
+    /// Returns `text` as it is normalized, and the length in bytes of each word that the model
+    /// would get if there were no added tokens.
+    pub fn split(&self, text: &str) -> Result<(String, Vec<usize>)> {
+        let normalized = normalize_all(self.tokenizer.get_normalizers(), text)?.into_owned();
+        let (marked, mut words) = (self.with_word_starts(&normalized), Vec::new());
+        if !marked.is_empty() {
+            let splitter = self.tokenizer.get_pre_tokenizer();
+            splitter.pre_tokenize(&marked, &mut Default::default(), &mut words)?;
+        }
+        let lengths = words.iter().map(|word| word.range().len());
+        Ok((normalized, lengths.collect()))
     }
 
-    /// Splits `text` into words, which it leaves in `scratch` as ranges. Returns the text that the
-    /// ranges refer to, in which `word_starts` has been applied.
-    fn split<'a>(
-        &self,
-        text: &'a str,
-        start: usize,
-        scratch: &mut Scratch,
-    ) -> Option<Cow<'a, str>> {
-        let text = match &self.word_starts {
-            Some(word_starts) => word_starts.normalize(text, start).ok()?,
-            None => Cow::Borrowed(text),
+    /// Returns `text` with the `▁` or the leading space that is written before it is split.
+    fn with_word_starts(&self, text: &str) -> String {
+        let after = |mark: char, word: &str| match word.is_empty() || word.starts_with(mark) {
+            true => word.to_owned(),
+            false => format!("{mark}{word}"),
         };
-        // The ranges have 32 bits and the model does not check them, so a longer text is refused.
-        u32::try_from(text.len()).ok()?;
-        scratch.words.clear();
-        let splitter = self.stages.get_pre_tokenizer();
-        (splitter.pre_tokenize(&text, &mut scratch.splitter, &mut scratch.words)).ok()?;
-        Some(text)
+        let metaspace = match self.tokenizer.get_piece_normalizer() {
+            Some(PieceNormalizer::Metaspace(metaspace)) => metaspace,
+            Some(_) => return after(' ', text),
+            None => return text.to_owned(),
+        };
+        let mark = metaspace.delimiter();
+        let replaced = text.replace(' ', &mark.to_string());
+        match (metaspace.whitespace_match(), metaspace.prepend()) {
+            (WhitespaceMatch::AnyUnicode, _) => {
+                text.split_whitespace().map(|it| after(mark, it)).collect()
+            }
+            (_, PrependScheme::Never) => replaced,
+            _ => after(mark, &replaced),
+        }
     }
 }
 
-/// Returns the tokenizer's own normalizers. A trailing `Metaspace` is left out, because it stands
-/// for the first half of the pre-tokenizer and is run by `split`.
-fn normalizers(stages: &PipelineTokenizer) -> &[PipelineNormalizer] {
-    match stages.get_normalizers() {
-        [own @ .., PipelineNormalizer::Metaspace(_)] => own,
-        own => own,
-    }
+/// Clones a normalizer. Each kind implements `Clone`, but the enum of them does not.
+fn copy_of_normalizer(normalizer: &Normalizer) -> Result<Normalizer> {
+    use Normalizer::*;
+    Ok(match normalizer {
+        Bert(step) => Bert(*step),
+        ByteLevel(step) => ByteLevel(step.clone()),
+        Lowercase(step) => Lowercase(*step),
+        NFC(step) => NFC(*step),
+        NFD(step) => NFD(*step),
+        NFKC(step) => NFKC(*step),
+        NFKD(step) => NFKD(*step),
+        Nmt(step) => Nmt(*step),
+        Precompiled(step) => Precompiled(step.clone()),
+        Prepend(step) => Prepend(step.clone()),
+        Replace(step) => Replace(step.clone()),
+        Strip(step) => Strip(*step),
+        StripAccents(step) => StripAccents(step.clone()),
+        other => return Err(format!("it has the step {other:?}").into()),
+    })
 }
 
-fn matcher(added: &[Added], normalizers: &[PipelineNormalizer]) -> Result<AddedVocabulary> {
-    let ids: AHashMap<_, _> = added.iter().map(|it| (&*it.content, it.id)).collect();
-    let tokens = added.iter().map(|token| AddedToken {
-        content: token.content.clone(),
-        // A single-word token is matched anywhere, and a match then puts the row in doubt.
-        single_word: false,
-        lstrip: token.lstrip,
-        rstrip: token.rstrip,
-        normalized: token.normalized,
-        special: token.special,
-    });
-    let mut matcher = AddedVocabulary::new();
-    let id_of = |content: &str| ids.get(content).copied();
-    matcher.add_tokens(tokens, 0, id_of, Some(&NormalizerChain(normalizers)))?;
-    Ok(matcher)
-}
-
-/// Returns the sorted ids of the added tokens that put a row in doubt.
-fn doubtful(added: &[Added]) -> Vec<u32> {
-    // The tokenizer finds a token that starts with whitespace even in the spaces that an `rstrip`
-    // token before it has stripped.
-    let is_spaced = |token: &Added| token.content.starts_with(char::is_whitespace);
-    let any_is_spaced = added.iter().any(is_spaced);
-    let doubtful = (added.iter()).filter(|it| it.single_word || (it.rstrip && any_is_spaced));
-    let mut ids: Vec<_> = doubtful.map(|token| token.id).collect();
-    ids.sort_unstable();
-    ids
+fn copy_of_word_starts(word_starts: &PieceNormalizer) -> Result<PieceNormalizer> {
+    use PieceNormalizer::*;
+    Ok(match word_starts {
+        Metaspace(step) => Metaspace(step.clone()),
+        PrefixSpace(step) => PrefixSpace(step.clone()),
+        other => return Err(format!("it has the step {other:?}").into()),
+    })
 }

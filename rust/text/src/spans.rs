@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use tk_encode::pipeline::PipelineToken;
-use tk_encode::utils::byte_level::char_to_byte;
+use tk_encode::pipeline::Token;
 
+use crate::model::byte_of;
 use crate::pipeline::Pipeline;
 
 struct Spelling {
@@ -21,9 +21,9 @@ pub(crate) struct Spellings(Vec<Spelling>);
 impl Spellings {
     pub fn of(pipeline: &Pipeline) -> Self {
         let spell = |id| {
-            let token = pipeline.model.id_to_token(id).unwrap_or_default();
+            let token = pipeline.tokenizer.id_to_token(id).unwrap_or_default();
             let bytes = match (pipeline.byte_level, fallback_byte(&token)) {
-                (true, _) => token.chars().filter_map(char_to_byte).collect(),
+                (true, _) => token.chars().filter_map(byte_of).collect(),
                 (false, Some(byte)) => vec![byte],
                 (false, None) => token.replace('▁', " ").into_bytes(),
             };
@@ -43,12 +43,7 @@ impl Spellings {
     /// Returns 1 for each token that overlaps one of `spans`, and 0 for the others. The spans are
     /// in order and count characters. Returns `None` if the tokenizer's own offsets might give a
     /// different mask.
-    pub fn mask(
-        &self,
-        text: &str,
-        ids: &[PipelineToken],
-        spans: &[(usize, usize)],
-    ) -> Option<Vec<u8>> {
+    pub fn mask(&self, text: &str, ids: &[Token], spans: &[(usize, usize)]) -> Option<Vec<u8>> {
         let spans = in_bytes(text, spans)?;
         let overlaps = |start: usize, end: usize| {
             let next = spans.partition_point(|span| span.end <= start);

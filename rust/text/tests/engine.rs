@@ -32,12 +32,14 @@ fn encode(engine: &Engine, rows: &[Row], truncation: Value) -> Encoded<u16> {
         "end_of_text": "<end>",
     }))
     .expect("the options parse");
-    engine.encode(rows, &options).expect("the rows fit")
+    engine
+        .encode(rows, &options, &mut |_| None)
+        .expect("the rows fit")
 }
 
 #[test]
 fn rows_in_doubt_are_named_and_left_empty() {
-    let rows = ["ab ab", "abc", "", "a<word>", "b<end>"].map(Row::Text);
+    let rows = ["ab ab", "<word>", "", "a<word>", "b<end>"].map(Row::Text);
     let encoded = encode(&engine(), &rows, Value::Null);
     assert_eq!(encoded.doubtful, [1, 3]);
     assert_eq!(encoded.ids, [3, 4, 1, 5]);
