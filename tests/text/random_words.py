@@ -1,6 +1,6 @@
 """Compares padwise's ids with the tokenizer's on seeded random words, and counts the wrong rows.
 
-python tests/text/random_words.py 20_000_000 [gpt2 smollm2 bert-uncased xlm-r]
+PYTHONPATH=examples python tests/text/random_words.py 20_000_000 [gpt2 smollm2 bert-uncased xlm-r]
 
 The running sample looks only at the start of a row, so the words follow a long and plain start.
 """

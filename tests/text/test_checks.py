@@ -84,13 +84,13 @@ def test_a_stream_that_has_passed_on_rows_raises_with_a_remedy(gpt2, threads, mo
     assert [row["input_ids"] for row in stream] == own_ids(gpt2, LATE_FAULT)
 
 
-def test_a_stream_raises_if_another_call_has_found_the_fault(gpt2, monkeypatch):
+def test_a_stream_raises_if_another_has_found_the_fault(gpt2, monkeypatch):
     plant(monkeypatch, gpt2.encode(" horse")[0])
     may_go_on = threading.Event()
     rows = iter(in_two_parts(["no such animal"], ["nor this"], may_go_on).tokenize(gpt2))
     next(rows)
     with pytest.warns(UserWarning, match="it gave other ids"):
-        tokenize(gpt2, ["a horse"])
+        list(Stream({"text": ["a horse"]}).tokenize(gpt2))
     may_go_on.set()
     with pytest.raises(RuntimeError, match="may be wrong too"):
         list(rows)

@@ -11,7 +11,16 @@ import pytest
 import tokenizers
 from random_words import START, TOKENIZERS, wrong_rows
 from test_exact_ids import LLAMA_3
-from text_support import PRETRAINED, assert_exact, load, own_ids, random_texts, shared, tokenize
+from text_support import (
+    PRETRAINED,
+    SCRIPTS,
+    assert_exact,
+    load,
+    own_ids,
+    random_texts,
+    shared,
+    tokenize,
+)
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from padwise import _native
@@ -105,8 +114,9 @@ def test_graphemes(name):
     assert_exact(shared(name), [*texts, *(f"\u0915\u094d{text[1:]}" for text in texts[:500])])
 
 
-def test_indic_text_stays_with_the_engine(asked):
-    texts = ["সমস্ত মানুষ স্বাধীনভাবে সমান মর্যাদা নিয়ে জন্মগ্রহণ করে। स्वतन्त्रता प्राप्त है। " * 20]
+def test_ordinary_graphemes_stay_with_the_engine(asked):
+    others = "সমস্ত মানুষ স্বাধীনভাবে মর্যাদা নিয়ে জন্মগ্রহণ করে। น้ำ \u0645\u200c\u062e … ½\xa0™"
+    texts = [" ".join([*SCRIPTS[:13], others])]
     assert_exact(shared("xlm-r"), texts)
     assert len(texts[0]) not in asked
 

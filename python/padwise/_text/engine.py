@@ -159,7 +159,7 @@ class Engine:
             for row, character in enumerate(characters)
             if row in failed
             or (normalizes and _COMBINES_SINCE_UNICODE_9.match(character))
-            or not self._splits_alike(tokenizer, _in_graphemes(character) + probes[row])
+            or not self._splits_alike(tokenizer, _among_marks(character) + probes[row])
         }
         self._native.record("".join(set(characters) - doubted), "".join(doubted))
         return not doubted
@@ -186,19 +186,17 @@ class Engine:
 def _among_others(character: str) -> str:
     """Returns a text that puts `character` beside letters, digits, punctuation and spaces.
 
-    How that text is split shows which class of character the tokenizer takes it for. A character
-    outside ASCII is also put between combining marks.
+    How that text is split shows which class of character the tokenizer takes it for.
     """
-    marks = "" if character.isascii() else "e\u0301_\u0316 "
-    return f"_a_a A_1_'s a'_a __._\n{marks}_".replace("_", character)
+    return "_a_a A_1_'s a'_a __._\n_".replace("_", character)
 
 
-def _in_graphemes(character: str) -> str:
-    """Returns a text that shows whether `character` forms a grapheme with its neighbours.
+def _among_marks(character: str) -> str:
+    """Returns a text that shows whether `character` combines with its neighbours.
 
     SentencePiece's normalizer turns a short grapheme that starts with U+00AA into a single "a".
     """
-    return f"\xaa{character} {character}\xaa\u0301 "
+    return "e\u0301_\u0316 \xaa_ _\xaa\u0301 ".replace("_", character)
 
 
 def _plain_options(tokenizer: Tokenizer) -> EncodeOptions:
