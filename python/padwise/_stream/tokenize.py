@@ -16,7 +16,7 @@ from padwise._stream.node import Context, Node, Stage, Window
 from padwise._stream.policy import Policy
 from padwise._text import EngineDiffers, Findings, Task, TaskRun, thread_count
 from padwise._util.cached import cached_property
-from padwise._util.messages import Warnings, warn
+from padwise._util.messages import Warnings
 from padwise._util.pickling import Pickled
 from padwise._util.threads import Prefetcher
 
@@ -66,29 +66,60 @@ class Tokenize(Stage):
         return (Window(window.view, {"now": now, "rows": window.cursor}) for window in windows)
 
     def _tokenized_windows(self, context: Context, cursor: Any, run: TaskRun) -> Iterator[Window]:
-        threads, findings = thread_count(self.num_threads), Findings()
-        done = Prefetcher[tuple[_Piece, Tokenized, EngineDiffers | None]](
-            context.threads,
-            self._pieces(context, cursor),
-            lambda piece: (piece, *_tokenized(piece, run)),
-            limit=_PIECES_AHEAD_A_THREAD * threads,
-            threads=threads,
-        )
-        batches: list[pa.RecordBatch] = []
-        has_passed_rows = has_warned = False
-        for (window, positions), made, difference in done:
-            if difference and not has_warned:
-                _warn(difference, run, has_passed_rows or bool(batches))
-                has_warned = True
-            batches += made.batches
-            if findings.rows < _ROWS_BEFORE_A_REPORT or not findings.counts:
-                findings.add(made.findings)
-                if findings.rows >= _ROWS_BEFORE_A_REPORT:
-                    self._report(findings, are_all_rows=True)
-            if positions.stop == len(window.view):
-                yield Window(_view_of(batches, window.view), window.cursor)
-                batches, has_passed_rows = [], True
+        findings = Findings()
+        for window, pieces in self._checked(context, cursor, run):
+            for piece in pieces:
+                if findings.rows < _ROWS_BEFORE_A_REPORT or not findings.counts:
+                    findings.add(piece.findings)
+                    if findings.rows >= _ROWS_BEFORE_A_REPORT:
+                        self._report(findings, are_all_rows=True)
+            batches = [batch for piece in pieces for batch in piece.batches]
+            yield Window(_view_of(batches, window.view), window.cursor)
         self._report(findings, are_all_rows=cursor is None and context.share.count == 1)
+
+    def _checked(
+        self, context: Context, cursor: Any, run: TaskRun
+    ) -> Iterator[tuple[Window, list[Tokenized]]]:
+        """Yields each window with its tokenized pieces.
+
+        If a sample shows that the engine differs, the tokenizer encodes again what the engine made.
+        It is an error if some of that has been passed on.
+        """
+        threads, differences = thread_count(self.num_threads), list[EngineDiffers]()
+
+        def attempt(piece: _Piece) -> tuple[_Piece, bool, Tokenized | None]:
+            is_by_engine = not differences
+            try:
+                return piece, is_by_engine, tokenize_piece(piece.window.view, run, piece.positions)
+            except EngineDiffers as difference:
+                differences.append(difference)
+                return piece, is_by_engine, None
+
+        limit, held = _PIECES_AHEAD_A_THREAD * threads, []
+        # A pass that resumes has handed out rows before it was saved.
+        has_passed_rows, has_given_up = cursor is not None, False
+        pieces = self._pieces(context, cursor)
+        for piece, is_by_engine, made in Prefetcher(
+            context.threads, pieces, attempt, limit=limit, threads=threads
+        ):
+            held.append((piece.positions, is_by_engine, made))
+            if piece.positions.stop < len(view := piece.window.view):
+                continue
+            if differences and not has_given_up:
+                if has_passed_rows:
+                    raise differences[0].too_late()
+                run.warn_if_slow()
+                has_given_up = True
+            yield (
+                piece.window,
+                [
+                    tokenize_piece(view, run, positions)
+                    if own is None or (has_given_up and is_doubted)
+                    else own
+                    for positions, is_doubted, own in held
+                ],
+            )
+            held, has_passed_rows = [], True
 
     def _report(self, findings: Findings, are_all_rows: bool) -> None:
         with self._warnings.covering():
@@ -102,28 +133,6 @@ class Tokenize(Stage):
         for window in self.inputs[0].windows(context, cursor):
             for positions in window.view.pieces(PIECE_BYTES):
                 yield _Piece(window, positions)
-
-
-def _tokenized(piece: _Piece, run: TaskRun) -> tuple[Tokenized, EngineDiffers | None]:
-    """Returns the tokenized piece, and the `EngineDiffers` that it raised, if any.
-
-    After that error the tokenizer itself encodes every row, so the piece is tokenized again.
-    """
-    try:
-        return tokenize_piece(piece.window.view, run, piece.positions), None
-    except EngineDiffers as difference:
-        return tokenize_piece(piece.window.view, run, piece.positions), difference
-
-
-def _warn(difference: EngineDiffers, run: TaskRun, has_passed_rows: bool) -> None:
-    """Warns that the engine was given up, and that any rows passed on earlier may be wrong."""
-    if not has_passed_rows:
-        run.warn_if_slow()
-        return
-    warn(
-        f"padwise's engine cannot stand in for this tokenizer: {difference}. The tokenizer itself "
-        "encodes the rest, but earlier rows may differ too; pass over the stream again to be sure"
-    )
 
 
 def _view_of(batches: list[pa.RecordBatch], original: View) -> View:

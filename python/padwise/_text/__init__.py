@@ -2,6 +2,7 @@
 
 from padwise._text.chat.findings import Findings
 from padwise._text.encoder import EngineDiffers
+from padwise._text.engine import engine_revision
 from padwise._text.run import TaskRun
 from padwise._text.task import (
     ChatKeywords,
@@ -20,6 +21,7 @@ __all__ = [
     "TaskRun",
     "TextKeywords",
     "chat_task",
+    "engine_revision",
     "text_task",
     "thread_count",
 ]
