@@ -118,7 +118,7 @@ def test_the_results_hold_the_figures_of_other_processes_too(benches):
 
 def test_a_benchmark_that_fails_leaves_no_older_results(benches):
     assert run(benches, one="report('speed', 1)").returncode == 0
-    assert run(benches, one="raise RuntimeError").returncode == 1
+    assert run(benches, one="raise RuntimeError('It fails')").returncode == 1
     assert not (benches / "results" / "one.json").exists()
 
 

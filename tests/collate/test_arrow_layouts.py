@@ -271,7 +271,8 @@ def test_pandas():
     for data in (frame, backed, named):
         batch = pad_batch(data)
         assert (batch["input_ids"].tolist(), batch["s"]) == (PADDED, list("abcd"))
-        assert batch.keys() - {"score"} == {"input_ids", "attention_mask", "s"}
+        assert batch.keys() - {"score", "key"} == {"input_ids", "attention_mask", "s"}
+        assert ("key" in batch) == (data is named)
     assert pad_batch(Dataset(frame))["score"][1].isnan()
     holes = pandas.DataFrame({"input_ids": [[1], np.nan], "s": ["a", np.nan]}, dtype=object)
     assert lists(pad_batch(holes, nulls="pad"))["s"] == ["a", None]

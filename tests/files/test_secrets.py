@@ -188,4 +188,7 @@ def test_a_name_leads_back_to_its_url(url, name):
 @pytest.mark.parametrize("source", ["y?ar=1/*.jsonl", "year=1/a?n=1.jsonl", "year=?/a-n=?.jsonl"])
 def test_a_question_mark_is_still_a_wildcard_in_a_bucket(memory, source):
     memory.pipe("/b/year=1/a-n=1.jsonl", json_lines().encode())
-    assert list(pickle.loads(pickle.dumps(Stream(f"memory://b/{source}")))) == ROWS
+    assert (
+        list(pickle.loads(pickle.dumps(Stream(f"memory://b/{source}", columns=list(ROWS[0])))))
+        == ROWS
+    )

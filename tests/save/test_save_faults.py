@@ -249,7 +249,7 @@ def test_ctrl_c_while_the_replaced_data_is_deleted(saved, publishing, monkeypatc
 
     def interrupted(*arguments, **options):
         if next(count) == calls:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         remove(*arguments, **options)
 
     monkeypatch.setattr(os, step, interrupted)

@@ -225,7 +225,7 @@ def test_messages_that_quote_the_template_do_not_move_the_turns(name):
     assert targets_of(quoting, name) == targets_of(chat, name)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gptoss"])
 def test_a_result_that_is_no_text(name):
     chat = CHATS["tool"]
     assert targets_of([*chat[:2], result({"given": 1}), chat[3]], name) == targets_of(chat, name)

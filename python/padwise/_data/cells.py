@@ -94,6 +94,8 @@ def _to_array(path: Path, cells: Any, objects: ObjectCells | None) -> pa.Array |
         return array
 
     cells = cells if type(cells) is list else list(cells)
+    if objects is None and are_chat_values(name, cells):
+        return chat_array(name, cells)
     first = next((cell for cell in cells if cell is not None), None)
     if isinstance(first, Mapping) and first:
         members = to_table(transpose(cells, None, path), objects, path)
@@ -105,7 +107,7 @@ def _to_array(path: Path, cells: Any, objects: ObjectCells | None) -> pa.Array |
     if objects is not None:
         objects[path] = cells
         return pa.nulls(len(cells), pa.string() if isinstance(first, str) else pa.binary())
-    return chat_array(name, cells) if are_chat_values(name, cells) else pa.array(cells)
+    return pa.array(cells)
 
 
 def _from_series(series: Any) -> Any:

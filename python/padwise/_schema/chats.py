@@ -29,11 +29,17 @@ def _are_chat_keys(keys: Collection[str]) -> bool:
 
 def are_chat_values(name: str, values: list[Any]) -> bool:
     """Returns whether a column of Python values holds chats, tools or a template's variables."""
-    first = next((value for value in values if type(value) in (list, dict) and value), None)
+    filled = (value for value in values if not (value is None or _is_empty(value)))
+    first: Any = next(filled, None)
     kind = dict if name == CHAT_TEMPLATE_KWARGS else list
-    if not (first and all(value is None or type(value) is kind for value in values)):
+    if type(first) is not kind:
         return False
-    return kind is dict or (type(first[0]) is dict and _are_chat_keys(first[0]))
+    is_alike = kind is dict or (type(first[0]) is dict and _are_chat_keys(first[0]))
+    return is_alike and all(value is None or type(value) is kind for value in values)
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, list | dict) and not value
 
 
 def is_chat_struct(field: pa.Field) -> bool:

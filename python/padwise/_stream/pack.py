@@ -14,6 +14,7 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._schema.implied import ids_that_imply
+from padwise._schema.names import SEQ_LENGTHS
 from padwise._stream.node import Context, Node, RowQueue, Stage, Window
 from padwise._stream.policy import Policy
 from padwise._util import Integers
@@ -128,9 +129,8 @@ def _with_own_masks(columns: list[str], view: View) -> list[str]:
     Some of a stream's files may have such a mask, and others not.
     """
     shared = [name for name in columns if name in view.fields or not ids_that_imply(name)]
-    return shared + [
-        name for name in view.fields if name not in shared and ids_that_imply(name) in shared
-    ]
+    others = (name for name in view.fields if name not in (*shared, SEQ_LENGTHS))
+    return shared + [name for name in others if ids_that_imply(name) in shared]
 
 
 def _locate(lengths: Integers, token: int) -> tuple[int, int]:

@@ -62,14 +62,9 @@ class TaskRun:
 
     def inputs(self, schema: pa.Schema) -> dict[str, str]:
         """Checks that the task fits `schema`, and returns the columns to read by what they hold."""
-        task = self._task
-        if self._renderer:
-            names = self._renderer.inputs(schema.names, task.inputs[0])
-        else:
-            found = (in_any_case(schema.names, name) for name in task.inputs)
-            names = dict(zip(("first", "second"), found, strict=False))
-            for name in names.values():
-                require_text(name, schema.field(name).type)
+        task, names = self._task, self._columns(schema)
+        for name in () if self._renderer else names.values():
+            require_text(name, schema.field(name).type)
         for name in task.outputs:
             if name in schema.names and (task.keep_text or name not in names.values()):
                 raise DataError(
@@ -77,6 +72,12 @@ class TaskRun:
                     "prefix"
                 )
         return names
+
+    def _columns(self, schema: pa.Schema) -> dict[str, str]:
+        if self._renderer:
+            return self._renderer.inputs(schema.names, self._task.inputs[0])
+        found = (in_any_case(schema.names, name) for name in self._task.inputs)
+        return dict(zip(("first", "second"), found, strict=False))
 
     def encode(
         self,
@@ -143,7 +144,7 @@ class TaskRun:
     def metadata(self, schema: pa.Schema) -> dict[bytes, bytes]:
         """Returns the metadata of the result for rows of `schema`, with a note for the new ids."""
         task, note, notes = self._task, self._note, notes_of(schema)
-        text = notes.get(next(iter(self.inputs(schema).values())), Note())
+        text = notes.get(next(iter(self._columns(schema).values())), Note())
         is_delimited = note.leading_ids or note.trailing_ids or task.options.end_of_text
         notes[task.outputs[0]] = replace(
             note, lost_line_breaks=text.lost_line_breaks and not is_delimited

@@ -191,6 +191,7 @@ impl Case {
                 separator: Separator::Token,
                 pad_nulls: self.pad_nulls && self.input_pads_nulls,
                 cut_whole: false,
+                must_rise: false,
             }],
             padding: Some(self.padding),
             stored_mask: None,
