@@ -205,5 +205,8 @@ def take_in_turn(
 def group_by_length(lengths: _Integers, fixed: float, per_pair: float) -> _Integers:
     """Returns the bounds of the cheapest way to cut ascending `lengths` into padded batches."""
 
+def prefix_tree(keys: _Integers, stride: int, lengths: _Integers) -> tuple[_Integers, _Integers]:
+    """Returns the node of each token, and how many tokens each row borrows from another."""
+
 def concat(lengths: _Integers, length: int, drop_last: bool, skip: int) -> _Packing: ...
 def best_fit(lengths: _Integers, length: int, overflow: str, seed: int) -> _Packing: ...

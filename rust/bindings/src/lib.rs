@@ -24,7 +24,7 @@ mod _native {
         known::{KnownSchema, collate_known},
         planning::{
             best_fit, concat, cut_batches, gather_runs, group_by_length, interleave, line_widths,
-            mix, permutation, shuffled_by_size, shuffled_passes, take_in_turn,
+            mix, permutation, prefix_tree, shuffled_by_size, shuffled_passes, take_in_turn,
         },
         rows::{Handle, HandlePool, unpack},
         text::Engine,

@@ -8,6 +8,7 @@ use std::num::NonZeroUsize;
 use numpy::{Element, IntoPyArray, PyArray1, PyReadonlyArray1};
 use padwise_core::recipe::Padding;
 use padwise_core::{self as core, Budget, CallCost, Ingredient, Packing};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pythonize::depythonize;
 
@@ -195,6 +196,18 @@ pub fn group_by_length<'py>(
     let (py, lengths) = (lengths.py(), lengths.as_slice()?);
     let bounds = py.detach(|| core::group_by_length(lengths, CallCost { fixed, per_pair }));
     Ok(bounds.into_pyarray(py))
+}
+
+#[pyfunction]
+pub fn prefix_tree<'py>(
+    keys: PyReadonlyArray1<'py, i64>,
+    stride: NonZeroUsize,
+    lengths: PyReadonlyArray1<'py, i64>,
+) -> PyResult<(Integers<'py>, Integers<'py>)> {
+    let py = keys.py();
+    let tree = core::prefix_tree(keys.as_slice()?, stride, lengths.as_slice()?)
+        .ok_or_else(|| PyValueError::new_err("the lengths do not fit the keys"))?;
+    Ok((tree.nodes.into_pyarray(py), tree.borrowed.into_pyarray(py)))
 }
 
 #[pyfunction]
