@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from padwise.hf._skipping import _backbone, _layout
+from padwise.hf._skipping import _layout
+from padwise.hf._skipping._planner import Planner
 
 
 @pytest.fixture(autouse=True)
@@ -14,23 +15,21 @@ def small_batches_pay(monkeypatch):
 
 @pytest.fixture
 def prefer(monkeypatch):
-    """Makes `skip_padding` take "fold" or "groups", and fails the test if the model forbids it.
+    """Makes `skip_padding` take "flat" or "groups", and fails the test if the model forbids flat.
 
-    With `allowed=False`, the model must forbid that layout, and so gets the other. This also holds
-    for the batch that `skip_padding` makes up to check a model, if it is called afterwards.
+    With `allowed=False`, the model must forbid the flat layout, and so gets groups.
     """
-    find = _backbone._layouts
+    plan_flat = Planner._flat
 
     def choose(name, *, allowed=True):
-        folds = {"fold": True, "groups": False}[name]
+        def flat(*args):
+            if name == "groups":
+                return "the test prefers groups"
+            plan = plan_flat(*args)
+            if isinstance(plan, str) == allowed:
+                pytest.fail(plan if allowed else "the model allows the flat layout")
+            return plan
 
-        def layouts(*args):
-            found = find(*args)
-            wanted = [layout for layout in found if layout.method.folds == folds]
-            if bool(wanted) != allowed:
-                pytest.fail(f"the model {'allows' if wanted else 'forbids'} the layout {name!r}")
-            return wanted if allowed else found
-
-        monkeypatch.setattr(_backbone, "_layouts", layouts)
+        monkeypatch.setattr(Planner, "_flat", flat)
 
     return choose

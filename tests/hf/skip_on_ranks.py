@@ -1,10 +1,13 @@
 """Run by torchrun: steps with and without `skip_padding`, on batches that differ between ranks."""
 
+import contextlib
+import copy
 import json
 import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -15,12 +18,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+import padwise
+from padwise.hf._skipping import _probe
+
 #: For each step, the lengths on either rank. One has no padding at first, and one gets wider.
 STEPS = [([5] * 4, LENGTHS), (LENGTHS, (90, 2, 3, 4, 5, 6)), ((70, 9, 8, 7, 6, 5, 4), [7] * 2)]
 MODELS = {
     "llama": (None, "tokens"),
     "bert": ("AutoModelForSequenceClassification", "classes"),
-    "distilbert": (None, "tokens"),
+    "bloom": (None, "tokens"),
 }
 
 
@@ -56,6 +62,37 @@ def compare(wrap, model_type):
     }
 
 
+def compare_with_a_failing_check():
+    """Rank 1 gets its weights only after sharding, and its checks raise."""
+    stock, rank = model_of("llama"), distributed.get_rank()
+    fast = padwise.hf.skip_padding(copy.deepcopy(stock).to("meta" if rank else "cpu"))
+    sharded(fast).to_empty(device="cpu")
+    fast.load_state_dict(sharded(stock).state_dict())
+    for own, other in zip(fast.buffers(), stock.buffers(), strict=True):
+        own.copy_(other)
+    errors = []
+    failing = mock.patch.object(_probe, "_FLAT_MASK", None) if rank else contextlib.nullcontext()
+    with failing, warnings.catch_warnings(action="ignore"):
+        for lengths in STEPS:
+            batch = batch_of(stock, lengths=lengths[rank])
+            errors.append(gradient_error(*(whole(step(it, batch)[1]) for it in (fast, stock))))
+            with torch.no_grad():
+                fast.eval()(**batch)
+            fast.train().state_dict()
+    return max(errors)
+
+
+def compare_packs():
+    """The ranks have other numbers of documents, and Bloom takes them in a single call."""
+    errors = []
+    for model_type in "llama", "bloom":
+        stock, fast = map(sharded, pair_of(model_of(model_type)))
+        lengths = STEPS[1][distributed.get_rank()]
+        packs, rows = (batch_of(stock, lengths=lengths, padding_free=it) for it in (True, False))
+        errors.append(gradient_error(whole(step(fast, packs)[1]), whole(step(stock, rows)[1])))
+    return max(errors)
+
+
 class Communicating(torch.nn.Module):
     """Pools without the mask, which only a rank with padding can find out."""
 
@@ -82,6 +119,8 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo")
     wraps = {"ddp": DistributedDataParallel, "reentrant": reentrant, "fully_shard": sharded}
     results = {f"{name} {it}": compare(wrap, it) for name, wrap in wraps.items() for it in MODELS}
+    results["a check that fails"] = compare_with_a_failing_check()
+    results["packs"] = compare_packs()
     results["a module that communicates"] = compare_communicating()
     Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))
     distributed.destroy_process_group()

@@ -48,14 +48,14 @@ _BART = {
 }
 ENCODER_DECODERS = {"t5": {}, "bart": _BART | {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32}}
 SETTINGS = ENCODERS | DECODERS | ENCODER_DECODERS
-CANNOT_FOLD = {"distilbert", "deberta-v2", "modernbert", "mpnet", "albert", "bloom", "mpt", "mamba"}
-CANNOT_FOLD |= {"t5", "bart"}
+#: These mix tokens outside the attention that `transformers` lets others replace.
+NEVER_FLAT = {"deberta-v2", "mpnet", "bloom", "mpt", "mamba", "t5", "bart"}
 if IS_VERSION_4:
-    CANNOT_FOLD |= {"bert", "roberta", "xlm-roberta", "electra", "falcon", "opt"}
+    NEVER_FLAT = set(SETTINGS)
 
 
 def allows(model_type, layout):
-    return layout == "groups" or model_type not in CANNOT_FOLD
+    return layout == "groups" or model_type not in NEVER_FLAT
 
 
 def model_of(model_type, auto_class=None, **overrides):
@@ -93,6 +93,8 @@ def batch_of(model, side="right", lengths=LENGTHS, labels="tokens", seed=0, **op
     rng = np.random.default_rng(seed)
     rows = {"input_ids": [rng.integers(3, VOCABULARY, length) for length in lengths]}
     options |= {"pad_value": model.config.pad_token_id, "padding_side": side}
+    for number, ids in enumerate(rows["input_ids"]):
+        ids[:1] = 3 + number  # No two rows begin alike by chance.
     batch = padwise.pad_batch(rows, objective="causal" if labels == "tokens" else None, **options)
     if labels == "classes":
         batch["labels"] = torch.arange(len(lengths)) % 2

@@ -121,8 +121,8 @@ def test_no_logit_of_the_next_document_moves(model_type, way, tmp_path):
         recorder = Recorder(model)
         WAYS[way](model, documents(first), folder)
         (batch,), (output,) = recorder.batches, recorder.outputs
-        # The control is the same batch without the key that turns the cache off.
-        control = build(model_type)(**{key: batch[key] for key in batch if key != "use_cache"})
+        # The control is the same batch with the cache on, and nothing that shows it to be packed.
+        control = build(model_type)(batch["input_ids"], position_ids=batch["position_ids"])
         return logits_of_next(batch, output.logits), logits_of_next(batch, control.logits)
 
     (before, control_before), (after, control_after) = run(3), run(4)

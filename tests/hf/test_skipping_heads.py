@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import random
 import warnings
 from types import MappingProxyType
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hf_support import IS_VERSION_4, needs_keywords
+from hf_support import IS_VERSION_4, needs_keywords, needs_version_5
 from skipping_support import (
     DEVICE,
     allows,
@@ -29,10 +30,11 @@ import padwise
 pytestmark = pytest.mark.filterwarnings("error:padwise")
 
 
-@pytest.mark.parametrize("layout", ["groups", "fold"])
+@pytest.mark.parametrize("layout", ["groups", "flat"])
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "albert", "llama", "gpt2"])
 def test_sequence_classification(model_type, layout, prefer):
-    prefer(layout, allowed=allows(model_type, layout))
+    # ALBERT pools with code of its own, which cannot be called again on the rows.
+    prefer(layout, allowed=allows(model_type, layout) and model_type != "albert")
     stock, fast = pair_of(model_of(model_type, "AutoModelForSequenceClassification"))
     assert assert_same_step(stock, fast, batch_of(stock, labels="classes")) < 0.5
 
@@ -86,10 +88,11 @@ def test_a_model_of_images_and_text():
 
 
 def test_question_answering_spreads_its_softmax_over_the_padding():
-    with pytest.warns(UserWarning, match="question answering"):
-        stock, fast = pair_of(model_of("bert", "AutoModelForQuestionAnswering"))
+    stock, fast = pair_of(model_of("bert", "AutoModelForQuestionAnswering"))
     batch = batch_of(stock, labels="classes")
     batch["start_positions"] = batch["end_positions"] = batch.pop("labels")
+    with pytest.warns(UserWarning, match="question answering"):
+        assert_same_step(stock, fast, batch, tolerance=1e-9)
     assert assert_same_step(stock, fast, batch, tolerance=1e-9) == 1
 
 
@@ -141,7 +144,7 @@ def test_a_module_that_pools_with_the_mask():
     batch = batch_of(stock.encoder)
     with places_seen(fast.encoder) as shapes:
         assert gradient_error(own_step(fast, batch), own_step(stock, batch)) < 1e-4
-    assert IS_VERSION_4 or (len(shapes) == 1 and shapes[0][0] < 6)  # There, BERT cannot fold.
+    assert IS_VERSION_4 or (len(shapes) == 1 and shapes[0][0] < 6)  # There, BERT is not flat.
     torch.testing.assert_close(fast.norm.state_dict(), stock.norm.state_dict())
 
 
@@ -278,18 +281,96 @@ def test_each_task_of_a_module_is_checked_however_it_answers(task):
     torch.testing.assert_close([got, batches[1]], [expected, batches[0]], rtol=0, atol=0)
 
 
+def unmasked(output, mask):
+    return output[0].mean(1).square().sum()
+
+
+def normalized(output, mask):
+    return (
+        (output[0] / output[0].norm(dim=-1, keepdim=True) * mask[..., None]).sum(1).square().sum()
+    )
+
+
+def masked(output, mask):
+    return (output[0] * mask[..., None]).square().sum()
+
+
+@pytest.mark.parametrize("loss", [unmasked, normalized])
 @pytest.mark.parametrize("auto_class", ["AutoModel", "AutoModelForCausalLM"])
-def test_a_loss_outside_the_model_is_caught_by_its_gradient(auto_class):
+def test_a_loss_outside_the_model_that_reads_padding_raises(auto_class, loss):
     stock, fast = pair_of(model_of("llama", auto_class))
+    batch, later = batch_of(stock, labels=None), copy.deepcopy(fast)
+    loss, harmless = (
+        functools.partial(own, mask=batch["attention_mask"]) for own in (loss, masked)
+    )
+    with pytest.raises(
+        padwise.DataError, match=r"This step is wrong.*skip_padding\(model, False\)"
+    ):
+        step(fast, batch, loss)
+    assert gradient_error(step(fast, batch, loss)[1], step(stock, batch, loss)[1]) < 1e-6
+    for own in harmless, harmless, loss:
+        step(later, batch, own)
+    with pytest.raises(padwise.DataError, match="The last step was wrong"):
+        later(**batch)
+
+
+def test_a_float16_step_that_overflows_is_not_taken_for_such_a_loss():
+    fast = padwise.hf.skip_padding(model_of("llama", "AutoModel").half())
+    batch = batch_of(fast, labels=None)
+    found = step(fast, batch, lambda output: masked(output, batch["attention_mask"]) * torch.inf)[1]
+    assert not all(gradient.isfinite().all() for gradient in found.values())
+
+
+def test_a_classifier_that_looks_for_another_pad_id():
+    model = model_of("gpt2", "AutoModelForSequenceClassification", pad_token_id=99).eval()
+    stock, fast = pair_of(model)
     batch = batch_of(stock, labels=None)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(**batch).logits, stock(**batch).logits)
+        batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, 0)
+        with pytest.warns(UserWarning, match="reads the outputs at padded places"):
+            assert torch.equal(fast(**batch).logits, stock(**batch).logits)
 
-    def unmasked(output):
-        return output[0].mean(1).square().sum()
 
-    expected = step(stock, batch, unmasked)[1]
-    with pytest.warns(UserWarning, match="saw zeros there in this one step"):
-        assert gradient_error(step(fast, batch, unmasked)[1], expected) > 0.01
-    assert gradient_error(step(fast, batch, unmasked)[1], expected) < 1e-6
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_loss_function_that_is_set_later_gets_the_rows(dtype):
+    def by_rows(logits, labels, **_):
+        losses = torch.nn.functional.cross_entropy(
+            logits[:, :-1].float().mT, labels[:, 1:], reduction="none"
+        )
+        return (losses.sum(1) / (labels[:, 1:] != -100).sum(1)).mean()
+
+    stock, fast = pair_of(model_of("llama").to(dtype))
+    batch, tolerance = batch_of(stock), 1e-4 if dtype == torch.float32 else 0.05
+    step(fast, batch)
+    stock.loss_function = fast.loss_function = by_rows
+    assert assert_same_step(stock, fast, batch, tolerance) < 0.5
+
+
+def test_a_head_whose_weights_are_still_zero():
+    model = Pooled(lambda hidden, _: hidden.mean(1))
+    torch.nn.init.zeros_(model.norm.weight)
+    torch.nn.init.ones_(model.norm.bias)
+    stock, fast = pair_of(model)
+    batch = batch_of(stock.encoder)
+    with pytest.warns(UserWarning, match="pooling without the mask"):
+        assert gradient_error(own_step(fast, batch), own_step(stock, batch)) < 1e-6
+
+
+@needs_version_5("the model is another")
+def test_a_model_of_images_that_makes_its_own_masks_says_so():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=model_of("gemma3_text").config,
+        vision_config=transformers.SiglipVisionConfig(image_size=4, patch_size=2, **sizes),
+        mm_tokens_per_image=1,
+    )
+    stock, fast = pair_of(transformers.Gemma3ForConditionalGeneration(config).to(DEVICE))
+    batch = batch_of(stock.model.language_model)
+    batch["token_type_ids"] = torch.zeros_like(batch["input_ids"])
+    with pytest.warns(UserWarning, match="text-only class"):
+        assert_same_step(stock, fast, batch)
+    assert_same_step(stock, fast, batch)
 
 
 def test_a_contrastive_loss_under_sentence_transformers(bert, tmp_path):

@@ -19,12 +19,11 @@ from skipping_support import (
     gradient_error,
     model_of,
     pair_of,
-    places_seen,
     step,
 )
 
 import padwise
-from padwise.hf._skipping._tensors import rounding
+from padwise._models.observer import _allows_tf32
 from real_ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error:padwise")
@@ -211,14 +210,17 @@ def test_inference_mode_and_then_training():
 
 
 @needs_version_5("only the trainer can switch NEFTune on")
-def test_neftune_keeps_the_width_that_scales_its_noise():
+def test_neftune_draws_the_same_noise():
     from transformers.integrations.neftune import activate_neftune
 
-    fast = padwise.hf.skip_padding(model_of("llama"))
-    activate_neftune(fast, 5.0)
-    with places_seen(fast) as shapes:
-        fast(**batch_of(fast, pad_to_multiple_of=64))
-    assert shapes == [(3, 64)]
+    stock, fast = pair_of(model_of("llama"))
+    results = []
+    for model in stock, fast:
+        activate_neftune(model, 5.0)
+        torch.manual_seed(0)
+        results.append(step(model, batch_of(model, pad_to_multiple_of=64)))
+    assert gradient_error(results[1][1], results[0][1]) < 1e-4
+    assert not results[1][0].logits[:, -1].any()
 
 
 @pytest.mark.parametrize("model", [torch.nn.Linear(2, 2), "bert"])
@@ -230,11 +232,12 @@ def test_what_holds_no_model_is_refused(model):
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard needs a GPU there")
 def test_two_ranks_whose_batches_differ(tmp_path):
     results = run_on_ranks(Path(__file__).with_name("skip_on_ranks.py"), tmp_path)
-    assert max(results.pop("a module that communicates")) < 1e-4
+    for name in "a module that communicates", "a check that fails", "packs":
+        assert max(results.pop(name)) < 1e-4, name
     assert len(results) == 9
     for name, ranks in results.items():
         assert max(rank["error"] for rank in ranks) < 1e-4, name
-        is_refused = name in ("fully_shard distilbert", "reentrant distilbert")
+        is_refused = name in ("fully_shard bloom", "reentrant bloom")
         assert [rank["share"] < 0.7 for rank in ranks] == [not is_refused] * 2, name
         assert [len(rank["warnings"]) for rank in ranks] == [is_refused] * 2, name
 
@@ -243,9 +246,6 @@ def test_two_ranks_whose_batches_differ(tmp_path):
     ("name", "on", "off"), [("fp32_precision", "tf32", "ieee"), ("allow_tf32", True, False)]
 )
 def test_tf32_widens_the_tolerance_under_its_new_and_its_old_name(monkeypatch, name, on, off):
-    on_gpu = SimpleNamespace(parameters=lambda: [SimpleNamespace(is_cuda=True, dtype=torch.float)])
-    tolerances = []
     for value in (on, off):
         monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(**{name: value}))
-        tolerances.append(rounding(on_gpu))
-    assert tolerances[0] > tolerances[1]
+        assert _allows_tf32() == (value == on)

@@ -6,8 +6,8 @@ import torch
 import transformers
 from hf_support import IS_VERSION_4, needs_keywords, needs_version_5
 from skipping_support import (
-    CANNOT_FOLD,
     LENGTHS,
+    NEVER_FLAT,
     SETTINGS,
     allows,
     assert_same_step,
@@ -18,6 +18,7 @@ from skipping_support import (
     places_seen,
     step,
 )
+from transformers.masking_utils import flash_attention_mask
 
 import padwise
 from padwise.hf._skipping import _probe
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("error:padwise")
 CANNOT_PAD_LEFT = {"bart"}
 if IS_VERSION_4:
     CANNOT_PAD_LEFT |= {"distilbert"}
+LLAMA_4 = {"attention_chunk_size": 100, "head_dim": 8, "intermediate_size_mlp": 32}
 WIDE = (150, 3, 17, 90, 2, 5, 23, 11, 4, 70, 6, 13)
 
 
@@ -47,26 +49,30 @@ def test_the_gradient_is_the_same(model_type, side, prefer):
         with pytest.warns(UserWarning, match="pad on the right"):
             assert assert_same_step(stock, fast, batch) == 1
         return
-    for layout in "groups", "fold":
+    for layout in "groups", "flat":
         prefer(layout, allowed=allows(model_type, layout))
         with places_seen(fast) as shapes:
             assert assert_same_step(stock, fast, batch) - of_decoder < 0.5
-        assert (len(shapes) == 1) == (layout == "fold" and model_type not in CANNOT_FOLD)
+        assert (len(shapes) == 1) == (layout == "flat" and model_type not in NEVER_FLAT)
 
 
-@needs_version_5("other models take positions")
-@pytest.mark.parametrize("model_type", ["distilbert", "modernbert", "mpnet", "bloom", "roberta"])
-def test_without_the_probe_a_fold_would_be_wrong(model_type, prefer, monkeypatch):
-    monkeypatch.setattr(_probe, "are_close", lambda *_: True)
-    prefer("fold")
-    stock = model_of(model_type)
-    batch = batch_of(stock, labels="tokens")
+@needs_version_5("no model is flat")
+@pytest.mark.parametrize("model_type", ["lfm2", "roberta", "esm"])
+def test_without_its_checks_the_flat_layout_would_be_wrong(model_type, prefer, monkeypatch):
+    monkeypatch.setattr(_probe.FlatProbe, "run", lambda _: _probe.Verdict(positions="columns"))
+    prefer("flat")
+    settings = {
+        "lfm2": {"layer_types": ["conv", "full_attention"]},
+        "esm": {"pad_token_id": 1, "mask_token_id": 199, "token_dropout": True},
+    }
+    stock = model_of(model_type, "AutoModel", **settings.get(model_type, {}))
+    batch = batch_of(stock, labels=None)
+    batch["input_ids"][2, :9] = 199
     weights = torch.randn(*batch["input_ids"].shape, 16).to(stock.device)
     weights *= batch["attention_mask"][..., None]
-    del batch["labels"]
     got, expected = (
         step(model, batch, lambda output: (output[0] * weights).sum())[1]
-        for model in pair_of(stock.base_model)
+        for model in pair_of(stock)
     )
     assert gradient_error(got, expected) > 0.01
 
@@ -95,19 +101,21 @@ def test_random_batches(model_type, side):
     ],
 )
 def test_a_model_that_depends_on_its_padding_computes_as_before(model_type, settings, why):
+    stock, fast = pair_of(model_of(model_type, "AutoModelForMaskedLM", **settings))
     with pytest.warns(UserWarning, match=why) as warned:
-        stock, fast = pair_of(model_of(model_type, "AutoModelForMaskedLM", **settings))
+        assert assert_same_step(stock, fast, batch_of(stock, lengths=WIDE)) >= 1
     assert len(warned) == 1
-    assert assert_same_step(stock, fast, batch_of(stock, lengths=WIDE)) >= 1
 
 
-def test_rope_that_scales_with_the_width_is_found_when_it_starts_to():
+@needs_version_5("no model is flat")
+def test_rope_that_scales_with_the_width_sees_that_width():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     setting = {"rope_scaling" if IS_VERSION_4 else "rope_parameters": rope}
     stock, fast = pair_of(model_of("llama", max_position_embeddings=100, **setting))
     assert assert_same_step(stock, fast, batch_of(stock)) < 0.5
-    with pytest.warns(UserWarning, match="width of 150"):
-        assert assert_same_step(stock, fast, batch_of(stock, lengths=WIDE)) == 1
+    for multiple in 1, 64:
+        batch = batch_of(stock, lengths=WIDE, pad_to_multiple_of=multiple)
+        assert assert_same_step(stock, fast, batch) < 0.5
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -115,20 +123,21 @@ def test_rope_that_scales_with_the_width_is_found_when_it_starts_to():
     ("model_type", "settings"),
     [
         ("mistral", {"sliding_window": 80}),
-        ("llama4_text", {"attention_chunk_size": 100, "head_dim": 8, "intermediate_size_mlp": 32}),
+        ("llama4_text", LLAMA_4),
+        ("llama4_text", LLAMA_4 | {"no_rope_layer_interval": 2, "floor_scale": 200}),
     ],
 )
 def test_windows_wider_than_the_first_probe(model_type, settings, side, prefer):
     stock, fast = pair_of(model_of(model_type, "AutoModelForCausalLM", **settings))
-    # Llama 4's chunks survive a fold only with right padding, and not in transformers 4.
-    prefer("fold", allowed=model_type == "mistral" or (side == "right" and not IS_VERSION_4))
+    # A layer without RoPE scales its queries by their column, which it counts by itself.
+    prefer("flat", allowed="floor_scale" not in settings and not IS_VERSION_4)
     assert assert_same_step(stock, fast, batch_of(stock, side, WIDE)) < 0.5
 
 
 @needs_version_5("ESM depends on its padding")
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_model_that_counts_a_special_token_in_each_row(side, prefer):
-    prefer("fold", allowed=False)
+    prefer("flat", allowed=False)
     settings = {"pad_token_id": 1, "mask_token_id": 199, "token_dropout": True}
     stock, fast = pair_of(model_of("esm", "AutoModelForMaskedLM", **settings))
     batch = batch_of(stock, side)
@@ -140,11 +149,11 @@ def test_a_model_that_counts_a_special_token_in_each_row(side, prefer):
 @pytest.mark.parametrize("through", ["argument", "config"])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_a_decoder_that_is_made_bidirectional_later(model_type, through, prefer):
-    prefer("fold")
+    prefer("flat")
     stock, fast = pair_of(model_of(model_type))
     batch = batch_of(stock)
+    batch["input_ids"][[2, 6], :9] = batch["input_ids"][0, :9]
     assert_same_step(stock, fast, batch)
-    prefer("fold", allowed=False)
     if through == "config":
         stock.config.is_causal = fast.config.is_causal = False
     else:
@@ -152,23 +161,25 @@ def test_a_decoder_that_is_made_bidirectional_later(model_type, through, prefer)
     assert assert_same_step(stock, fast, batch) < 0.5
 
 
-def test_left_padding_with_another_id_than_robertas():
+def test_left_padding_with_another_id_than_robertas(prefer):
     stock, fast = pair_of(model_of("roberta"))
     batch = batch_of(stock, "left")
     batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, 0)
+    assert IS_VERSION_4 or assert_same_step(stock, fast, batch) < 0.5
+    prefer("groups")
     with pytest.warns(UserWarning, match="pad_token_id"):
         assert assert_same_step(stock, fast, batch) == 1
 
 
 def test_a_real_token_with_robertas_pad_id(prefer):
     stock, fast = pair_of(model_of("roberta"))
-    prefer("fold", allowed=False)
+    prefer("flat", allowed=allows("roberta", "flat"))
     batch = batch_of(stock)
     batch["input_ids"][2, 4] = stock.config.pad_token_id
     assert assert_same_step(stock, fast, batch) < 0.5
 
 
-@pytest.mark.parametrize("layout", ["groups", "fold"])
+@pytest.mark.parametrize("layout", ["groups", "flat"])
 @pytest.mark.parametrize(
     "given",
     [
@@ -180,9 +191,7 @@ def test_a_real_token_with_robertas_pad_id(prefer):
 )
 def test_other_inputs_move_with_their_tokens(given, layout, prefer):
     stock, fast = pair_of(model_of("bert"))
-    # A fold needs positions of its own.
-    clashes = (layout, given) == ("fold", "position_ids")
-    prefer(layout, allowed=allows("bert", layout) and not clashes)
+    prefer(layout, allowed=allows("bert", layout))
     batch = batch_of(stock)
     ids = batch["input_ids"]
     batch |= {
@@ -194,7 +203,7 @@ def test_other_inputs_move_with_their_tokens(given, layout, prefer):
     assert assert_same_step(stock, fast, batch) < 0.5
 
 
-@pytest.mark.parametrize("layout", ["groups", "fold"])
+@pytest.mark.parametrize("layout", ["groups", "flat"])
 def test_every_output_keeps_its_shape_and_has_zeros_at_padding(layout, prefer):
     prefer(layout, allowed=allows("bert", layout))
     stock, fast = pair_of(model_of("bert", "AutoModel"))
@@ -213,8 +222,6 @@ def test_every_output_keeps_its_shape_and_has_zeros_at_padding(layout, prefer):
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        (lambda batch: batch["attention_mask"][0, 5].zero_(), "holes"),
-        (lambda batch: batch["attention_mask"][1].zero_(), "all padding"),
         (lambda batch: batch.update(output_attentions=True), "attentions are asked for"),
         (lambda batch: batch.update(use_cache=True), "use_cache=True"),
         (lambda batch: batch.update(seq_idx=batch["input_ids"]), "'seq_idx'"),
@@ -238,7 +245,7 @@ def test_a_batch_with_little_padding_is_left_alone(lengths):
 
 @pytest.mark.parametrize("model_type", ["bert", "llama", "distilbert", "bloom"])
 def test_bfloat16(model_type, prefer):
-    prefer("fold", allowed=allows(model_type, "fold"))
+    prefer("flat", allowed=allows(model_type, "flat"))
     stock, fast = pair_of(model_of(model_type).bfloat16())
     batch = batch_of(stock)
     rounded = step(stock, batch)[1]
@@ -246,12 +253,12 @@ def test_bfloat16(model_type, prefer):
     with places_seen(fast) as shapes:
         assert gradient_error(step(fast, batch)[1], exact) < 2 * gradient_error(rounded, exact)
     assert sum(map(np.prod, shapes)) < batch["input_ids"].numel() / 2
-    assert (len(shapes) == 1) == (model_type not in CANNOT_FOLD)
+    assert (len(shapes) == 1) == (model_type not in NEVER_FLAT)
 
 
 @pytest.mark.parametrize(("scale", "dtype"), [(0, torch.float32), (1e-4, torch.bfloat16)])
 def test_a_leak_that_does_not_reach_the_outputs_yet_is_found(scale, dtype, prefer):
-    prefer("fold", allowed=False)
+    prefer("flat", allowed=False)
     model = model_of("bloom")
     for layer in model.transformer.h:
         layer.self_attention.dense.weight.data *= scale
@@ -261,22 +268,29 @@ def test_a_leak_that_does_not_reach_the_outputs_yet_is_found(scale, dtype, prefe
     assert len(shapes) > 1
 
 
-def test_with_flash_attention_a_fold_is_one_row_with_its_bounds(prefer):
+@needs_version_5("no model is flat")
+def test_flash_attention_gets_one_row_with_its_bounds(prefer):
     def by_bounds(module, query, key, value, mask, cu_seq_lens_q=None, **_):
-        """Tells documents apart as FlashAttention does. Right padding needs no mask."""
-        places = torch.arange(query.shape[2], device=query.device)
-        sees = places[:, None] >= places
+        """Tells documents apart as FlashAttention does."""
+        assert module.config._attn_implementation == "like_flash"
+        sees = torch.ones(query.shape[2], query.shape[2], device=query.device).tril().bool()
+        if mask is not None:
+            sees = (sees & mask[:, None, None]) | sees.triu()
         if cu_seq_lens_q is not None:
-            documents = torch.bucketize(places, cu_seq_lens_q, right=True)
+            documents = torch.repeat_interleave(cu_seq_lens_q.diff())
             sees &= documents[:, None] == documents
         attended = torch.nn.functional.scaled_dot_product_attention(query, key, value, sees)
         return attended.transpose(1, 2), None
 
-    prefer("fold")
+    prefer("flat")
     transformers.AttentionInterface.register("like_flash", by_bounds)
+    transformers.AttentionMaskInterface.register("like_flash", flash_attention_mask)
     model = model_of("llama")
     model.config._attn_implementation = "like_flash"
     stock, fast = pair_of(model)
     with places_seen(fast) as shapes:
         assert_same_step(stock, fast, batch_of(stock))
-    assert shapes == [(1, sum(LENGTHS))]
+        shared = batch_of(stock)
+        shared["input_ids"][2, :10] = shared["input_ids"][0, :10]
+        assert_same_step(stock, fast, shared)
+    assert shapes == [(1, sum(LENGTHS)), (1, sum(LENGTHS) - 10)]

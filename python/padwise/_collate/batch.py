@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from padwise._collate.trainers import guard_dispatcher
+from padwise._models.door import guard_models
+from padwise._schema.names import USE_CACHE
 from padwise._util.trees import map_columns
 
 
@@ -46,6 +48,8 @@ class Batch(dict[str, Any]):
                 return torch.as_tensor(value).to(device, non_blocking=non_blocking)
             return value
 
+        if USE_CACHE in self:
+            guard_models()
         moved = map_columns(move, self)
         if guard_dispatcher() is None:
             return Batch(moved)
@@ -60,7 +64,13 @@ _MIN_NARROWED_BYTES = 16 << 10
 
 
 def _reduce_batch(batch: dict[str, Any]) -> tuple[Any, ...]:
-    return type(batch), (map_columns(_pack, dict(batch)),)
+    return _received, (type(batch), map_columns(_pack, dict(batch)))
+
+
+def _received(kind: type[Batch], columns: dict[str, Any]) -> Batch:
+    if USE_CACHE in columns:
+        guard_models()
+    return kind(columns)
 
 
 class _Piped:

@@ -30,6 +30,7 @@ from padwise._data.source import Source, is_read_as_stored
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import DataError, RowError
+from padwise._models.door import guard_models
 from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.roles import Column, main_column, named_or_main
 from padwise._util import Integers
@@ -106,6 +107,9 @@ class Collator(PublicObject):
         self._options = resolve_options(tokenizer, options)
         objective = self._options.objective
         self._seeds = Seeds(objective.seed) if isinstance(objective, MaskedLM) else None
+        if self._options.shares_rows:
+            # Its batches may reach this process from a worker, in a container of the user's.
+            guard_models()
 
     def __call__(self, data: Data) -> Batch:
         if (unpacked := _native.unpack(data)) is not None:

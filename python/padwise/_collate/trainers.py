@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from padwise._data.view import View
 from padwise._errors import DataError
+from padwise._models.door import guard_models
 from padwise._schema.names import DECODER_INPUT_IDS, LABELS, SEQ_LENGTHS, TARGET_MASKS
 from padwise._util.optional import ACCELERATE_LOADERS, calls_from, installed_version, is_older_than
 
@@ -39,6 +40,7 @@ def check_trainer(collator: object, recipe: "Recipe", view: View) -> None:
     if _is_packed(recipe):
         # A `collate_fn` that wraps the collator may return a plain dict, which cannot guard itself.
         guard_dispatcher()
+        guard_models()
     if _TRAINER not in sys.modules or not (calls := list(calls_from(_TRAINER))):
         return
     trainer: Any = calls[0].f_locals.get("self")

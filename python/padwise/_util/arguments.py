@@ -39,6 +39,10 @@ def random_seed(value: Any) -> int:
     return integer("seed", value, -(2**63), 2**64 - 1) % 2**64
 
 
+def optional_flag(name: str, value: object) -> bool | None:
+    return None if value is None else flag(name, value)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")

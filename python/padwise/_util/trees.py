@@ -40,3 +40,14 @@ def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
 def map_columns(function: Callable[[Any], Any], batch: Any) -> Any:
     """Applies `function` to each value of nested mappings. A list is one column, and so a leaf."""
     return map_leaves(function, batch, lambda value: not isinstance(value, Mapping))
+
+
+def tensors_in(tree: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(tensor: Any) -> Any:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, tree)
+    return found

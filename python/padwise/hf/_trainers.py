@@ -24,7 +24,7 @@ from padwise._schema.names import (
     LABELS,
 )
 from padwise._schema.types import Leaf
-from padwise._util.arguments import flag
+from padwise._util.arguments import flag, optional_flag
 from padwise._util.messages import warn
 from padwise._util.optional import require_version
 from padwise._util.pickling import Picklable, Pickled
@@ -46,7 +46,9 @@ _LOADING_METHODS = (
 _SAMPLING_BY_LENGTH = ("group_by_length", "batch_rebalance")
 
 
-def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
+def speed_up(
+    trainer: Trainer, *, skip_padding: bool = False, share_prefixes: bool | None = None
+) -> Trainer:
     """Makes a `Trainer` fetch and collate on the Arrow path, with the same batches, and returns it.
 
     Datasets that are passed to `evaluate` or `predict` later take the Arrow path too.
@@ -54,6 +56,7 @@ def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
     Args:
         trainer: A `Trainer` or `Seq2SeqTrainer`, or TRL's `SFTTrainer` or `DPOTrainer`.
         skip_padding: Whether the trainer's models also stop computing on padding.
+        share_prefixes: As in `padwise.hf.skip_padding`.
 
     Raises:
         TypeError: If the trainer, its collator or the type of a dataset is not known.
@@ -73,6 +76,8 @@ def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
         {'train_runtime': ...}
     """
     skip_padding = flag("skip_padding", skip_padding)
+    if optional_flag("share_prefixes", share_prefixes) and not skip_padding:
+        raise ValueError("share_prefixes needs skip_padding=True")
     try:
         _check(trainer)
     except (TypeError, ValueError) as error:
@@ -82,7 +87,7 @@ def speed_up(trainer: Trainer, *, skip_padding: bool = False) -> Trainer:
     if skip_padding:
         from padwise.hf._skipping import _in_trainer  # This imports torch.
 
-        _in_trainer.install(trainer)
+        _in_trainer.install(trainer, share_prefixes)
     attributes = vars(trainer)
     # A plain `speed_up` does not undo an earlier one that skips padding.
     skipped = getattr(attributes.get("_get_dataloader"), "keeps_random_masks", False)

@@ -2,21 +2,25 @@
 
 from typing import TypeVar
 
-from padwise._util.arguments import flag
+from padwise._util.arguments import flag, optional_flag
 from padwise._util.optional import require_version
 
 Model = TypeVar("Model")
 
 
-def skip_padding(model: Model, enabled: bool = True) -> Model:
-    """Changes `model` in place so that its layers do not compute on padding, and returns it.
+def skip_padding(
+    model: Model, enabled: bool = True, *, share_prefixes: bool | None = None
+) -> Model:
+    """Changes `model` in place so that it computes each token once, and returns it.
 
-    Outputs keep their shapes, and their values at real tokens. Where a result would change, it
-    warns and computes as before.
+    It computes no padding, and keeps packed documents apart. Outputs keep their shapes, and their
+    values at real tokens. Where a result would change, it warns and computes as before.
 
     Args:
         model: A `transformers` model, or a module that holds some.
         enabled: False undoes it.
+        share_prefixes: Whether a causal model computes the tokens once that rows begin with alike.
+            By default it does so unless a pass draws random numbers, as dropout does.
 
     Raises:
         TypeError: If `model` holds no `transformers` model that takes `input_ids` and a mask.
@@ -28,10 +32,10 @@ def skip_padding(model: Model, enabled: bool = True) -> Model:
         torch.Size([3, 100, 8])
     """
     require_version("transformers", "skip_padding")
-    from padwise.hf._skipping import _install  # which imports torch
+    from padwise.hf._skipping import _install  # This imports torch.
 
     if flag("enabled", enabled):
-        _install.install(model)
+        _install.install(model, optional_flag("share_prefixes", share_prefixes))
     else:
         _install.uninstall(model)
     return model

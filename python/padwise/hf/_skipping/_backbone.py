@@ -6,22 +6,25 @@ from typing import Any, NoReturn
 
 import torch
 
-from padwise._schema.names import INPUT_IDS, USE_CACHE
-from padwise.hf._skipping import _ranks
+from padwise._errors import DataError
+from padwise._models.door import may_be_packed
+from padwise._schema.names import ATTENTION_MASK, INPUT_IDS, USE_CACHE
+from padwise._util.trees import map_tensors
 from padwise.hf._skipping._arguments import (
     CACHE_FIELDS,
+    MOVABLE,
     check_movable,
     check_no_prefix,
+    has_cache,
+    is_decoding,
     is_learning,
-    padding_mask,
 )
-from padwise.hf._skipping._layout import CannotLayOut, Cost, Layout, Method, Rows
-from padwise.hf._skipping._patch import Arguments, Patch, current_scope, passed_through, uncompiled
-from padwise.hf._skipping._probe import Conditions, Verdict, probe, safe_width
-from padwise.hf._skipping._run import run, uses_flash_attention
-
-#: A batch is left alone unless a layout costs at most this share of it.
-WORTHWHILE = 0.9
+from padwise.hf._skipping._gradients import Guard
+from padwise.hf._skipping._layout import Arguments, CannotLayOut, Layout
+from padwise.hf._skipping._patch import Patch, current_scope, passed_through, uncompiled
+from padwise.hf._skipping._planner import Plan, Planner
+from padwise.hf._skipping._rows import EMBEDS, Rows, tensors_of
+from padwise.hf._skipping._survey import is_neftune
 
 _NO_CACHE = "with skip_padding, pass use_cache=True to get a cache that you can read or copy"
 
@@ -42,18 +45,17 @@ class LateCache:
 class Backbone(Patch):
     def __init__(self) -> None:
         super().__init__()
-        #: Is told what becomes of the next padded batch.
+        self.share_prefixes: bool | None = None
+        #: It is told what becomes of the next batch that has anything to save.
         self.announce: Callable[[str], None] | None = None
-        self._verdicts: dict[Conditions, Verdict] = {}
+        self._planner, self._guard = Planner(self._forward, self.warn), Guard()
 
-    @property
-    def has_refused(self) -> bool:
-        return not self.enabled or any(it.refusal for it in self._verdicts.values())
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"share_prefixes": self.share_prefixes}
 
-    def check_ahead(self, module: Any) -> None:
-        conditions = Conditions.of(module, {}, pads_left=False)
-        if refusal := self._verdict(module, conditions, safe_width(module)).refusal:
-            self.warn(refusal)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.share_prefixes = state.get("share_prefixes")
 
     @passed_through
     def run(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
@@ -61,141 +63,190 @@ class Backbone(Patch):
             return value._compute() if isinstance(value, LateCache) else value
 
         args = tuple(map(computed, args))
-        kwargs = {name: computed(it) for name, it in kwargs.items()}
+        kwargs = {name: computed(value) for name, value in kwargs.items()}
         arguments = self.by_name(args, kwargs)
         return_dict = arguments.pop("return_dict", None)
-        try:
-            if layout := self._plan(module, arguments):
-                output = run(module, self._forward(module), layout, arguments)
-                return self._finish(module, output, layout.rows, arguments, return_dict)
-        except CannotLayOut as obstacle:
-            self.warn(str(obstacle))
-        return self.stock(module, *args, **kwargs)
+        rows, plan, failure = self._prepare(module, arguments)
+        if plan is not None:
+            try:
+                moved = _embedded(module, arguments) if plan.embeds_first else arguments
+                output = plan.layout.run(module, self._forward(module), moved)
+                return self._finish(module, output, plan, arguments, return_dict)
+            except Exception as error:
+                failure = self._failed(module, error)
+        self._require_apart(module, arguments, rows, failure)
+        # If the call itself is at fault, this raises, and the layout is not blamed.
+        output = self.stock(module, *args, **kwargs)
+        self._report(plan, failure)
+        return output
 
     def _forward(self, module: Any) -> Callable[..., Any]:
         named = {} if module.config.return_dict else {"return_dict": True}
         return functools.partial(self.stock, module, **named)
 
     @uncompiled
-    def _plan(self, module: Any, arguments: Arguments) -> Layout | None:
-        """None if there is nothing to gain."""
-        mask, scope = padding_mask(arguments), current_scope()
-        if not scope.as_before:
-            check_no_prefix(module, arguments)
-        if mask is None:
+    def _prepare(
+        self, module: Any, arguments: Arguments
+    ) -> tuple[Rows | None, Plan | None, str | None]:
+        """Returns the call's rows, and either its plan or what is in the way of one."""
+        outer, rows = current_scope(), self.read(module, arguments)
+        try:
+            if not outer.is_off:
+                check_no_prefix(module, arguments)
+                _check_mask(arguments, outer.rows)
+            if rows is None:
+                return None, None, None
+            outer.padded.extend([rows] if rows.is_padded else [])
+            plan = self._planned(module, arguments, rows) or self.plan(module, arguments, rows)
+        except CannotLayOut as obstacle:
+            return rows, None, str(obstacle)
+        if rows.is_padded and (plan or not self._may_skip(module, rows)):
+            outer.skipped.add(rows.padding(_pad_id(module)))
+        if self.announce and (plan or (rows.is_padded and self._may_skip(module, rows))):
+            announce, self.announce = self.announce, None
+            announce(_describe(plan and plan.layout, rows))
+        return rows, plan, None
+
+    def read(self, module: Any, arguments: Arguments) -> Rows | None:
+        """Returns the rows of a call, unless it has none or is a step of generation."""
+        outer, flag = current_scope(), self._guard.take_flag()
+        arguments = arguments | outer.packing if outer.packing else arguments
+        rows, is_reached = None, False
+        if not tensors_of(arguments) or (is_decoding(arguments) and not may_be_packed(arguments)):
+            is_reached = flag is not None and bool(flag)
+        elif outer.rows is not None and flag is None and outer.rows.are_those_of(arguments):
+            rows = outer.rows
+        else:
+            rows, is_reached = Rows.read(arguments, flag)
+        if is_reached:
+            self._zeros_were_read(module, is_in_time=False)
+        return rows
+
+    def _may_skip(self, module: Any, rows: Rows) -> bool:
+        outer = current_scope()
+        skippable = outer.skippable if self.enabled else ()
+        if outer.is_off or not rows.is_padded or skippable is None:
+            return not outer.is_off
+        return rows.padding(_pad_id(module)) in skippable
+
+    def _planned(self, module: Any, arguments: Arguments, rows: Rows) -> Plan | None:
+        """Returns the plan that the head has made, if it has passed on the same call."""
+        own, plan = current_scope().planned or ({}, None)
+        if plan is None or plan.layout.rows is not rows or arguments.get(USE_CACHE):
             return None
-        rows = Rows.of(mask)
-        scope.padded.extend([rows] if rows.is_padded else [])
-        conditions = Conditions.of(module, arguments, rows.pads_left)
-        if is_sharded := _ranks.is_sharded(module):
-            # Every rank must probe when any does.
-            width, pads_left = _ranks.largest([rows.width, rows.pads_left])
-            self._checked(module, conditions._replace(pads_left=bool(pads_left)), width)
-            if pads_left != rows.pads_left:
+        for name, value in arguments.items():
+            if (name in MOVABLE or isinstance(value, bool | str)) and value is not own.get(name):
                 return None
-        if scope.as_before or not rows.is_padded:
+        check_movable(module, arguments, self.__signature__.parameters, rows)
+        return plan  # type: ignore[no-any-return]
+
+    def plan(self, module: Any, arguments: Arguments, rows: Rows) -> Plan | None:
+        """Returns None if there is nothing to gain. It raises if a gain is out of reach."""
+        if not (rows.is_packed or self._may_skip(module, rows)):
+            return None
+        if arguments.get(USE_CACHE) and not is_learning(module):
+            return None
+        survey, embedding = self.survey(module), module.get_input_embeddings()
+        shares = self.share_prefixes is not False and INPUT_IDS in rows.values
+        if not (rows.is_packed or self._planner.may_gain(survey, rows, shares)):
             return None
         if arguments.get(USE_CACHE):
-            if is_learning(module):
-                raise CannotLayOut("it is called with use_cache=True")
-            return None
+            raise CannotLayOut("it is called with use_cache=True")
         check_movable(module, arguments, self.__signature__.parameters, rows)
-        rows.check_plain()
-
-        cost = Cost.on(mask.device, module.config.get_text_config().hidden_size)
-        limit = WORTHWHILE * cost.of(*mask.shape)
-        # Before the probe, which a batch with little padding need not pay for.
-        if cost.fixed + rows.lengths.sum() * (1 + cost.per_pair * rows.width) > limit:
-            return self._announced(None, rows)
-        verdict = self._checked(module, conditions, rows.width)
-        layouts = _layouts(module, arguments, rows, verdict, cost, is_sharded)
-        best = min(layouts, key=lambda layout: layout.cost(cost))
-        return self._announced(best if best.cost(cost) <= limit else None, rows)
-
-    def _checked(self, module: Any, conditions: Conditions, width: int) -> Verdict:
-        try:
-            verdict = self._verdict(module, conditions, width)
-        except Exception as error:
-            verdict = Verdict(width, refusal=f"it could not be checked ({error!r})")
-            self._verdicts[conditions] = verdict
-        if verdict.refusal:
-            raise CannotLayOut(verdict.refusal)
-        return verdict
-
-    def _verdict(self, module: Any, conditions: Conditions, width: int) -> Verdict:
-        forward = self._forward(module)
-        verdict = self._verdicts.get(conditions)
-        verdict = verdict or probe(module, forward, conditions, safe_width(module), None)
-        if verdict.width < width and not verdict.refusal:
-            verdict = probe(module, forward, conditions, width, verdict)
-        self._verdicts[conditions] = verdict
-        return verdict
-
-    def _announced(self, layout: Layout | None, rows: Rows) -> Layout | None:
-        announce, self.announce = self.announce, None
-        if announce:
-            announce(_describe(layout, rows))
-        return layout
+        survey.check_hooks(embedding)
+        embeds_first = module.training and any(map(is_neftune, embedding._forward_hooks.values()))
+        embeds_first &= INPUT_IDS in rows.values
+        return self._planner.plan(survey, arguments, rows, self.share_prefixes, embeds_first)
 
     @uncompiled
     def _finish(
-        self, module: Any, output: Any, rows: Rows, arguments: Arguments, return_dict: bool | None
+        self, module: Any, output: Any, plan: Plan, arguments: Arguments, return_dict: bool | None
     ) -> Any:
-        self.watch(module, output, rows.mask, self.ZEROS_WERE_READ)
-        verdict = self._verdicts[Conditions.of(module, arguments, rows.pads_left)]
-        if verdict.caches and arguments.get(USE_CACHE) is None:
+        self.watch(module, output, plan.layout.rows)
+        if plan.verdict.caches and arguments.get(USE_CACHE) is None:
             fields = {name: output.get(name) for name in output.__dataclass_fields__}
             field = next(name for name in CACHE_FIELDS if name in fields)
-            cache = LateCache(functools.partial(self._forward(module), **arguments), field)
-            output = type(output)(**fields | {field: cache})
+            # The caller may write to its tensors before it passes the cache back.
+            call = functools.partial(self._forward(module), **map_tensors(torch.clone, arguments))
+            output = type(output)(**fields | {field: LateCache(call, field)})
         return_dict = module.config.return_dict if return_dict is None else return_dict
         return output if return_dict else output.to_tuple()
 
+    @uncompiled
+    def watch(self, module: Any, output: Any, rows: Rows) -> None:
+        """Guards the zeros at the padded places of `output`."""
+        if rows.is_padded and torch.is_grad_enabled():
+            self._guard.watch(output, rows.mask, functools.partial(self._zeros_were_read, module))
 
-def _layouts(
-    module: Any, arguments: Arguments, rows: Rows, verdict: Verdict, cost: Cost, is_sharded: bool
-) -> list[Layout]:
-    """Those that give this batch its own result."""
-    ids = arguments.get(INPUT_IDS) if verdict.reads_pad_ids else None
-    if ids is not None and (ids[~rows.mask] != (module.config.pad_token_id or 0)).any():
-        raise CannotLayOut("it counts left padding as tokens, unless that has its pad_token_id")
-    # NEFTune scales its noise by the width.
-    keeps_width = module.training and any(
-        hasattr(it, "neftune_noise_alpha") for it in module.modules()
+    def _zeros_were_read(self, module: Any, is_in_time: bool) -> NoReturn:
+        self.give_up(module, None)
+        step = "This step is wrong" if is_in_time else "The last step was wrong"
+        raise DataError(
+            f"the loss reads the outputs of {self._kind.__name__} at padded places, where "
+            f"skip_padding leaves zeros, or it is not finite. {step}: select the real tokens "
+            "before any division or pooling, or call skip_padding(model, False)"
+        )
+
+    @uncompiled
+    def _failed(self, module: Any, error: Exception) -> str:
+        """Returns why a layout failed on a real batch, or raises if the call cannot be repeated."""
+        if isinstance(error, CannotLayOut):
+            return str(error)
+        if isinstance(error, torch.OutOfMemoryError) or self.survey(module).is_sharded():
+            raise error
+        return f"it fails on that layout ({error!r})"
+
+    @uncompiled
+    def _report(self, plan: Plan | None, failure: str | None) -> None:
+        if failure is not None:
+            if plan is not None:
+                self._planner.refuse(plan, failure)
+            self.warn(failure)
+
+    @uncompiled
+    def _require_apart(
+        self, module: Any, arguments: Arguments, rows: Rows | None, failure: str | None
+    ) -> None:
+        """Raises if the unpatched model, which is about to run, would let documents leak."""
+        outer = current_scope()
+        known = rows or outer.rows
+        if not (known.is_packed if known else may_be_packed(arguments | outer.packing)):
+            return
+        # With a cache, a model does not look for documents in the positions.
+        if has_cache(arguments) or (
+            outer.leaks() if outer.leaks else self.leaks(module, arguments)
+        ):
+            raise cannot_keep_apart(module, failure or "this call is not a plain one")
+
+
+def cannot_keep_apart(module: Any, why: str) -> DataError:
+    return DataError(
+        f"skip_padding cannot keep the packed documents apart in {type(module).__name__}, since "
+        f"{why}; pad the rows in place of packing them"
     )
-    needs_one_call = is_sharded or _ranks.reduces_in_each_call(module)
-    layouts = []
-    if verdict.groups and not (keeps_width or needs_one_call):
-        layouts.append(Layout.groups(rows, verdict.groups, cost))
-    if verdict.fold and _can_fold(module, arguments, rows, verdict.fold, is_sharded):
-        width = rows.lengths.sum() if uses_flash_attention(module) else rows.lengths.max()
-        layouts.append(Layout.fold(rows, verdict.fold, rows.width if keeps_width else int(width)))
-    if not layouts:
-        cause = (
-            "NEFTune" if keeps_width else "sharding" if is_sharded else "reentrant checkpointing"
-        )
-        raise CannotLayOut(
-            f"{cause} allows it only one call, and its rows cannot be packed into one"
-        )
-    return layouts
 
 
-def _can_fold(
-    module: Any, arguments: Arguments, rows: Rows, fold: Method, is_sharded: bool
-) -> bool:
-    pooler, ids = getattr(module, "pooler", None), arguments.get(INPUT_IDS)
-    if is_sharded and pooler is not None and _ranks.gathers_its_weights(pooler):
-        return False  # A fold calls it once more.
-    if fold.positions == "after pad id" and ids is not None:
-        # Such a model finds its padding by the ids, and not by the mask.
-        return torch.equal(ids != module.config.pad_token_id, rows.mask)
-    return True
+def _pad_id(module: Any) -> int | None:
+    return getattr(module.config, "pad_token_id", None)
+
+
+def _check_mask(arguments: Arguments, outer: Rows | None) -> None:
+    """Raises if an outer model was given padding, and has made this one's masks itself."""
+    mask = arguments.get(ATTENTION_MASK)
+    is_made = mask is not None and getattr(mask, "ndim", 0) != 2
+    if is_made and outer is not None and outer.is_padded:
+        raise CannotLayOut("the model around it makes its masks; for text, use its text-only class")
+
+
+@passed_through
+def _embedded(module: Any, arguments: Arguments) -> Arguments:
+    embeds = module.get_input_embeddings()(arguments[INPUT_IDS])
+    return arguments | {INPUT_IDS: None, EMBEDS: embeds}
 
 
 def _describe(layout: Layout | None, rows: Rows) -> str:
-    size, tokens = rows.mask.numel(), int(rows.lengths.sum())
-    first = f"The first batch is {1 - tokens / size:.0%} padding"
+    size = rows.is_real.size
+    first = f"The first batch is {1 - len(rows.places) / size:.0%} padding"
     if layout is None:
         return f"skips padding where that pays. {first}, and is as fast on this device as it is."
-    how = "packing rows together" if layout.method.folds else "grouping rows of like lengths"
-    return f"skips padding by {how}. {first}: it takes {layout.size:,} places instead of {size:,}."
+    return f"skips padding by {layout.name}. {first}: it takes {layout.size:,} places of {size:,}."

@@ -1,137 +1,126 @@
-"""Gives a head that works token by token only the real tokens, in one row.
+"""The flat layout: a backbone runs on one row of the distinct tokens of a batch.
 
-With a large vocabulary, the head and the loss of a language model cost more than its layers.
+Only attention needs rows, and `_attention.py` rebuilds them there.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from padwise._schema.names import ATTENTION_MASK, IGNORED_LABEL, LABELS
-from padwise._util.trees import map_tensors
-from padwise.hf._skipping._layout import CannotLayOut, Rows
-from padwise.hf._skipping._patch import Arguments, passed_through, scope, uncompiled
-from padwise.hf._skipping._probe import undisturbed
-from padwise.hf._skipping._replay import Recording, with_noise
-from padwise.hf._skipping._tensors import (
-    are_close,
-    rounding,
-    spread,
-    tensors_in,
-    with_entries,
-    without_padding,
+from padwise import _native
+from padwise._schema.names import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, TOKEN_TYPE_IDS
+from padwise._util import Integers
+from padwise.hf._skipping._attention import MaskMaker, row_masks
+from padwise.hf._skipping._blocks import Documents
+from padwise.hf._skipping._layout import (
+    POOLED,
+    Arguments,
+    Cost,
+    Positions,
+    gathered,
+    joined_outputs,
+    positions_of,
 )
+from padwise.hf._skipping._patch import passed_through, uncompiled
+from padwise.hf._skipping._routing import Route
+from padwise.hf._skipping._rows import Rows, upload
+from padwise.hf._skipping._tensors import Spread, with_entries
 
 
 @dataclass(frozen=True)
-class FlatHead:
-    #: Whether each token is scored on the label of the next.
-    shifts: bool
+class Flat:
+    rows: Rows
+    #: The position of each place of the batch.
+    positions: Integers
+    documents: Documents
+    #: The configs that the model's attention reads.
+    configs: list[Any]
 
     @classmethod
-    def of(
-        cls, module: Any, forward: Callable[..., Any], arguments: Arguments, rows: Rows
-    ) -> Self | None:
-        """Tries it on the shortest and the longest row. None if the results would differ."""
-        chosen = [int(rows.lengths.argmin()), int(rows.lengths.argmax())]
-        sample = map_tensors(lambda it: it[chosen] if it.dim() and len(it) > 1 else it, arguments)
-        rows, recording = Rows.of(sample[ATTENTION_MASK]), Recording()
-        if (labels := sample.get(LABELS)) is not None:
-            # So few that a mistake where the rows meet outweighs any rounding of the loss.
-            scored = cls(shifts=True)._scored(rows)
-            scored &= scored.cumsum(1) <= torch.tensor([[2], [5]], device=scored.device)
-            sample[LABELS] = labels.clamp(min=0).masked_fill(~scored, IGNORED_LABEL)
+    def of(cls, rows: Rows, rule: Positions, pad_id: int, shares: bool, configs: list[Any]) -> Self:
+        positions = positions_of(rows, rule, pad_id)
+        if not shares:
+            nodes, borrowed = np.arange(len(rows.places)), np.zeros_like(rows.lengths)
+        else:
+            nodes, borrowed = prefix_tree(rows, rule, positions)
+        return cls(rows, positions, Documents(rows, nodes, borrowed), configs)
 
-        def padded(**changes: Any) -> Any:
-            return recording.replay(functools.partial(forward, **sample | changes), with_noise)
+    @property
+    def shares(self) -> bool:
+        return self.documents.shares
 
-        with undisturbed(module, evaluate=True), scope(padded=[]):
-            with scope(as_before=True, intercept=recording.record):
-                forward(**sample)
-            expected = padded()
-            if not _is_per_token(expected, rows, has_labels=labels is not None):
-                return None
-            head = cls(shifts=labels is not None and _ignores_first_labels(padded, labels))
-            flat_sample = functools.partial(forward, **head.flat_arguments(sample, rows))
-            got = _spread_outputs(recording.replay(flat_sample, _flat_hidden_states), rows)
-        got, expected = (without_padding(it, rows.mask) for it in (got, expected))
-        return head if are_close(got, expected, rounding(module)) else None
+    @property
+    def name(self) -> str:
+        return "computing each distinct token once" if self.shares else "computing only real tokens"
 
-    def _scored(self, rows: Rows) -> Tensor:
-        """The places whose labels involve only real tokens."""
-        scored = rows.is_real.copy()
-        if self.shifts:
-            scored &= np.pad(rows.is_real[:, :-1], ((0, 0), (1, 0)))
-        return torch.from_numpy(scored).to(rows.mask.device)
+    @cached_property
+    def sources(self) -> Integers:
+        """The place in the batch of each token of the flat row."""
+        own = self.rows.places[self.documents.is_own]
+        # RoPE may scale with the largest position of a call, so padding that has it comes along.
+        last = self.positions.argmax()
+        return np.append(own, last) if self.positions[last] > self.positions[own].max() else own
 
-    @uncompiled
-    def flat_arguments(self, arguments: Arguments, rows: Rows) -> Arguments:
-        if (labels := arguments.get(LABELS)) is None:
-            return arguments
-        scored = self._scored(rows).to(labels.device)
-        if ((labels != IGNORED_LABEL) & ~scored)[:, int(self.shifts) :].any():
-            raise CannotLayOut(
-                "its labels score padding, or a token that is predicted from padding; "
-                f"set those to {IGNORED_LABEL}"
-            )
-        labels = labels.masked_fill(~scored, IGNORED_LABEL)
-        return arguments | {LABELS: _real_tokens(labels, rows)}
+    @property
+    def size(self) -> int:
+        return len(self.sources)
+
+    def cost(self, cost: Cost) -> float:
+        return cost.fixed + self.size + cost.per_pair * self.documents.pairs()
 
     @passed_through
-    def run(self, forward: Callable[..., Any], arguments: Arguments, rows: Rows) -> Any:
-        arguments = self.flat_arguments(arguments, rows)
-        with scope(intercept=functools.partial(_flattened, rows)):
-            return _spread_outputs(forward(**arguments), rows)
+    def run(
+        self,
+        module: Any,
+        forward: Callable[..., Any],
+        arguments: Arguments,
+        masks: MaskMaker | None = None,
+    ) -> Any:
+        """A check passes `masks`, to put something else in the place of attention."""
+        flat, spread = self._gather(module, arguments)
+        route = self._route(module, masks)
+        try:
+            output = forward(**flat)
+        finally:
+            route.leave()
+        return self._put_back(module, output, spread)
+
+    @uncompiled
+    def _route(self, module: Any, masks: MaskMaker | None) -> Route:
+        hidden_size = getattr(module.config, "hidden_size", 1024)
+        return Route(self.configs, masks or row_masks(self.documents, self.size, hidden_size))
+
+    @uncompiled
+    def _gather(self, module: Any, arguments: Arguments) -> tuple[Arguments, Spread]:
+        rows = self.rows
+        indices = Spread.indices(rows, self.documents.nodes)
+        sources, positions, *indices = upload(
+            [self.sources[None], self.positions[self.sources][None], *indices], rows.device
+        )
+        flat = gathered(module, arguments, rows, sources)
+        # With a mask, `transformers` does not look for documents in the positions.
+        flat |= {POSITION_IDS: positions, ATTENTION_MASK: torch.ones_like(positions)}
+        return flat, Spread(rows, *indices)
+
+    @uncompiled
+    def _put_back(self, module: Any, output: Any, spread: Callable[[Tensor], Tensor]) -> Any:
+        restored = joined_outputs([output], [torch.Size([1, self.size])], spread)
+        if POOLED in output:
+            restored[POOLED] = module.pooler(restored["last_hidden_state"])
+        return with_entries(output, restored)
 
 
-def _ignores_first_labels(head: Callable[..., Any], like: Tensor) -> bool:
-    """With no other label, a first one that counts changes the loss in any precision."""
-    losses = []
-    for first in (0, 1):  # A model that is sure of one has a loss of zero, but not for both.
-        labels = torch.full_like(like, IGNORED_LABEL)
-        labels[:, 0] = first
-        losses.append(head(labels=labels).loss)
-    unlabelled = head(labels=torch.full_like(like, IGNORED_LABEL)).loss
-    return are_close(losses, [unlabelled] * 2, tolerance=0)
-
-
-def _is_per_token(output: Any, rows: Rows, has_labels: bool) -> bool:
-    """A head that picks a token from each row would index beyond the flat one."""
-    by_row = [it for it in tensors_in(output) if it.dim() and len(it) == len(rows.mask)]
-    widths = (rows.width, rows.width - 1)
-    return bool(by_row) and all(
-        it.dim() > 2 - has_labels and it.shape[1] in widths for it in by_row
-    )
-
-
-def _real_tokens(batch: Tensor, rows: Rows) -> Tensor:
-    return batch.flatten(0, 1).index_select(0, rows.places.to(batch.device)).unsqueeze(0)
-
-
-@passed_through
-def _flattened(rows: Rows, backbone: Callable[[], Any]) -> Any:
-    return _flat_hidden_states(backbone(), rows)
-
-
-@uncompiled
-def _flat_hidden_states(output: Any, rows: Rows) -> Any:
-    return with_entries(output, {"last_hidden_state": _real_tokens(output.last_hidden_state, rows)})
-
-
-@uncompiled
-def _spread_outputs(output: Any, rows: Rows) -> Any:
-    places, shape = rows.places, rows.mask.shape
-
-    def put_back(tensor: Tensor) -> Tensor:
-        if tensor.shape[:2] == (1, len(places)):
-            return spread(tensor[0], places, shape)
-        if tensor.shape[:2] == (1, len(places) - 1):  # The last token predicts nothing.
-            return spread(tensor[0], places[:-1], shape)[:, :-1].contiguous()
-        return tensor
-
-    return map_tensors(put_back, output)
+def prefix_tree(rows: Rows, rule: Positions, positions: Integers) -> tuple[Integers, Integers]:
+    """Returns each real token's node, and how many tokens each document borrows from another."""
+    if rule not in rows.trees:
+        given = (rows.values[name] for name in (INPUT_IDS, TOKEN_TYPE_IDS) if name in rows.values)
+        # A window counts columns, so the holes before a token must be alike too.
+        columns = [rows.offsets, *(values[rows.places] for values in (positions, *given))]
+        keys = np.stack(columns, axis=1).ravel()
+        rows.trees[rule] = _native.prefix_tree(keys, len(columns), rows.lengths)
+    return rows.trees[rule]

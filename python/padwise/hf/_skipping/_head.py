@@ -1,30 +1,37 @@
 """The patch of a module that calls backbones, and so must not depend on their padded places."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from enum import Enum
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from padwise._schema.names import LABELS, USE_CACHE
+from padwise._models.door import may_be_packed
+from padwise._models.twin import home_of, twin_of
+from padwise._schema.names import LABELS, POSITION_IDS, USE_CACHE
 from padwise._util.optional import initialized_distributed
-from padwise.hf._skipping import _ranks
-from padwise.hf._skipping._arguments import check_no_prefix, is_decoding, is_learning, padding_mask
-from padwise.hf._skipping._backbone import WORTHWHILE, Backbone
-from padwise.hf._skipping._flat import FlatHead
-from padwise.hf._skipping._layout import CannotLayOut, Rows
+from padwise.hf._skipping._arguments import MOVABLE, check_no_prefix, is_decoding, is_learning
+from padwise.hf._skipping._backbone import Backbone, cannot_keep_apart
+from padwise.hf._skipping._flat import Flat
+from padwise.hf._skipping._layout import Arguments, CannotLayOut
 from padwise.hf._skipping._patch import (
-    Arguments,
     Patch,
     current_scope,
     passed_through,
-    patches_in,
+    patch_of,
     scope,
     uncompiled,
 )
-from padwise.hf._skipping._replay import READS_PADDING, Replay
-from padwise.hf._skipping._tensors import tensors_in
+from padwise.hf._skipping._planner import Plan
+from padwise.hf._skipping._probe import refused
+from padwise.hf._skipping._replay import Replay
+from padwise.hf._skipping._rows import BOUNDS, Padding, Rows
+from padwise.hf._skipping._token_head import TokenHead, loss_of
+
+#: A `forward` or a loss from these packages only computes, so it may be called on other rows too.
+_KNOWN = ("transformers.", "trl.", "accelerate.", "torch.")
 
 
 class Head(Patch):
@@ -32,114 +39,172 @@ class Head(Patch):
 
     def __init__(self) -> None:
         super().__init__()
-        #: By kind of call, the padding sides that it was checked with.
-        self._checked: dict[Hashable, set[bool]] = {}
-        self._flat_heads: dict[Hashable, FlatHead | None] = {}
+        #: By kind of call, the kinds of padding that it was checked with.
+        self._checked: dict[Hashable, set[Padding]] = {}
+        self._token_heads: dict[Hashable, TokenHead | None] = {}
 
     @property
     def is_stock(self) -> bool:
-        """A head of `transformers` only computes, so it may be called on other rows too."""
         return self._kind.__module__.startswith("transformers.")
 
     @passed_through
     def run(self, module: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         arguments = self.by_name(args, kwargs)
-        kind = _kind_of_call(module, arguments)
-        try:
-            check_no_prefix(module, arguments)
-            if flat := self._flat_head(module, arguments, kind):
-                head, rows = flat
-                output = head.run(functools.partial(self.stock, module), arguments, rows)
-                self.watch(module, output, rows.mask, self.ZEROS_WERE_READ)
-                return output
-            if is_learning(module) or not is_decoding(arguments):
-                return self._run_checked(module, args, kwargs, kind)
-        except CannotLayOut as obstacle:
-            self.warn(str(obstacle))
-        with scope(as_before=True):
-            return self.stock(module, *args, **kwargs)
+        kind, packing, rows = self._begin(module, arguments)
+        leaks = functools.partial(self.leaks, module, arguments) if packing else None
+        with scope(packing=packing, leaks=leaks, rows=rows):
+            try:
+                if found := self._token_head(module, arguments, kind, rows):
+                    return self._run_by_token(module, arguments, *found)
+                if is_learning(module) or not is_decoding(arguments):
+                    return self._run_checked(module, args, kwargs, kind)
+            except CannotLayOut as obstacle:
+                self.warn(str(obstacle))
+            with scope(is_off=True):
+                return self.stock(module, *args, **kwargs)
 
     @uncompiled
-    def _flat_head(
-        self, module: Any, arguments: Arguments, kind: Hashable
-    ) -> tuple[FlatHead, Rows] | None:
-        mask = padding_mask(arguments)
-        if (
-            mask is None
-            or current_scope().as_before
-            or not self._may_flatten(module, arguments, mask)
-        ):
-            return None
-        if kind in self._flat_heads and self._flat_heads[kind] is None:
-            return None
-        rows = Rows.of(mask)
-        if rows.is_real.mean() > WORTHWHILE or rows.lengths.max() < 2:
-            return None
-        if kind not in self._flat_heads:
-            try:
-                self._flat_heads[kind] = FlatHead.of(
-                    module, functools.partial(self.stock, module), arguments, rows
-                )
-            except Exception:  # A head that is not flat fails in every way, and is checked later.
-                self._flat_heads[kind] = None
-        head = self._flat_heads[kind]
-        return None if head is None else (head, rows)
-
-    def _may_flatten(self, module: Any, arguments: Arguments, mask: Tensor) -> bool:
-        if not self.is_stock or module.config.is_encoder_decoder or arguments.get(USE_CACHE):
-            return False
-        if not all(it.dim() == 0 or it.shape[:2] == mask.shape for it in tensors_in(arguments)):
-            return False
-        labels = arguments.get(LABELS)
-        if labels is not None and (labels.is_floating_point() or labels.dim() != 2):
-            return False
-        backbones = [it for it in patches_in(module) if isinstance(it, Backbone)]
-        # Ranks could not agree on when to try it.
-        return (
-            len(backbones) == 1 and not backbones[0].has_refused and not _ranks.is_sharded(module)
+    def _begin(self, module: Any, arguments: Arguments) -> tuple[Hashable, Arguments, Rows | None]:
+        """Returns the kind of a call, what it says of packed documents, and its rows."""
+        given = {name: value for name, value in arguments.items() if value is not None}
+        flags = frozenset(
+            (name, value if isinstance(value, bool | str | Enum) else None)
+            for name, value in given.items()
         )
+        if not isinstance(module, PreTrainedModel):
+            return (module.training, flags), {}, None
+        kind = module.training, flags, self._kind.forward, loss_of(module)
+        packing = {}
+        if may_be_packed(given):
+            packing = {
+                name: given[name] for name in (BOUNDS, POSITION_IDS, USE_CACHE) if name in given
+            }
+        backbone = self._only_backbone(module)
+        rows = None if backbone is None else _patch_on(backbone).read(backbone, arguments)
+        is_packed = bool(packing) if rows is None else rows.is_packed
+        if is_packed and module.config.is_encoder_decoder and self.leaks(module, arguments):
+            raise cannot_keep_apart(module, "its decoder sees all of them")
+        return kind, packing, rows
+
+    def _only_backbone(self, module: Any) -> Any:
+        patched = self.survey(module).patched
+        is_one = len(patched) == 1 and isinstance(patch_of(patched[0]), Backbone)
+        return patched[0] if is_one else None
+
+    @uncompiled
+    def _token_head(
+        self, module: Any, arguments: Arguments, kind: Hashable, rows: Rows | None
+    ) -> tuple[TokenHead, Any, Plan] | None:
+        """Returns how to give the head only the computed tokens, if that is safe and gains."""
+        check_no_prefix(module, arguments)
+        if rows is None or rows.is_packed or self._token_heads.get(kind, True) is None:
+            return None
+        if not self._is_known(module, arguments, rows):
+            return None
+        survey, backbone = self.survey(module), self._only_backbone(module)
+        try:
+            survey.check_hooks(module.get_output_embeddings())
+            plan = _patch_on(backbone).plan(backbone, arguments | {LABELS: None}, rows)
+        except CannotLayOut:
+            return None  # The backbone says why, if it is the cause.
+        if plan is None:
+            return None
+        if kind not in self._token_heads:
+            self._token_heads[kind] = self._try_by_token(module, arguments)
+        head = self._token_heads[kind]
+        # The number of pieces would differ between ranks.
+        if head is None or (head.needs_pieces(arguments) and survey.is_sharded()):
+            return None
+        return head, backbone, plan
+
+    def _is_known(self, module: Any, arguments: Arguments, rows: Rows) -> bool:
+        """Returns whether all code and all tensors of this call are ones that a check covers."""
+        if not self.is_stock or module.config.is_encoder_decoder or is_decoding(arguments):
+            return False
+        names = [
+            name for name, value in arguments.items() if isinstance(value, Tensor) and value.dim()
+        ]
+        if not all(name in MOVABLE or (name == LABELS and name in rows.values) for name in names):
+            return False
+        code = [self._kind.forward, loss_of(module), *_layers_of(self._previous)]
+        return "ignore_index" not in arguments and all(
+            _home(own).startswith(_KNOWN) for own in code
+        )
+
+    def _try_by_token(self, module: Any, arguments: Arguments) -> TokenHead | None:
+        try:
+            twin = twin_of(module)
+            return TokenHead.of(twin, functools.partial(self.stock, twin), arguments)
+        except Exception as error:
+            # A head that is not flat fails in every way, and is then checked as any other.
+            if (verdict := refused(error)).is_our_fault and verdict.refusal:
+                self.warn(verdict.refusal)
+            return None
+
+    @passed_through
+    def _run_by_token(
+        self, module: Any, arguments: Arguments, head: TokenHead, backbone: Any, plan: Plan
+    ) -> Any:
+        layout, forward = plan.layout, functools.partial(self.stock, module)
+        shared = layout.documents if isinstance(layout, Flat) and layout.shares else None
+        with scope(planned=(arguments, plan)):
+            output = head.run(forward, arguments, layout.rows, shared)
+        _patch_on(backbone).watch(backbone, output, layout.rows)
+        return output
 
     @passed_through
     def _run_checked(
         self, module: Any, args: tuple[Any, ...], kwargs: Arguments, kind: Hashable
     ) -> Any:
-        is_new = kind not in self._checked
+        is_new, checked = kind not in self._checked, self._checked.get(kind, set())
+        is_sharded, skippable = self._is_sharded(module), current_scope().skippable
         # Its `forward` may communicate, and then all ranks must run it equally often.
         is_in_step = not self.is_stock and initialized_distributed() is not None
-        is_sharded = _ranks.is_sharded(module)
-        waits = is_new and is_in_step and not is_sharded
+        # A rank cannot repeat such a call by itself, so it computes on padding until it is checked.
+        waits = is_new if is_in_step else is_sharded
+        if waits:
+            skippable = checked if skippable is None else checked.intersection(skippable)
 
-        replay = Replay(module, functools.partial(self.stock, module), args, kwargs, is_new)
-        with scope(
-            intercept=replay.recording.record, as_before=current_scope().as_before or waits
-        ) as inner:
+        replay = Replay(module, self.stock, args, kwargs, is_new)
+        with scope(intercept=replay.recording.record, skippable=skippable) as inner:
             output = self.stock(module, *args, **kwargs)
-        sides = {rows.pads_left for rows in inner.padded}
-        is_due = self.enabled and not sides <= self._checked.get(kind, set())
-        if is_sharded:
-            is_due = _ranks.on_any_rank(is_due)
-        elif is_in_step:
-            is_due = is_new
-        if not is_due:
+        kinds = inner.skipped
+        if not (is_new if is_in_step else self.enabled and not inner.is_off and kinds - checked):
             return output
 
-        self._checked.setdefault(kind, set()).update(sides)
-        why = replay.objection(inner.padded, has_own_outputs=not self.is_stock)
-        if is_sharded and _ranks.on_any_rank(why is not None):
-            why = why or READS_PADDING
+        self._checked[kind] = checked | kinds
+        why = replay.objection(
+            inner.padded, has_own_outputs=not self.is_stock, is_sharded=is_sharded
+        )
         if why is None:
             return output
         self.give_up(module, why)
         if waits:
             return output
-        with scope(as_before=True):
+        del output
+        with scope(skippable=()):
             return replay.again()
 
+    @uncompiled
+    def _is_sharded(self, module: Any) -> bool:
+        return initialized_distributed() is not None and self.survey(module).is_sharded()
 
-@uncompiled
-def _kind_of_call(module: Any, arguments: Arguments) -> Hashable:
-    given = {name: value for name, value in arguments.items() if value is not None}
-    flags = frozenset(
-        (name, it if isinstance(it, bool | str | Enum) else None) for name, it in given.items()
-    )
-    return module.training, flags
+
+def _patch_on(backbone: Any) -> Backbone:
+    patch = patch_of(backbone)
+    assert isinstance(patch, Backbone)
+    return patch
+
+
+def _layers_of(forward: Callable[..., Any] | None) -> Iterator[Any]:
+    """Yields a replaced `forward`, and each function that it says it wraps."""
+    while forward is not None:
+        yield forward
+        forward = getattr(forward, "__wrapped__", None)
+
+
+def _home(function: Any) -> str:
+    """Returns where the code of `function` is, whatever name `functools.wraps` has given it."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__globals__", {}).get("__name__") or home_of(type(function)))

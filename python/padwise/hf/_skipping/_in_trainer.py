@@ -16,11 +16,13 @@ _WAITING = (
 )
 
 
-def install(trainer: Any) -> None:
+def install(trainer: Any, share_prefixes: bool | None) -> None:
     if trainer.args.n_gpu > 1:
         raise TypeError(_install.DATA_PARALLEL)
-    others = [it for it in [getattr(trainer, "ref_model", None)] if it is not None]
-    patcher = _Patcher(others, _has_own_loss(trainer), trainer.is_world_process_zero())
+    others = [model for model in [getattr(trainer, "ref_model", None)] if model is not None]
+    patcher = _Patcher(
+        others, _has_own_loss(trainer), trainer.is_world_process_zero(), share_prefixes
+    )
     patcher.patch(trainer.model)
     if trainer.model_init is not None:
         trainer.remove_callback(_Patcher)
@@ -28,7 +30,7 @@ def install(trainer: Any) -> None:
 
 
 def _has_own_loss(trainer: Any) -> bool:
-    """Whether code that no check of the model covers reads the model's outputs."""
+    """Returns whether code that no check of the model covers reads the model's outputs."""
     if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
         return True
     names = ("compute_loss", "_compute_loss", "training_step", "prediction_step")
@@ -40,20 +42,28 @@ def _has_own_loss(trainer: Any) -> bool:
 class _Patcher(TrainerCallback):  # type: ignore[misc]
     """As a callback, it patches each model that `model_init` makes."""
 
-    def __init__(self, others: list[Any], has_own_loss: bool, speaks: bool) -> None:
+    _share_prefixes: bool | None = None
+
+    def __init__(
+        self, others: list[Any], has_own_loss: bool, speaks: bool, share_prefixes: bool | None
+    ) -> None:
         self._others, self._has_own_loss = others, has_own_loss
-        self._speaks = speaks
+        self._speaks, self._share_prefixes = speaks, share_prefixes
         self._said: set[str] = set()
 
     def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
         self.patch(model)
 
     def patch(self, model: Any) -> None:
-        patches = _install.install(model)
+        patches = _install.install(model, self._share_prefixes)
         for patch in patches:
             if isinstance(patch, Backbone):
                 patch.announce = functools.partial(self._say_once, "layout")
-        patches += [patch for other in self._others for patch in _install.install(other)]
+        patches += [
+            patch
+            for other in self._others
+            for patch in _install.install(other, self._share_prefixes)
+        ]
         if self._has_own_loss:
             trial = Trial(patches, functools.partial(self._say_once, "waiting", _WAITING))
             for patch in patches:

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from padwise._models import door
 from padwise._schema.names import ATTENTION_MASK, INPUT_IDS
-from padwise.hf._skipping import _probe, _ranks
 from padwise.hf._skipping._backbone import Backbone
 from padwise.hf._skipping._head import Head
 from padwise.hf._skipping._patch import Patch, patch_of, patches_in
@@ -18,8 +18,8 @@ DATA_PARALLEL = (
 )
 
 
-def install(model: object) -> list[Patch]:
-    """Patches `model` unless it is patched, checks what can be without a batch, and lists all."""
+def install(model: object, share_prefixes: bool | None) -> list[Patch]:
+    """Patches `model` unless it is patched, and returns all of its patches."""
     holder = _unwrapped(model)
     backbones = _backbones(holder)
     if not backbones:
@@ -28,10 +28,13 @@ def install(model: object) -> list[Patch]:
             f"or a module that holds one, but {type(holder).__name__} has none"
         )
     for backbone in backbones:
-        if patch_of(backbone) is None:
-            Backbone().attach(backbone)
-    heads = [it for it in _outermost(holder) if it not in backbones and _backbones(it)]
-    holders = [] if holder in backbones or holder in heads else [holder]
+        if not isinstance(patch := patch_of(backbone), Backbone):
+            (patch := Backbone()).attach(backbone)
+        patch.share_prefixes = share_prefixes
+    heads = [part for part in _outermost(holder) if part not in backbones and _backbones(part)]
+    # PEFT's wrappers return what the model within them does, so they need no check of their own.
+    is_covered = holder in (*backbones, *heads) or type(holder).__module__.startswith("peft.")
+    holders = [] if is_covered else [holder]
     for head in (*heads, *holders):
         patch = patch_of(head)
         if patch is not None and not patch.is_outermost(head):
@@ -39,8 +42,8 @@ def install(model: object) -> list[Patch]:
             patch.detach(head)
         if patch_of(head) is None:
             Head().attach(head)
-    if not _ranks.is_sharded(holder):
-        _check_ahead([*backbones, *heads])
+    door.guard_models()
+    door.forget_verdicts()
     return patches_in(holder)
 
 
@@ -48,24 +51,7 @@ def uninstall(model: object) -> None:
     for module in _unwrapped(model).modules():
         if (patch := patch_of(module)) is not None:
             patch.detach(module)
-
-
-def _check_ahead(modules: list[nn.Module]) -> None:
-    """So that a warning comes now. A model that cannot run yet is checked at its first batch."""
-    for module in modules:
-        patch = patch_of(module)
-        try:
-            if isinstance(patch, Backbone):
-                patch.check_ahead(module)
-                if patch.has_refused:
-                    return
-            elif isinstance(patch, Head) and patch.is_stock:
-                with _probe.undisturbed(module, evaluate=True):
-                    patch(module, **_probe.made_up_batch(module, _probe.safe_width(module)))
-        except Warning:  # raised only where the user has made warnings errors
-            raise
-        except Exception:
-            return
+    door.forget_verdicts()
 
 
 def _unwrapped(model: object) -> nn.Module:
@@ -82,7 +68,7 @@ def _unwrapped(model: object) -> nn.Module:
 
 
 def _backbones(module: Any) -> list[nn.Module]:
-    """The innermost models that take tokens. Of an encoder-decoder model, only the encoder."""
+    """Returns the innermost models that take tokens, but of an encoder-decoder only the encoder."""
     is_model = isinstance(module, PreTrainedModel)
     has_decoder = is_model and getattr(module.config, "is_encoder_decoder", False)
     # In transformers 4, an encoder has its whole model's config, but not that method.

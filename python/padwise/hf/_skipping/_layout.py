@@ -1,70 +1,39 @@
-"""The two ways to lay a padded batch out tightly, and what each costs."""
+"""What the ways to lay out a batch have in common: their cost, and the positions of tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from padwise import _native
+from padwise._schema.names import (
+    CU_SEQ_LENS,
+    INPUT_IDS,
+    MAX_LENGTHS,
+    POSITION_IDS,
+    SEQ_IDX,
+    USE_CACHE,
+)
 from padwise._util import Integers
+from padwise.hf._skipping._rows import Rows
+
+Arguments = dict[str, Any]
+
+POOLED = "pooler_output"
+POOLS_PADDING = (
+    "its pooler reads the first column, and rows have padding to their left; pad on the right"
+)
+#: A batch is left alone unless a layout costs at most this share of it.
+WORTHWHILE = 0.9
 
 
 class CannotLayOut(Exception):
-    """Says why a call has to be computed as before."""
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Where the real tokens of a padded batch are."""
-
-    mask: Tensor
-    is_real: NDArray[np.bool_]
-    lengths: Integers
-
-    @classmethod
-    def of(cls, attention_mask: Tensor) -> Self:
-        """Waits for the device."""
-        mask = attention_mask != 0
-        is_real = mask.cpu().numpy()
-        return cls(mask, is_real, is_real.sum(1, dtype=np.int64))
-
-    @property
-    def width(self) -> int:
-        return self.mask.shape[1]
-
-    @property
-    def is_padded(self) -> bool:
-        return not self.is_real.all()
-
-    @property
-    def pads_left(self) -> bool:
-        return not self.is_real[:, 0].all()
-
-    @property
-    def starts(self) -> Integers:
-        """The column of each row's first token."""
-        return self.width - self.lengths if self.pads_left else np.zeros_like(self.lengths)
-
-    @property
-    def places(self) -> Tensor:
-        """Of the real tokens, in the flattened batch."""
-        return torch.from_numpy(np.flatnonzero(self.is_real)).to(self.mask.device)
-
-    def check_plain(self) -> None:
-        if not self.lengths.all():
-            raise CannotLayOut("a batch has a row that is all padding")
-        columns = np.arange(self.width) - self.starts[:, None]
-        is_inside = (columns >= 0) & (columns < self.lengths[:, None])
-        if not np.array_equal(is_inside, self.is_real):
-            raise CannotLayOut("a batch is padded on both sides, or its mask has holes")
+    """Says why a call has to be computed as the unpatched model does."""
 
 
 class Cost(NamedTuple):
-    """Of a call, in tokens: `CallCost` in rust/core/src/grouping.rs."""
+    """What a call costs, in tokens. It mirrors `CallCost` in rust/core/src/grouping.rs."""
 
     fixed: float
     per_pair: float
@@ -82,60 +51,89 @@ class Cost(NamedTuple):
         return self.fixed + rows * width * (1 + self.per_pair * width)
 
 
-#: How a model numbers its tokens when it is given no positions: by their columns, by counting the
-#: real ones, or by counting on from its pad id.
-Positions = Literal["columns", "counted", "after pad id"]
-
-
-class Method(NamedTuple):
-    """One way to lay batches out, which a probe can try on a model."""
-
-    #: Whether rows are packed into fewer, or else sorted into groups of like lengths.
-    folds: bool
-    #: What to pass as `position_ids`, if anything.
-    positions: Positions | None
-
-
-@dataclass(frozen=True)
-class Call:
-    #: For each place of the call, its place in the flattened batch.
-    sources: Integers
-    #: Whether the output at that place is wanted.
-    is_real: NDArray[np.bool_]
-
-
-@dataclass(frozen=True)
-class Layout:
-    rows: Rows
-    method: Method
-    calls: Sequence[Call]
-
-    @classmethod
-    def groups(cls, rows: Rows, method: Method, cost: Cost) -> Self:
-        order = np.argsort(rows.lengths, kind="stable")
-        bounds = _native.group_by_length(rows.lengths[order], *cost)
-        calls = []
-        for members in np.split(order, bounds[1:-1]):
-            width = rows.lengths[members[-1]]
-            columns = np.arange(width) + (rows.width - width if rows.pads_left else 0)
-            sources = members[:, None] * rows.width + columns
-            calls.append(Call(sources, rows.is_real.take(sources)))
-        return cls(rows, method, calls)
-
-    @classmethod
-    def fold(cls, rows: Rows, method: Method, width: int) -> Self:
-        _, order, _, sizes = _native.best_fit(rows.lengths, width, "error", 0)
-        lengths, is_real = rows.lengths[order], np.arange(width) < sizes[:, None]
-        shifts = order * rows.width + rows.starts[order] - (np.cumsum(lengths) - lengths)
-        tokens = np.repeat(shifts, lengths) + np.arange(lengths.sum())
-        # What is left of each row is filled with some real token, as one more document.
-        sources = np.full(is_real.shape, tokens[0])
-        sources[is_real] = tokens
-        return cls(rows, method, [Call(sources, is_real)])
+class Layout(Protocol):
+    @property
+    def rows(self) -> Rows: ...
 
     @property
     def size(self) -> int:
-        return sum(call.sources.size for call in self.calls)
+        """The number of tokens that the model computes."""
 
-    def cost(self, cost: Cost) -> float:
-        return sum(cost.of(*call.sources.shape) for call in self.calls)
+    @property
+    def name(self) -> str:
+        """Says how it saves work, for a message."""
+
+    def run(self, module: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        """Returns what `forward(**arguments)` does, with zeros at padded places and no cache."""
+
+
+#: How a model numbers its tokens: as the call says, by their columns, by counting the real ones, or
+#: as RoBERTa does, by counting those that are not its pad id from that id on.
+Positions = Literal["given", "columns", "counted", "after pad id"]
+
+
+def positions_of(rows: Rows, rule: Positions, pad_id: int) -> Integers:
+    """Returns the position of each place. In a pack, each document is numbered as if alone."""
+    if rule == "given":
+        return rows.values[POSITION_IDS]
+    first = pad_id + 1 if rule == "after pad id" else 0
+    if rows.is_packed:
+        positions = np.full(rows.is_real.size, first)
+        positions[rows.places] += rows.offsets
+        return positions
+    if rule == "counted":
+        return np.ravel(np.maximum(rows.is_real.cumsum(1) - 1, 0))
+    if rule == "after pad id" and INPUT_IDS in rows.values:
+        counts = rows.values[INPUT_IDS].reshape(rows.shape) != pad_id
+        return (counts.cumsum(1) * counts + pad_id).ravel()  # type: ignore[no-any-return]
+    return np.tile(np.arange(rows.width) + first, len(rows.is_real))
+
+
+def gathered(module: Any, arguments: Arguments, rows: Rows, sources: Tensor) -> Arguments:
+    """Returns the arguments for a call that has the tokens at the places `sources`."""
+
+    def gather(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.shape[1:2] != rows.shape[1:]:
+            return value
+        by_place = value.expand(*rows.shape, *value.shape[2:]).flatten(0, 1)
+        chosen = by_place.index_select(0, sources.flatten().to(value.device))
+        return chosen.view(*sources.shape, *chosen.shape[1:])
+
+    of_packs = (*CU_SEQ_LENS, *MAX_LENGTHS, SEQ_IDX)
+    moved = {name: gather(value) for name, value in arguments.items() if name not in of_packs}
+    if getattr(module.config, USE_CACHE, False) or USE_CACHE in arguments:
+        moved[USE_CACHE] = False
+    return moved
+
+
+def joined_outputs(
+    outputs: list[Any], shapes: list[torch.Size], put_back: Callable[[Tensor], Tensor]
+) -> dict[str, Any]:
+    """Returns each output of some calls, other than the pooled one, in the shape of the batch.
+
+    `put_back` takes a value for each token of the calls, end to end, and returns the batch.
+    """
+
+    def join(name: str, parts: list[Any]) -> Any:
+        first = parts[0]
+        if first is None:
+            return None
+        if isinstance(first, tuple | list):
+            return type(first)(join(name, list(own)) for own in zip(*parts, strict=True))
+        if isinstance(first, Tensor):
+            pairs = list(zip(parts, shapes, strict=True))
+            if all(part.dim() > 2 and part.shape[:2] == shape for part, shape in pairs):
+                return put_back(_end_to_end([part.flatten(0, 1) for part in parts]))
+            # A router's logits have one axis for all places.
+            if all(part.dim() == 2 and len(part) == shape.numel() for part, shape in pairs):
+                return put_back(_end_to_end(parts)).flatten(0, 1)
+        raise CannotLayOut(f"its output {name!r} has no value for each token")
+
+    if not isinstance(outputs[0], Mapping):
+        raise CannotLayOut("its outputs have no names")
+    names = [name for name in outputs[0] if name != POOLED]
+    return {name: join(name, [output[name] for output in outputs]) for name in names}
+
+
+def _end_to_end(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -4,25 +4,29 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from padwise.hf._skipping._layout import Rows
-from padwise.hf._skipping._tensors import map_per_token, tensors_in
-
-Arguments = dict[str, Any]
+from padwise._errors import escaped
+from padwise._models.door import PATCH
+from padwise._models.leaks import deciding, leaks
+from padwise._models.twin import bound_to, is_twin
+from padwise._util.trees import tensors_in
+from padwise.hf._skipping._gradients import on_padded_gradient
+from padwise.hf._skipping._layout import Arguments
+from padwise.hf._skipping._rows import Padding, Rows
+from padwise.hf._skipping._survey import Survey
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # new in torch 2.7
 
-_ATTRIBUTE = "_padwise_patch"
 _PICKLE_VERSION = 1
 _signature = functools.cache(inspect.signature)
 
@@ -41,11 +45,26 @@ def passed_through(function: Function) -> Function:
 class Scope:
     """What the patch of an outer module asks of those that it calls."""
 
-    as_before: bool = False
+    #: Whether the patches do nothing at all.
+    is_unpatched: bool = False
+    #: Whether to compute on every place. Packed documents stay apart all the same.
+    is_off: bool = False
+    #: The kinds of padding that may be skipped, or None for all.
+    skippable: Collection[Padding] | None = None
     #: Gets the call of the next patch inside, and returns its output.
     intercept: Callable[[Callable[[], Any]], Any] | None = None
+    #: What the outer model was told of packed documents. It may not pass that on.
+    packing: Arguments = field(default_factory=dict)
+    #: Returns whether the outer model leaks when nothing in it is patched.
+    leaks: Callable[[], bool] | None = None
+    #: The rows that the outer model has read already.
+    rows: Rows | None = None
+    #: The outer model's arguments, and the backbone's plan for them if it has asked for that.
+    planned: tuple[Arguments, Any] | None = None
     #: Each backbone adds the rows of its batch, if they are padded.
     padded: list[Rows] = field(default_factory=list)
+    #: It also adds their kind of padding, if it skipped that or was only kept from doing so.
+    skipped: set[Padding] = field(default_factory=set)
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -67,10 +86,10 @@ def scope(**changes: Any) -> Iterator[Scope]:
 
 @dataclass
 class Trial:
-    """Models compute as before until a gradient shows that the loss ignores their padding."""
+    """Models compute on padding until a gradient shows that the loss ignores their padding."""
 
     patches: list["Patch"]
-    #: Is called if a model is used without gradients while the trial is open.
+    #: It is called if a model is used without gradients while the trial is open.
     explain: Callable[[], None]
     is_open: bool = True
 
@@ -79,10 +98,6 @@ class Patch:
     """A function that takes the module first, as the `forward` of its class does."""
 
     __name__ = "forward"
-    ZEROS_WERE_READ = (
-        "the loss reads its outputs at padded places, and saw zeros there in this one step; "
-        "mask them out in the loss"
-    )
 
     def __init__(self) -> None:
         self.enabled = True
@@ -92,6 +107,8 @@ class Patch:
         self._previous: Callable[..., Any] | None = None
         self._kind: type[nn.Module] = nn.Module
         self._warned: set[str] = set()
+        self._survey: Survey | None = None
+        self._leaks: dict[object, bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what checks have found, since a copy may be run in other conditions."""
@@ -122,7 +139,7 @@ class Patch:
         # Not a hook, because PEFT and sentence-transformers call `forward` directly.
         attributes = vars(module)
         self._kind, self._previous = type(module), attributes.get("forward")
-        attributes[_ATTRIBUTE], attributes["forward"] = self, Bound(self, module)
+        attributes[PATCH], attributes["forward"] = self, Bound(self, module)
 
     def is_outermost(self, module: nn.Module) -> bool:
         return getattr(vars(module).get("forward"), "__func__", None) is self
@@ -133,7 +150,7 @@ class Patch:
         if self.is_outermost(module):
             del attributes["forward"]
             attributes.update({"forward": self._previous} if self._previous else {})
-        del attributes[_ATTRIBUTE]
+        del attributes[PATCH]
         self._is_attached = False
 
     @property
@@ -144,6 +161,8 @@ class Patch:
 
     @passed_through
     def _intercepted(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if current_scope().is_unpatched:
+            return self.stock(module, *args, **kwargs)
         call = functools.partial(self._call, module, args, kwargs)
         intercept = current_scope().intercept
         return intercept(call) if intercept else call()
@@ -151,12 +170,13 @@ class Patch:
     @passed_through
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         outer = current_scope()
-        is_on_trial = self.trial is not None and self.trial.is_open and not outer.as_before
-        as_before = outer.as_before or is_on_trial or not self.enabled
-        with scope(as_before=as_before, intercept=None, padded=[]) as inner:
+        is_on_trial = self.trial is not None and self.trial.is_open and outer.skippable is None
+        skippable = () if is_on_trial or not self.enabled else outer.skippable
+        with scope(skippable=skippable, intercept=None, padded=[], skipped=set()) as inner:
             output = self.run(module, args, kwargs)
         outer.padded.extend(inner.padded)
-        if is_on_trial and inner.padded:
+        outer.skipped.update(inner.skipped)
+        if is_on_trial and inner.padded and not outer.is_off:
             self._put_on_trial(module, output, inner.padded)
         return output
 
@@ -164,9 +184,10 @@ class Patch:
         raise NotImplementedError
 
     def _stock(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._previous is not None:
-            return self._previous(*args, **kwargs)
-        return self._kind.forward(module, *args, **kwargs)
+        if self._previous is None:
+            return self._kind.forward(module, *args, **kwargs)
+        previous = bound_to(module, self._previous) if is_twin(module) else self._previous
+        return previous(*args, **kwargs)
 
     stock = passed_through(_stock)
 
@@ -175,48 +196,49 @@ class Patch:
         names = list(self.__signature__.parameters)[1:]
         return dict(zip(names, args, strict=False)) | kwargs
 
+    def survey(self, module: nn.Module) -> Survey:
+        if self._survey is not None and self._survey.is_of(module):
+            return self._survey
+        survey = Survey(module)
+        self._survey = self._survey if is_twin(module) else survey
+        return survey
+
+    def leaks(self, module: Any, arguments: Arguments) -> bool:
+        """Returns whether the unpatched module lets the documents of such a call see each other."""
+        key = deciding(arguments), module.config._attn_implementation
+        if key not in self._leaks:
+            with scope(is_unpatched=True):
+                self._leaks[key] = leaks(module, key[0], self.stock)
+        return self._leaks[key]
+
     def warn(self, why: str) -> None:
         if why not in self._warned:
             self._warned.add(why)
             warnings.warn(
-                f"padwise lets {self._kind.__name__} compute on padding as before: {why}. "
+                f"padwise lets {self._kind.__name__} compute on padding as before: {escaped(why)}. "
                 "skip_padding(model, False) ends this warning",
                 stacklevel=1,
             )
 
-    def give_up(self, module: nn.Module, why: str) -> None:
-        """From now on, all of `module` computes as before."""
+    def give_up(self, module: nn.Module, why: str | None) -> None:
+        """Has all of `module` compute on padding from now on, and warns if there is a `why`."""
         was_enabled = self.enabled
         for patch in (self, *patches_in(module), *(self.trial.patches if self.trial else ())):
             patch.enabled = False
-        if was_enabled:
+        if was_enabled and why:
             self.warn(why)
-
-    @uncompiled
-    def watch(self, module: nn.Module, output: Any, mask: Tensor, why: str) -> bool:
-        """Gives up if a gradient reaches the padding of `output`. Returns whether it has any."""
-        watched = []
-
-        def check(is_real: Tensor, gradient: Tensor | None) -> None:
-            # A comparison leaves out the NaNs of a float16 step that overflowed.
-            if gradient is not None and (gradient.abs().amax(-1, True) * ~is_real > 0).any():
-                self.give_up(module, why)
-
-        def add_hook(tensor: Tensor, is_real: Tensor) -> Tensor:
-            watched.append(tensor)
-            if tensor.requires_grad:
-                tensor.register_hook(functools.partial(check, is_real))
-            return tensor
-
-        map_per_token(add_hook, output, mask)
-        return bool(watched)
 
     @uncompiled
     def _put_on_trial(self, module: nn.Module, output: Any, batches: list[Rows]) -> None:
         trial = self.trial
         assert trial is not None
-        why = "the trainer's loss reads outputs at padded places; mask them out there"
-        shows_padding = [self.watch(module, output, rows.mask, why) for rows in batches]
+
+        def judge(is_reached: object) -> None:
+            if is_reached:
+                why = "the trainer's loss reads outputs at padded places; mask them out there"
+                self.give_up(module, why)
+
+        shows_padding = [on_padded_gradient(output, rows.mask, judge) for rows in batches]
         if not any(shows_padding):
             trial.is_open = False
         elif not torch.is_grad_enabled():
@@ -251,7 +273,7 @@ class Bound(functools.partial[Any]):
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    return vars(module).get(_ATTRIBUTE)
+    return vars(module).get(PATCH)
 
 
 def patches_in(module: nn.Module) -> list[Patch]:

@@ -1,62 +1,75 @@
-"""Finds out, on made-up rows, which layouts give a backbone's own outputs."""
+"""Finds out which layouts give a backbone's own outputs, on a twin and a few made-up tokens.
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping
+Equal numbers on one sample prove little, since a weight may still be zero and bfloat16 hides much.
+So the twin has no zero weights, and what matters is checked by structure: which tokens a NaN
+reaches, which indices are looked up, and which functions run along the axis of tokens.
+"""
+
+import traceback
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
+from torch.nn import functional
+from transformers.masking_utils import sdpa_mask
 
+from padwise._models.observer import Observer, made_up_ids, pad_id, special_ids
 from padwise._schema.names import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, USE_CACHE
-from padwise.hf._skipping._arguments import CACHE_FIELDS, EMBEDS
-from padwise.hf._skipping._layout import CannotLayOut, Cost, Layout, Method, Rows
-from padwise.hf._skipping._patch import Arguments
-from padwise.hf._skipping._run import run, uses_flash_attention
-from padwise.hf._skipping._tensors import are_close, rounding, without_padding
+from padwise._util.trees import tensors_in
+from padwise.hf._skipping._arguments import CACHE_FIELDS
+from padwise.hf._skipping._attention import Call, RowMask, Rule
+from padwise.hf._skipping._flat import Flat
+from padwise.hf._skipping._groups import Groups
+from padwise.hf._skipping._layout import POOLED, Arguments, CannotLayOut, Cost, Positions
+from padwise.hf._skipping._routing import attention_of
+from padwise.hf._skipping._rows import EMBEDS, Rows
+from padwise.hf._skipping._survey import Survey
+from padwise.hf._skipping._tensors import are_close, map_per_token
 
-_GROUPS = (Method(False, None), Method(False, "columns"))
-_FOLDS = (Method(True, "columns"), Method(True, "counted"), Method(True, "after pad id"))
-#: What is masked out contributes exact zeros. So this holds in any precision, and finds a leak
-#: that the rounding of bfloat16 would hide.
-_ISOLATION = 1e-5
 #: Arguments that change no hidden state.
 _HARMLESS = (USE_CACHE, "output_hidden_states", "output_attentions")
 #: Settings that no backbone reads, and that `Trainer.train` copies from the tokenizer.
 _FOR_GENERATION = ("bos_token_id", "eos_token_id")
 
+#: A full row, one that begins like it, one that is padded on the left, and one with a hole.
+_FLAT_MASK = ("1111111111111", "1111111110000", "0000000111111", "0011011000000")
+_SHARED_TOKENS = 5
+_NARROW = 29
+
+_ALONG_AN_AXIS = {torch.cumsum: 1, Tensor.cumsum: 1, torch.topk: 2, Tensor.topk: 2}
+
 
 class Conditions(NamedTuple):
     """What a verdict holds for."""
 
-    attention: str | None
+    attention: str
+    modules: Hashable
     #: The config's flags and sizes, such as `is_causal` and `sliding_window`.
     settings: frozenset[tuple[str, int]]
     #: The flags and names among the arguments.
     options: frozenset[tuple[str, bool | str]]
-    pads_left: bool
     takes_embeds: bool
     takes_positions: bool
 
     @classmethod
-    def of(cls, module: Any, arguments: Arguments, pads_left: bool) -> Self:
+    def of(cls, survey: Survey, arguments: Arguments) -> Self:
+        config = survey.root.config
         return cls(
-            module.config._attn_implementation,
+            attention_of(config),
+            survey.state(),
             frozenset(
-                it
-                for it in vars(module.config).items()
-                if isinstance(it[1], int) and it[0] not in _FOR_GENERATION
+                (name, value if isinstance(value, int) else bool(value))
+                for name, value in vars(config).items()
+                if isinstance(value, int | float) and name not in _FOR_GENERATION
             ),
             frozenset(
-                it
-                for it in arguments.items()
-                if isinstance(it[1], bool | str) and it[0] not in _HARMLESS
+                (name, value)
+                for name, value in arguments.items()
+                if isinstance(value, bool | str) and name not in _HARMLESS
             ),
-            pads_left,
             takes_embeds=arguments.get(EMBEDS) is not None,
             takes_positions=arguments.get(POSITION_IDS) is not None,
         )
@@ -64,222 +77,305 @@ class Conditions(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    #: Of the widest batch that was tried. Windows and scaled RoPE show only from some width on.
-    width: int
-    groups: Method | None = None
-    fold: Method | None = None
-    #: Whether the model returns a cache without being asked.
+    """Whether a model allows a layout, and how."""
+
+    #: Why it does not, if it does not.
+    refusal: str | None = None
+    #: How the layout must number the tokens. In groups, None leaves that to the model.
+    positions: Positions | None = None
+    #: Whether the model returns a cache without being asked, and whether it has a pooler.
     caches: bool = False
+    pools: bool = False
+    #: Whether no token sees a later one, and whether a pass draws random numbers.
+    is_causal: bool = False
+    draws: bool = False
     #: Whether it matters which ids pad on the left, as it does for RoBERTa's positions.
     reads_pad_ids: bool = False
-    #: Why there is no layout.
-    refusal: str | None = None
+    #: The width of the widest batch that was tried.
+    width: int = 0
+    #: Whether the refusal is due to an exception in padwise's own code.
+    is_our_fault: bool = False
 
 
-def safe_width(module: Any) -> int:
-    """Beyond its positions, a model on a GPU fails for good. RoBERTa keeps two for itself."""
-    positions = getattr(module.config, "max_position_embeddings", None) or 0
-    return min(64, positions - 2) if positions > 2 else 64
-
-
-def made_up_batch(module: Any, width: int, pads_left: bool = False, seed: int = 0) -> Arguments:
-    """A full row, two that fold into one with the second across the middle, and a tiny one."""
-    config = module.config.get_text_config()
-    pad_id = getattr(config, "pad_token_id", None) or 0
-    lengths = torch.tensor([width, width * 0.55, width * 0.4, width / 64 + 1]).long().clamp(min=1)
-    mask = torch.arange(width) < lengths[:, None]
-    mask = mask.flip(1) if pads_left else mask
-    ids = torch.randint(
-        config.vocab_size - 1, mask.shape, generator=torch.Generator().manual_seed(seed)
+def refused(error: Exception) -> Verdict:
+    """Returns the verdict for a check that raised. Models fail on a layout in every way."""
+    if isinstance(error, CannotLayOut):
+        return Verdict(str(error))
+    homes = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     )
-    ids += ids >= pad_id
-    # A model may count its special tokens in a row, as ESM does its masks.
-    named = (value for name, value in vars(config).items() if name.endswith("_token_id"))
-    special = [
-        it for it in named if isinstance(it, int) and it != pad_id and 0 <= it < config.vocab_size
-    ]
-    columns = mask[2].nonzero()[1 : len(special) + 1, 0]
-    ids[2, columns] = torch.tensor(special[: len(columns)], dtype=ids.dtype)
-    ids = ids.masked_fill(~mask, max(pad_id, 0))
-    device = next(module.parameters()).device
-    return {INPUT_IDS: ids.to(device), ATTENTION_MASK: mask.long().to(device)}
+    *_, last = (home for home in homes if not home.startswith("torch."))
+    if last.startswith("padwise.") and last != Observer.__module__:
+        return Verdict(f"padwise failed to check it ({error!r})", is_our_fault=True)
+    return Verdict(f"it fails on that layout ({error!r})")
 
 
-@contextlib.contextmanager
-def undisturbed(module: nn.Module, evaluate: bool) -> Iterator[None]:
-    """Runs without dropout or gradients, and leaves random numbers and statistics as they were."""
-    modes = [(it, it.training) for it in module.modules()]
-    norms = [it for it, _ in modes if isinstance(it, _BatchNorm) and it.track_running_stats]
-    device = next(module.parameters()).device
-    accelerators = [] if device.type == "cpu" else [device]
-    try:
-        for part, was_training in modes:
-            part.training = was_training and not evaluate and not isinstance(part, _DropoutNd)
-        for norm in norms:
-            norm.track_running_stats = False
-        with torch.no_grad(), torch.random.fork_rng(accelerators, device_type=device.type):
-            yield
-    finally:
-        # Or earlier releases of torch train on the weights that were cast here, and skip them.
-        torch.clear_autocast_cache()
-        for part, was_training in modes:
-            part.training = was_training
-        for norm in norms:
-            norm.track_running_stats = True
+class _Tracer(Observer):
+    """Also notes how tokens are numbered, and refuses what depends on their place in a call."""
+
+    def __init__(self, twin: Any) -> None:
+        super().__init__(twin)
+        #: The indices of each embedding that was looked up, and the angles of RoPE.
+        self.numbers: list[Tensor] = []
+        #: The number of tokens in the call that is running, and whether that is a flat one.
+        self.size, self.is_flat = -1, False
+        #: The token whose next embedding becomes NaN.
+        self.victim: int | None = None
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is torch.arange and self.is_flat and self.size in args[:2]:
+            raise CannotLayOut("it numbers its tokens by itself")
+        if (at := _ALONG_AN_AXIS.get(function)) and args[0].dim():
+            axis = args[at] if len(args) > at else kwargs.get("dim", -1)
+            is_mask = args[0].dtype == torch.bool and args[0].dim() == 2
+            if args[0].shape[axis] == self.size and not is_mask:
+                raise CannotLayOut("it counts or ranks the tokens of a call, which then compete")
+        if function in (functional.embedding, Tensor.cos, torch.cos):
+            self.numbers.append(args[0])
+        result = super().call(function, args, kwargs)
+        if function is functional.embedding and self.victim is not None:
+            result.view(-1, result.shape[-1])[self.victim], self.victim = torch.nan, None
+        return result
 
 
-@contextlib.contextmanager
-def _unchanged(module: nn.Module) -> Iterator[None]:
-    """Refuses, and puts together again, a model that swaps its layers for short rows: BigBird."""
-    parts = list(module.modules())
-    saved = [vars(it) | {"_modules": dict(it._modules)} for it in parts]
-    try:
-        yield
-    finally:
-        if parts != list(module.modules()):
-            for part, attributes in zip(parts, saved, strict=True):
-                vars(part).update(attributes)
-            raise CannotLayOut("it changes its layers with the width of a batch")
+class _TokenWise(RowMask):
+    """Stands in for attention, and mixes no tokens. It notes whether attention would look ahead."""
 
+    def __init__(self, size: int, rule: Rule, looks_ahead: list[bool]) -> None:
+        super().__init__(size, rule)
+        skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        seen = sdpa_mask(**rule | skips | {"attention_mask": None, "q_length": 8, "kv_length": 8})
+        self._size, self._looks_ahead = size, looks_ahead
+        self._rule_looks_ahead = bool(seen.triu(1).any())
 
-def probe(
-    module: Any,
-    forward: Callable[..., Any],
-    conditions: Conditions,
-    width: int,
-    known: Verdict | None,
-) -> Verdict:
-    """With a `known` verdict, only checks that its layouts still hold at the greater `width`."""
-    if any(isinstance(it, _BatchNorm) for it in module.modules()):
-        return Verdict(width, refusal="its batch normalization counts the padding")
-    # FlashAttention needs the half precision that autocast gives it.
-    device = next(module.parameters()).device.type
-    keeps_autocast = uses_flash_attention(module) and torch.is_autocast_enabled(device)
-    precision = (
-        contextlib.nullcontext() if keeps_autocast else torch.autocast(device, enabled=False)
-    )
-    try:
-        with undisturbed(module, evaluate=True), _unchanged(module), precision:
-            trial = _Probe(module, forward, conditions, width)
-            return trial.again(known) if known else trial.first()
-    except CannotLayOut as refusal:
-        return Verdict(width, refusal=str(refusal))
+    def _attend(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        others = tensors_in([call.args, call.kwargs])
+        if any(tensor.dim() > 2 and self._size in tensor.shape for tensor in others):
+            raise CannotLayOut("its attention takes a bias for each pair of tokens")
+        is_causal = call.kwargs.get("is_causal")
+        is_causal = getattr(call.module, "is_causal", True) if is_causal is None else is_causal
+        self._looks_ahead.append(self._rule_looks_ahead or not is_causal)
+        mixed = (query.mean((1, 2)) + key.mean((1, 2)))[:, None, None]
+        return (value.repeat_interleave(query.shape[1] // value.shape[1], 1) + mixed).to(
+            value.dtype
+        )
 
 
 class _Probe:
-    def __init__(
-        self, module: Any, forward: Callable[..., Any], conditions: Conditions, width: int
-    ) -> None:
-        self.module, self.forward, self.conditions = module, forward, conditions
-        self.batch = made_up_batch(module, width, conditions.pads_left)
-        self.rows = Rows.of(self.batch[ATTENTION_MASK])
-        self.expected = self.stock(self.batch[INPUT_IDS])
-        self.tolerance = rounding(module)
+    """Calls a twin on made-up rows. `forward` is the twin's unpatched one."""
 
-    def first(self) -> Verdict:
-        # Where groups fail, the width matters, and a fold could only pass by luck.
-        groups = next(filter(self.holds, _GROUPS), None)
-        reads_pad_ids = not self.ignores_padding()
-        if groups is None or (reads_pad_ids and not self.conditions.pads_left):
-            raise self.refusal()
-        fold = next(filter(self.holds, _FOLDS), None)
-        fold = fold if fold and self.keeps_apart(fold) else None
-        # Asking the output for the old name would have it log a deprecation.
-        caches = any(name in CACHE_FIELDS for name in self.expected)
-        return Verdict(self.rows.width, groups, fold, caches, reads_pad_ids)
+    def __init__(self, twin: Any, forward: Callable[..., Any], conditions: Conditions) -> None:
+        self.twin, self.conditions, self._forward = twin, conditions, forward
+        self.survey, self.tracer = Survey(twin), _Tracer(twin)
+        self.device = twin.get_input_embeddings().weight.device
+        self.device = torch.device("cpu") if self.device.type == "meta" else self.device
+        if self.survey.has_batch_norm:
+            raise CannotLayOut("its batch normalization counts the padding")
 
-    def again(self, known: Verdict) -> Verdict:
-        if not (known.groups and self.holds(known.groups)):
-            raise self.refusal()
-        fold = known.fold if known.fold and self.holds(known.fold) else None
-        return replace(known, width=self.rows.width, fold=fold)
+    def made_up(self, is_real: Any, seed: int = 0) -> Tensor:
+        config, mask = self.twin.config, torch.from_numpy(is_real)
+        ids = made_up_ids(config, mask.shape, seed)
+        # A model may count its special tokens in a row, as ESM does its masks.
+        special = torch.tensor(special_ids(config), dtype=torch.int64)
+        columns = mask[-2].nonzero()[1 : len(special) + 1, 0]
+        ids[-2, columns] = special[: len(columns)]
+        return ids.masked_fill(~mask, pad_id(config)).to(self.device)
 
-    def refusal(self) -> CannotLayOut:
-        if self.conditions.pads_left:
-            return CannotLayOut("its outputs depend on the padding to their left; pad on the right")
-        return CannotLayOut(
-            f"its outputs depend on the padding, or on a batch's width of {self.rows.width}"
-        )
-
-    def arguments(self, ids: Tensor) -> Arguments:
-        arguments: Arguments = dict(self.conditions.options)
-        arguments |= {ATTENTION_MASK: self.batch[ATTENTION_MASK], INPUT_IDS: ids}
+    def arguments(self, ids: Tensor, is_real: Any) -> Arguments:
+        mask = torch.from_numpy(is_real).long().to(self.device)
+        arguments: Arguments = {
+            **dict(self.conditions.options),
+            ATTENTION_MASK: mask,
+            INPUT_IDS: ids,
+        }
         if self.conditions.takes_embeds:
-            arguments[EMBEDS] = self.module.get_input_embeddings()(arguments.pop(INPUT_IDS))
+            with self.tracer.watching():
+                arguments[EMBEDS] = self.twin.get_input_embeddings()(arguments.pop(INPUT_IDS))
         if self.conditions.takes_positions:
-            arguments[POSITION_IDS] = (self.rows.mask.cumsum(1) - 1).clamp(min=0)
+            arguments[POSITION_IDS] = (mask.cumsum(1) - 1).clamp(min=0)
         return arguments
 
-    def stock(self, ids: Tensor) -> Any:
-        output = self.forward(**self.arguments(ids))
+    def forward(self, **arguments: Any) -> Any:
+        mask = arguments[ATTENTION_MASK]
+        # Within a row of its own, a model may count what it likes.
+        self.tracer.size = mask.numel() if len(mask) > 1 or self.tracer.is_flat else -1
+        try:
+            with self.tracer.watching():
+                output = self._forward(**arguments)
+        finally:
+            if not self.survey.is_of(self.twin):
+                raise CannotLayOut("it changes its layers with the width of a batch")
         if not isinstance(output, Mapping):
             raise CannotLayOut("its outputs have no names")
-        return without_padding(output, self.rows.mask)
+        return output
 
-    def layout(self, method: Method) -> Layout:
-        rows = self.rows
-        if not method.folds:
-            return Layout.groups(rows, method, Cost(rows.width / 6, 0))
-        width = int(rows.lengths.sum()) if uses_flash_attention(self.module) else rows.width
-        return Layout.fold(rows, method, width)
+    def agree(self, got: Any, expected: Any, rows: Rows) -> bool:
+        """Returns whether two outputs are the same at real tokens, up to rounding."""
+        compared: list[list[Tensor]] = []
+        for output in (got, expected):
+            compared.append(_at(output, rows.mask))
+            if POOLED in output:
+                compared[-1].append(output[POOLED][rows.mask[:, 0].to(output[POOLED].device)])
+        tracer = self.tracer
+        return are_close(compared[0], compared[1], tracer.rounding, 0.25 * tracer.may_reroute)
 
-    def laid_out(self, layout: Layout, ids: Tensor) -> Any:
-        return run(self.module, self.forward, layout, self.arguments(ids))
+    def verdict(self, expected: Any, **found: Any) -> Verdict:
+        # Asking the output for the old name of its cache would have it log a deprecation.
+        caches = any(name in CACHE_FIELDS for name in expected)
+        return Verdict(caches=caches, pools=POOLED in expected, draws=self.tracer.draws, **found)
 
-    def holds(self, method: Method) -> bool:
-        if method.positions and self.conditions.takes_positions:
-            return False
-        if method.positions == "after pad id" and not self.counts_from_pad_id():
-            return False
-        try:
-            got = self.laid_out(self.layout(method), self.batch[INPUT_IDS])
-        except CannotLayOut:
-            raise
-        except Exception:  # Models that take no positions fail in every way.
-            return False
-        return are_close(got, self.expected, self.tolerance)
 
-    def counts_from_pad_id(self) -> bool:
-        """Whether that rule is worth a try, and within the model's positions."""
-        config = self.module.config
-        pad_id, positions = (
-            getattr(config, it, None) for it in ("pad_token_id", "max_position_embeddings")
+def _at(output: Any, mask: Tensor) -> list[Tensor]:
+    """Returns the vectors of the places in `mask`, for each output that has one for each token."""
+    found = []
+
+    def note(tensor: Tensor, is_chosen: Tensor) -> Tensor:
+        found.append(tensor.reshape(mask.numel(), -1)[is_chosen.flatten()])
+        return tensor
+
+    map_per_token(note, {name: output[name] for name in output if name not in CACHE_FIELDS}, mask)
+    return found
+
+
+class FlatProbe(_Probe):
+    def run(self) -> Verdict:
+        is_real = np.array([[place == "1" for place in row] for row in _FLAT_MASK])
+        ids = self.made_up(is_real)
+        ids[1, :_SHARED_TOKENS] = ids[0, :_SHARED_TOKENS]
+        arguments = self.arguments(ids, is_real)
+        rows, self.tracer.numbers = Rows.read(arguments)[0], []
+        expected, numbers = self.forward(**arguments), self.tracer.numbers
+        self.tracer.is_flat = True
+        rule = next(
+            (
+                rule
+                for rule in self._rules()
+                if self._holds(rule, arguments, rows, expected, numbers)
+            ),
+            None,
         )
-        return pad_id is not None and positions is not None and self.rows.width + pad_id < positions
+        if rule is None:
+            raise CannotLayOut("its outputs depend on where a token is in the batch")
+        is_causal = self._check_mixing(rule, ids, is_real)
+        if is_causal and not self.conditions.takes_embeds:
+            shared = self._layout(rows, rule, shares=True).run(self.twin, self.forward, arguments)
+            is_causal = self.agree(shared, expected, rows)
+        return self.verdict(expected, positions=rule, is_causal=is_causal)
 
-    def ignores_padding(self) -> bool:
-        # An expert's sums depend on how many tokens it gets, so a mixture is not exact.
-        is_mixture = any("experts" in it._modules for it in self.module.modules())
-        real = self.rows.mask
-        return self.is_blind(self.stock, ~real, real, self.tolerance if is_mixture else _ISOLATION)
+    def _rules(self) -> list[Positions]:
+        if self.conditions.takes_positions:
+            return ["given"]
+        # Beyond its positions, a model on a GPU would fail for good.
+        positions = getattr(self.twin.config, "max_position_embeddings", None) or 0
+        has_room = pad_id(self.twin.config) + len(_FLAT_MASK[0]) < positions
+        return ["columns", "counted", *(["after pad id"] if has_room else [])]  # type: ignore[list-item]
 
-    def keeps_apart(self, fold: Method) -> bool:
-        """Whether the other rows are blind to the second, which some are folded behind."""
-        layout, second = self.layout(fold), torch.zeros_like(self.rows.mask)
-        second[1] = self.rows.mask[1]
-        (call,) = layout.calls
-        others = torch.from_numpy(call.is_real & (call.sources // self.rows.width != 1))
-        return self.is_blind(functools.partial(self.laid_out, layout), second, others, _ISOLATION)
+    def _layout(self, rows: Rows, rule: Positions, shares: bool = False) -> Flat:
+        return Flat.of(rows, rule, pad_id(self.twin.config), shares, self.survey.configs)
 
-    def is_blind(
-        self, call: Callable[[Tensor], Any], changed: Tensor, watched: Tensor, tolerance: float
+    def _holds(
+        self,
+        rule: Positions,
+        arguments: Arguments,
+        rows: Rows,
+        expected: Any,
+        numbers: list[Tensor],
     ) -> bool:
-        """Whether other ids at `changed` leave all linear layers the same inputs at `watched`.
+        layout, self.tracer.numbers = self._layout(rows, rule), []
+        got = layout.run(self.twin, self.forward, arguments)
+        for own, flat in zip(numbers, self.tracer.numbers, strict=False):
+            if own.shape[1:2] == rows.shape[1:] and flat.shape[:2] == (1, layout.size):
+                by_place = own.expand(*rows.shape, *own.shape[2:]).flatten(0, 1)[rows.places]
+                if not torch.allclose(by_place, flat[0, : len(rows.places)]):
+                    return False
+        return self.agree(got, expected, rows)
 
-        The outputs alone would hide a leak behind weights that are still zero, or small.
+    def _check_mixing(self, rule: Positions, ids: Tensor, is_real: Any) -> bool:
+        """Raises if any token affects another outside attention. Returns whether it is causal.
+
+        One token of the first row becomes NaN, and the last row gets other ids.
         """
-        seen: list[Tensor] = []
+        looks_ahead: list[bool] = []
+        changed, is_changed = ids.clone(), torch.zeros_like(ids, dtype=torch.bool)
+        changed[-2], victim = self.made_up(is_real[[-2, -2, -2]], seed=1)[0], len(ids[0]) // 2
+        is_changed[-2], is_changed[0, victim] = True, True
+        outputs = []
+        for own, own_victim in (ids, None), (changed, victim):
+            self.tracer.victim = own_victim
+            arguments = self.arguments(own, is_real)
+            rows = Rows.read(arguments)[0]
+            layout = self._layout(rows, rule)
 
-        def note(_: nn.Module, args: tuple[Any, ...]) -> None:
-            if args and args[0].dim() == 3 and args[0].shape[:2] == watched.shape:
-                seen.append(args[0][watched.to(args[0].device)])
+            def masks(_: str, __: bool, rule: Rule, size: int = layout.size) -> RowMask:
+                return _TokenWise(size, rule, looks_ahead)
 
-        ids = self.batch[INPUT_IDS]
-        other_ids = made_up_batch(self.module, self.rows.width, seed=1)[INPUT_IDS][0]
-        with contextlib.ExitStack() as hooks:
-            for layer in self.module.modules():
-                if isinstance(layer, nn.Linear | Conv1D):
-                    hooks.enter_context(layer.register_forward_pre_hook(note))
-            for each in ids, torch.where(changed, other_ids, ids):
-                seen.append(call(each)[0][~changed])
-        return are_close(seen[len(seen) // 2 :], seen[: len(seen) // 2], tolerance)
+            outputs.append(layout.run(self.twin, self.forward, arguments, masks))
+        before, after = (_at(output, rows.mask & ~is_changed) for output in outputs)
+        has_nan = outputs[1]["last_hidden_state"][0, victim].isnan().any()
+        if not (has_nan and are_close(after, before, self.tracer.isolation)):
+            raise CannotLayOut("it mixes tokens outside attention")
+        return not any(looks_ahead)
+
+
+class GroupProbe(_Probe):
+    def run(self, width: int, pads_left: bool, known: Verdict | None) -> Verdict:
+        """With a `known` verdict, it only checks that this still holds at the greater `width`."""
+        if self.survey.scales_rope:
+            raise CannotLayOut("its RoPE changes with the width of a batch")
+        if known is None:
+            known = self._first(min(width, _NARROW), pads_left)
+        if width >= 2 * known.width:
+            _, arguments, rows = self._batch(width, (1, 0.55), pads_left)
+            if not self._holds(known.positions, arguments, rows, self.forward(**arguments)):
+                raise _depends_on_padding(width, pads_left)
+            return replace(known, width=width)
+        return known
+
+    def _batch(
+        self, width: int, shares: tuple[float, ...], pads_left: bool
+    ) -> tuple[Tensor, Arguments, Rows]:
+        is_real = np.arange(width) < np.maximum(np.multiply(shares, width).astype(int), 1)[:, None]
+        is_real = is_real[:, ::-1].copy() if pads_left else is_real
+        ids = self.made_up(is_real)
+        arguments = self.arguments(ids, is_real)
+        return ids, arguments, Rows.read(arguments)[0]
+
+    def _first(self, width: int, pads_left: bool) -> Verdict:
+        ids, arguments, rows = self._batch(width, (1, 0.55, 0.1), pads_left)
+        self.tracer.numbers = []
+        expected, numbers = self.forward(**arguments), self.tracer.numbers
+        rules: list[Positions | None] = [None]
+        rules += ["columns"] if pads_left and not self.conditions.takes_positions else []
+        holding = [rule for rule in rules if self._holds(rule, arguments, rows, expected)]
+        if not holding:
+            raise _depends_on_padding(width, pads_left)
+
+        other_ids = torch.where(rows.mask, ids, made_up_ids(self.twin.config, ids.shape, 1).to(ids))
+        other, self.tracer.numbers = self.arguments(other_ids, rows.is_real), []
+        moved = _at(self.forward(**other), rows.mask)
+        reads_pad_ids = not are_close(moved, _at(expected, rows.mask), self.tracer.isolation)
+        # The ids of padding may decide positions, but nothing else.
+        pairs = zip(numbers, self.tracer.numbers, strict=False)
+        renumbers = any(a.shape == ids.shape and (a != b)[rows.mask].any() for a, b in pairs)
+        if reads_pad_ids and not renumbers:
+            raise _depends_on_padding(width, pads_left)
+        return self.verdict(
+            expected, positions=holding[-1], reads_pad_ids=reads_pad_ids, width=width
+        )
+
+    def _holds(
+        self, rule: Positions | None, arguments: Arguments, rows: Rows, expected: Any
+    ) -> bool:
+        layout = Groups.of_rows(rows, Cost(0, 0), passes_columns=rule is not None)
+        try:
+            return self.agree(layout.run(self.twin, self.forward, arguments), expected, rows)
+        except (TypeError, ValueError):
+            if rule is None:
+                raise
+            return False  # The model takes no positions.
+
+
+def _depends_on_padding(width: int, pads_left: bool) -> CannotLayOut:
+    if pads_left:
+        return CannotLayOut("its outputs depend on the padding to their left; pad on the right")
+    return CannotLayOut(f"its outputs depend on the padding, or on a batch's width of {width}")

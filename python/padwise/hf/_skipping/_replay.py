@@ -7,17 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from padwise.hf._skipping._layout import Rows
-from padwise.hf._skipping._patch import Arguments, current_scope, passed_through, scope, uncompiled
-from padwise.hf._skipping._probe import undisturbed
+from padwise._models.observer import Observer
+from padwise._models.twin import twin_of
+from padwise._util.trees import tensors_in
+from padwise.hf._skipping._layout import Arguments
+from padwise.hf._skipping._patch import current_scope, passed_through, scope, uncompiled
+from padwise.hf._skipping._rows import Rows
 from padwise.hf._skipping._snapshot import Snapshot
-from padwise.hf._skipping._tensors import (
-    are_close,
-    copied,
-    map_per_token,
-    tensors_in,
-    without_padding,
-)
+from padwise.hf._skipping._tensors import are_close, copied, map_per_token, without_padding
 
 #: Changes an output that belongs to these rows.
 Edit = Callable[[Any, Rows], Any]
@@ -71,50 +68,65 @@ class Replay:
         self._before = Snapshot(self._arguments, module if is_likely else None)
 
     @passed_through
-    def _call(self) -> Any:
+    def _call(self, module: nn.Module) -> Any:
         args, kwargs = self._arguments
-        return self._forward(*args, **kwargs)
+        return self._forward(module, *args, **kwargs)
 
     @passed_through
     def again(self) -> Any:
         self._before.restore()
-        return self._call()
+        return self._call(self._module)
 
     @uncompiled
-    def objection(self, batches: list[Rows], has_own_outputs: bool) -> str | None:
-        """Why the padding of `batches` must be computed, if it must."""
+    def objection(self, batches: list[Rows], has_own_outputs: bool, is_sharded: bool) -> str | None:
+        """Returns why the padding of `batches` must be computed, if it must."""
         after = Snapshot(self._arguments, self._module)
         try:
             results = []
             for edit in (with_zeros, with_noise):
                 after.restore()
-                results.append(self._results(edit, batches, has_own_outputs))
+                results.append(self._results(edit, batches, has_own_outputs, is_sharded))
         except Exception as error:
             return f"its head could not be checked ({error!r})"
         finally:
             after.restore()
         return None if are_close(results[0], results[1], 1e-6) else READS_PADDING
 
-    def _results(self, edit: Edit, batches: list[Rows], has_own_outputs: bool) -> list[Tensor]:
-        """Without their padded places."""
+    def _results(
+        self, edit: Edit, batches: list[Rows], has_own_outputs: bool, is_sharded: bool
+    ) -> list[Tensor]:
+        """Returns what a twin makes of the edited outputs, without the padded places of that."""
 
         def undisturbed_call() -> Any:
             self._before.restore(with_copies=True)
-            with undisturbed(self._module, evaluate=False):
-                return self._call()
+            twin = twin_of(self._module, keeps_hooks=not is_sharded)
+            with Observer(twin).watching():
+                return self._call(twin)
 
         output = self.recording.replay(undisturbed_call, edit)
         if output is not None and not tensors_in(output):
             raise TypeError(f"found no tensor in its output, a {type(output).__name__}")
         # A `forward` may also leave its results in a dict that it was given.
-        results = tensors_in(functools.reduce(with_zeros, batches, [output, self._arguments]))
+        results = tensors_in(functools.reduce(_digested, batches, [output, self._arguments]))
         for rows in batches if has_own_outputs else ():
             # A stock head gives one score a token only to answer questions, by a softmax over all.
             results = [
-                it.masked_fill(~rows.mask.to(it.device), 0) if it.shape == rows.mask.shape else it
-                for it in results
+                own.masked_fill(~rows.mask.to(own.device), 0) if own.shape == rows.shape else own
+                for own in results
             ]
         return results
+
+
+def _digested(output: Any, rows: Rows) -> Any:
+    """Keeps of each real token's vector only its norm and its ends, since logits are large."""
+
+    def digest(tensor: Tensor, is_real: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor.masked_fill(~is_real, 0)
+        norm = torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
+        return torch.cat([norm, tensor[..., :4], tensor[..., -4:]], -1).masked_fill(~is_real, 0)
+
+    return map_per_token(digest, output, rows.mask)
 
 
 def with_zeros(output: Any, rows: Rows) -> Any:
@@ -122,7 +134,7 @@ def with_zeros(output: Any, rows: Rows) -> Any:
 
 
 def with_noise(output: Any, rows: Rows) -> Any:
-    """Large, so that it also shows in a maximum."""
+    """The noise is large, so that it also shows in a maximum."""
 
     def fill(tensor: Tensor, is_real: Tensor) -> Tensor:
         noise = 30 * torch.arange(1, tensor.shape[-1] + 1, device=tensor.device).sin()

@@ -1,0 +1,1 @@
+"""Checks `transformers` models without touching them. Only `door` can be imported without torch."""

@@ -1,0 +1,293 @@
+"""Gives a head that works token by token only the tokens that were computed, in one row.
+
+With a large vocabulary, the head and the loss of a language model cost more than its layers.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from padwise._models.observer import Observer, made_up_ids, pad_id
+from padwise._schema.names import ATTENTION_MASK, IGNORED_LABEL, INPUT_IDS, LABELS
+from padwise._util import Integers
+from padwise._util.trees import map_tensors, tensors_in
+from padwise.hf._skipping._blocks import Documents
+from padwise.hf._skipping._flat import Flat
+from padwise.hf._skipping._layout import Arguments, CannotLayOut
+from padwise.hf._skipping._patch import passed_through, scope, uncompiled
+from padwise.hf._skipping._replay import Recording, with_noise
+from padwise.hf._skipping._rows import Rows, upload
+from padwise.hf._skipping._tensors import Spread, are_close, with_entries, without_padding, zeros
+
+TARGET_COUNT = "num_items_in_batch"
+
+_STOCK_PROPERTY = vars(PreTrainedModel)["loss_function"]
+_HIDDEN = "last_hidden_state"
+#: The rows that are not padded on the left begin alike.
+_MASK = ("1111111", "1111100", "0011100", "1111000")
+_SHARED_TOKENS = 3
+#: Without gradients, logits are made in pieces of this share of the batch, and of no fewer values.
+_PIECES, _SMALLEST_PIECE = 32, 2**16
+
+
+@dataclass(frozen=True)
+class TokenHead:
+    #: Whether each token is scored on the label of the next.
+    shifts: bool = False
+    #: Whether a token that several rows share may go through the head once.
+    shares: bool = False
+    #: The size of a token's logits, if those are its only output and are larger than its state.
+    large_logits: int = 0
+
+    @classmethod
+    def of(cls, twin: Any, forward: Callable[..., Any], like: Arguments) -> Self | None:
+        """Tries a call like `like` on made-up rows. Returns None if the results would differ.
+
+        The padded places hold NaNs, so a head that reads them cannot pass in any precision.
+        """
+        sample, recording, observer = _sample(twin, like), Recording(), Observer(twin)
+        rows = Rows.read(sample)[0]
+
+        def padded(**changes: Any) -> Any:
+            return recording.replay(functools.partial(forward, **sample | changes), _with_nans)
+
+        def holds(head: Self, documents: Documents | None) -> bool:
+            call = _Call.of(head, sample, rows, documents)
+            flat = functools.partial(forward, **call.arguments)
+            got = call.finish(recording.replay(flat, lambda output, _: call.flatten(output)))
+            return are_close(without_padding(got, rows.mask), expected, observer.rounding)
+
+        with observer.watching(), scope(padded=[], skipped=set(), rows=None, packing={}):
+            with scope(is_off=True, intercept=recording.record):
+                forward(**sample)
+            observer.draws = False
+            expected = without_padding(padded(), rows.mask)
+            if not _is_per_token(expected, rows, has_labels=LABELS in sample):
+                return None
+            head = cls(shifts=LABELS in sample and _ignores_first_labels(padded, sample[LABELS]))
+            if not holds(head, None):
+                return None
+            logits = expected.get("logits") if isinstance(expected, Mapping) else None
+            if logits is None:
+                return head
+            is_large = logits.shape[-1] > twin.config.get_text_config().hidden_size
+            head = replace(head, large_logits=logits.shape[-1] if is_large else 0)
+            may_share = not observer.draws and (LABELS not in sample or _takes_shifted(twin, head))
+            shared = Flat.of(rows, "columns", 0, True, []).documents
+            return replace(head, shares=may_share and holds(head, shared))
+
+    @passed_through
+    def run(
+        self,
+        forward: Callable[..., Any],
+        arguments: Arguments,
+        rows: Rows,
+        shared: Documents | None,
+    ) -> Any:
+        """`shared` says which tokens are alike, if the backbone computes any of them once."""
+        if self.needs_pieces(arguments):
+            return _in_pieces(functools.partial(forward, **arguments), rows, self.large_logits)
+        call = _Call.of(self, arguments, rows, shared if self.shares else None)
+        with scope(intercept=call.intercept):
+            output = forward(**call.arguments)
+        return call.finish(output)
+
+    def needs_pieces(self, arguments: Arguments) -> bool:
+        """Returns whether the logits are all that the unpatched call would hold in memory."""
+        has_loss = arguments.get(LABELS) is not None or torch.is_grad_enabled()
+        return bool(self.large_logits) and not has_loss
+
+
+class _Repeats(NamedTuple):
+    """The targets of shared tokens other than the first of each, which the stock loss gets."""
+
+    tokens: Tensor
+    #: For each such target, the index of its token in `tokens`, and its label.
+    indices: Tensor
+    labels: Tensor
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of a head on a flat row."""
+
+    arguments: Arguments
+    rows: Rows
+    #: The place in the batch of each token of that row.
+    sources: Tensor
+    spread: Spread | None = None
+    repeats: _Repeats | None = None
+
+    @staticmethod
+    @uncompiled
+    def of(head: TokenHead, arguments: Arguments, rows: Rows, shared: Documents | None) -> "_Call":
+        labels = _labels_of_real_tokens(rows, head.shifts) if LABELS in rows.values else None
+        if shared is None:
+            sources, *own = upload(
+                [rows.places, *([] if labels is None else [labels])], rows.device
+            )
+            return _Call(arguments | {LABELS: own[0][None]} if own else arguments, rows, sources)
+        arrays = [rows.places[shared.is_own], *Spread.indices(rows, shared.nodes)]
+        if labels is not None:
+            arrays += _targets(labels, shared.nodes, len(arrays[0]))
+        sources, tokens, padded, *targets = upload(arrays, rows.device)
+        call = _Call(arguments, rows, sources, Spread(rows, tokens, padded))
+        if labels is None:
+            return call
+        count = arguments.get(TARGET_COUNT)
+        count = int(np.count_nonzero(labels != IGNORED_LABEL)) if count is None else count
+        firsts = targets[0][None]
+        changes = {LABELS: firsts, "shift_labels": firsts, TARGET_COUNT: count}
+        repeats = _Repeats(*targets[1:]) if len(targets[1]) else None
+        return replace(call, arguments=arguments | changes, repeats=repeats)
+
+    @passed_through
+    def intercept(self, backbone: Callable[[], Any]) -> Any:
+        return self.flatten(backbone())
+
+    @uncompiled
+    def flatten(self, output: Any) -> Any:
+        return _with_tokens(output, self.sources)
+
+    @uncompiled
+    def finish(self, output: Any) -> Any:
+        """Returns the head's output in the shape of the batch, with the loss of all targets."""
+        if self.repeats is not None:
+            tokens, indices, labels = (part.to(output.logits.device) for part in self.repeats)
+            scores = output.logits[0].index_select(0, tokens).float().log_softmax(-1)
+            repeated = -scores[indices, labels].sum().to(output.loss.device)
+            count = self.arguments[TARGET_COUNT]
+            count = count.to(repeated.device) if isinstance(count, Tensor) else count
+            output = with_entries(output, {"loss": output.loss + repeated / count})
+        return map_tensors(self._put_back, output)
+
+    def _put_back(self, tensor: Tensor) -> Tensor:
+        size, shape = len(self.sources), self.rows.shape
+        if tensor.shape[:2] not in ((1, size), (1, size - 1)):
+            return tensor
+        if self.spread is not None:
+            return self.spread(tensor[0])
+        batch = zeros((shape.numel(), *tensor.shape[2:]), tensor)
+        batch.index_copy_(0, self.sources[: tensor.shape[1]].to(tensor.device), tensor[0])
+        batch = batch.view(*shape, *tensor.shape[2:])
+        # A head may leave out the last token, which predicts nothing.
+        return batch if tensor.shape[1] == size else batch[:, :-1].contiguous()
+
+
+def _labels_of_real_tokens(rows: Rows, shifts: bool) -> Integers:
+    labels, scored = rows.values[LABELS].reshape(rows.shape), rows.is_real.copy()
+    if shifts:
+        scored &= np.pad(rows.is_real[:, :-1], ((0, 0), (1, 0)))
+    if ((labels != IGNORED_LABEL) & ~scored)[:, int(shifts) :].any():
+        raise CannotLayOut(
+            "its labels score padding, or a token that is predicted from padding; "
+            f"set those to {IGNORED_LABEL}"
+        )
+    return np.where(scored, labels, IGNORED_LABEL).ravel()[rows.places]
+
+
+def _targets(labels: Integers, nodes: Integers, size: int) -> list[Integers]:
+    """Returns the first target of each distinct token, and then the arrays of `_Repeats`."""
+    targets = np.flatnonzero(labels != IGNORED_LABEL)
+    predicting, labels = nodes[targets - 1], labels[targets]
+    tokens, first = np.unique(predicting, return_index=True)
+    firsts = np.full(size, IGNORED_LABEL)
+    firsts[tokens] = labels[first]
+    repeating, indices = np.unique(np.delete(predicting, first), return_inverse=True)
+    return [firsts, repeating, indices, np.delete(labels, first)]
+
+
+def _with_tokens(output: Any, places: Tensor) -> Any:
+    """Returns a backbone's output with the states at `places` in one row."""
+    hidden = output[_HIDDEN].flatten(0, 1)
+    return with_entries(output, {_HIDDEN: hidden.index_select(0, places.to(hidden.device))[None]})
+
+
+@passed_through
+def _in_pieces(head: Callable[[], Any], rows: Rows, vocabulary: int) -> Any:
+    """Fills the batch's logits a piece at a time, so that they are never held twice."""
+    states: list[Any] = []
+
+    def once(piece: Tensor, backbone: Callable[[], Any]) -> Any:
+        states.extend([] if states else [backbone()])
+        return _with_tokens(states[0], piece)
+
+    [places], logits = upload([rows.places], rows.device), None
+    for piece in places.split(max(rows.is_real.size // _PIECES, _SMALLEST_PIECE // vocabulary, 1)):
+        with scope(intercept=passed_through(functools.partial(once, piece))):
+            output = head()
+        logits = zeros((rows.is_real.size, vocabulary), output.logits) if logits is None else logits
+        logits.index_copy_(0, piece.to(logits.device), output.logits[0])
+        output["logits"] = logits.view(*rows.shape, vocabulary)
+    return output
+
+
+def _sample(twin: Any, like: Arguments) -> Arguments:
+    """Returns a call with the flags and numbers of `like`, and with made-up rows."""
+    device = like[ATTENTION_MASK].device if like.get(ATTENTION_MASK) is not None else twin.device
+    mask = torch.tensor([[place == "1" for place in row] for row in _MASK])
+    ids = made_up_ids(twin.config, mask.shape)
+    ids[[1, 3], :_SHARED_TOKENS] = ids[0, :_SHARED_TOKENS]
+    made = {INPUT_IDS: ids.masked_fill(~mask, pad_id(twin.config)), ATTENTION_MASK: mask.long()}
+    if like.get(LABELS) is not None:
+        # Any head has the classes 0 and 1.
+        labels = (torch.arange(mask.numel()).view(mask.shape) // 2) % 2
+        made[LABELS] = labels.masked_fill(~(mask & mask.roll(1, 1)), IGNORED_LABEL)
+        made[LABELS][:, 0] = IGNORED_LABEL
+    given = {name: value for name, value in like.items() if value is not None}
+    flags = {name: value for name, value in given.items() if not getattr(value, "ndim", 0)}
+    return flags | {name: tensor.to(device) for name, tensor in made.items()}
+
+
+def _with_nans(output: Any, rows: Rows) -> Any:
+    """A mixture's auxiliary loss multiplies by the mask, so its router's logits only get noise."""
+    hidden = output[_HIDDEN]
+    poisoned = hidden.masked_fill(~rows.mask[..., None].to(hidden.device), torch.nan)
+    return with_entries(with_noise(output, rows), {_HIDDEN: poisoned})
+
+
+def _ignores_first_labels(head: Callable[..., Any], like: Tensor) -> bool:
+    """With no other label, a first one that counts changes the loss in any precision."""
+    losses = []
+    for first in (0, 1):  # A model that is sure of one has a loss of zero, but not for both.
+        labels = torch.full_like(like, IGNORED_LABEL)
+        labels[0, 0] = first
+        losses.append(head(labels=labels).loss)
+    unlabelled = head(labels=torch.full_like(like, IGNORED_LABEL)).loss
+    return are_close(losses, [unlabelled] * 2, tolerance=0)
+
+
+def _takes_shifted(module: Any, head: TokenHead) -> bool:
+    """Returns whether the stock `forward` hands its logits to the stock loss of a causal model."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    calls_loss = code is not None and {"loss_function", "kwargs"} <= {
+        *code.co_names,
+        *code.co_varnames,
+    }
+    return head.shifts and calls_loss and loss_of(module) is ForCausalLMLoss
+
+
+def loss_of(module: Any) -> object:
+    """Returns the model's `loss_function`, without the notice that reading it may log."""
+    if "_loss_function" in vars(module) or "loss_function" in vars(module):
+        return module.loss_function
+    if (own := inspect.getattr_static(type(module), "loss_function")) is not _STOCK_PROPERTY:
+        return own
+    return LOSS_MAPPING.get(getattr(module, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
+
+
+def _is_per_token(output: Any, rows: Rows, has_labels: bool) -> bool:
+    """A head that picks a token from each row would index beyond the flat one."""
+    tensors = tensors_in(output)
+    by_row = [tensor for tensor in tensors if tensor.dim() and len(tensor) == len(rows.mask)]
+    widths = (rows.width, rows.width - 1)
+    is_wide = all(tensor.dim() > 2 - has_labels and tensor.shape[1] in widths for tensor in by_row)
+    return bool(by_row) and is_wide and not any(tensor.isnan().any() for tensor in tensors)
