@@ -18,6 +18,7 @@ BENCHMARKS = (
     "scale",
     "training",
     "skipping",
+    "sharing",
     "packing",
     "mixing",
     "inference",
