@@ -8,7 +8,7 @@ FUZZ_SECONDS ?= 600
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo quick test test-oldest lint format bench build wheel fuzz valgrind
+.PHONY: demo quick test test-oldest lint format bench gpu models build wheel fuzz valgrind
 
 demo: $(VENV)/.demo build
 	$(BIN)/python examples/demo.py
@@ -50,6 +50,14 @@ format: $(VENV)/.test
 # `make bench ONLY="collating packing"` runs some of them.
 bench: $(VENV)/.test build
 	$(BIN)/python benches/run.py $(ONLY)
+
+# These use CUDA where there is a GPU.
+gpu: $(VENV)/.test build
+	$(BIN)/pytest tests/hf/test_skipping_*.py tests/hf/test_packed_models.py tests/loader/test_devices.py
+	$(BIN)/python benches/run.py sharing skipping
+
+models: $(VENV)/.test build
+	$(BIN)/python tests/hf/every_causal_model.py
 
 build: $(VENV)/.base
 	PATH="$(BIN):$$PATH" $(BIN)/maturin develop --release --locked --uv --quiet

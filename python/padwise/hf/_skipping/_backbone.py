@@ -146,7 +146,7 @@ class Backbone(Patch):
             return None
         if arguments.get(USE_CACHE) and not is_learning(module):
             return None
-        survey, embedding = self.survey(module), module.get_input_embeddings()
+        survey, embedding = self.survey(module), _embedding(module)
         shares = self.share_prefixes is not False and INPUT_IDS in rows.values
         if not (rows.is_packed or self._planner.may_gain(survey, rows, shares)):
             return None
@@ -154,8 +154,8 @@ class Backbone(Patch):
             raise CannotLayOut("it is called with use_cache=True")
         check_movable(module, arguments, self.__signature__.parameters, rows)
         survey.check_hooks(embedding)
-        embeds_first = module.training and any(map(is_neftune, embedding._forward_hooks.values()))
-        embeds_first &= INPUT_IDS in rows.values
+        hooks = () if embedding is None else embedding._forward_hooks.values()
+        embeds_first = module.training and INPUT_IDS in rows.values and any(map(is_neftune, hooks))
         return self._planner.plan(survey, arguments, rows, self.share_prefixes, embeds_first)
 
     @uncompiled
@@ -224,6 +224,13 @@ def cannot_keep_apart(module: Any, why: str) -> DataError:
         f"skip_padding cannot keep the packed documents apart in {type(module).__name__}, since "
         f"{why}; pad the rows in place of packing them"
     )
+
+
+def _embedding(module: Any) -> Any:
+    try:
+        return module.get_input_embeddings()
+    except NotImplementedError:
+        return None
 
 
 def _pad_id(module: Any) -> int | None:

@@ -167,7 +167,7 @@ class _Probe:
     def __init__(self, twin: Any, forward: Callable[..., Any], conditions: Conditions) -> None:
         self.twin, self.conditions, self._forward = twin, conditions, forward
         self.survey, self.tracer = Survey(twin), _Tracer(twin)
-        self.device = twin.get_input_embeddings().weight.device
+        self.device = next(twin.parameters()).device
         self.device = torch.device("cpu") if self.device.type == "meta" else self.device
         if self.survey.has_batch_norm:
             raise CannotLayOut("its batch normalization counts the padding")
