@@ -53,8 +53,9 @@ bench: $(VENV)/.test build
 
 # These use CUDA where there is a GPU.
 gpu: $(VENV)/.test build
-	$(BIN)/pytest tests/hf/test_skipping_*.py tests/hf/test_packed_models.py tests/loader/test_devices.py
-	$(BIN)/python benches/run.py sharing skipping
+	$(BIN)/pytest tests/hf/test_skipping_*.py tests/hf/test_packed_models.py tests/hf/test_compare.py \
+		tests/loader/test_devices.py
+	$(BIN)/python benches/run.py sharing skipping trainers
 
 models: $(VENV)/.test build
 	$(BIN)/python tests/hf/every_causal_model.py

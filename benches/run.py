@@ -19,6 +19,7 @@ BENCHMARKS = (
     "training",
     "skipping",
     "sharing",
+    "trainers",
     "packing",
     "mixing",
     "inference",

@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/pretrain.py web=0.6 books=0.3 code=0.1 --ou
 """
 
 import argparse
+import contextlib
 from pathlib import Path
 
 import torch
@@ -35,7 +36,7 @@ def train(given: argparse.Namespace) -> None:
     tokenizer = AutoTokenizer.from_pretrained(given.tokenizer)
     packs = mixed_packs(weights, tokenizer, given)
     collator = padwise.Collator(tokenizer, objective="causal")
-    loader = padwise.Loader(packs, collator, batch_size=2, shuffle=True)
+    loader = padwise.Loader(packs, collator, batch_size=1, shuffle=True)
 
     torch.manual_seed(0)
     small = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
@@ -51,9 +52,14 @@ def train(given: argparse.Namespace) -> None:
         for name, part in parts.items():
             part.load_state_dict(saved[name])
 
-    for step, batch in enumerate(loader, done + 1):
-        loss = model(**batch).loss
-        loss.backward()
+    for step, (batches, targets) in enumerate(loader.steps(given.accumulate), done + 1):
+        loss = torch.zeros(())
+        for batch in batches:
+            with contextlib.nullcontext() if batch is batches[-1] else model.no_sync():
+                share = model(**batch, num_items_in_batch=targets).loss
+                (share * dist.get_world_size()).backward()  # DDP takes the mean over the ranks.
+            loss += share.detach()
+        dist.all_reduce(loss)
         optimizer.step()
         optimizer.zero_grad()
         if dist.get_rank() == 0:
@@ -61,7 +67,7 @@ def train(given: argparse.Namespace) -> None:
                 states = {name: part.state_dict() for name, part in parts.items()}
                 torch.save({"step": step, **states}, partial := checkpoint.with_suffix(".partial"))
                 partial.replace(checkpoint)
-            print(f"step {step} of {len(loader)}: loss {loss.item():.6f}", flush=True)
+            print(f"step {step}: loss {loss.item():.6f}", flush=True)
 
 
 def main() -> None:
@@ -71,6 +77,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--tokens", type=int, help="by default, until a folder would repeat")
     parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--accumulate", type=int, default=2, help="batches in a step")
     parser.add_argument("--save-every", type=int, default=5)
     given = parser.parse_args()
     dist.init_process_group("gloo")

@@ -18,6 +18,7 @@ NAMES = [
     *(f"padwise.{name}" for name in padwise.__all__),
     *(f"padwise.Dataset.{name}" for name in METHODS),
     *(f"padwise.hf.{name}" for name in padwise.hf.__all__),
+    "padwise.Loader.steps",
     "padwise.ray.Collator",
 ]
 #: These take no arguments from users, or those of another name.

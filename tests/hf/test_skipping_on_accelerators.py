@@ -20,7 +20,7 @@ from skipping_support import (
 from test_skipping_prefixes import branching_rows, padded
 
 import padwise
-from padwise.hf._skipping import _attention, _blocks, _token_head, _varlen
+from padwise.hf._skipping import _attention, _blocks, _head_calls, _token_head, _varlen
 
 pytestmark = [pytest.mark.filterwarnings("error:padwise"), needs_version_5("no model is flat")]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -30,7 +30,8 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 def as_on_an_accelerator(monkeypatch):
     for module in _attention, _blocks:
         monkeypatch.setattr(module, "takes_any_shape", lambda device: False)
-    monkeypatch.setattr(_token_head, "zeros", lambda size, like: like.new_zeros(size))
+    for module in _head_calls, _token_head:
+        monkeypatch.setattr(module, "zeros", lambda size, like: like.new_zeros(size))
 
 
 def peak_of(model, batch, mode):

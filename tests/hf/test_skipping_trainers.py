@@ -1,125 +1,50 @@
 """`speed_up(trainer, skip_padding=True)` against the same trainer without it."""
 
+import contextlib
 import copy
 import pickle
+import types
 
-import datasets
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
-from hf_support import VOCABULARY, trl
-from skipping_support import DEVICE, gradient_error, model_of, places_seen
+from hf_support import trl
+from skipping_support import gradient_error, model_of
+from trainer_support import (
+    BATCH_SIZE,
+    answers,
+    arguments,
+    assert_trains_alike,
+    classifier,
+    dpo,
+    fast,
+    kto,
+    language_model,
+    online,
+    reward,
+    rows,
+    sentences,
+    seq2seq,
+    sft,
+    table,
+    trained,
+    word_tokenizer,
+)
 
 import padwise
 
 pytestmark = pytest.mark.filterwarnings("error:padwise")
 
-BATCH_SIZE = 8
-
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    words = [
-        "[PAD]",
-        "[CLS]",
-        "[SEP]",
-        "[MASK]",
-        "[UNK]",
-        *(f"w{it}" for it in range(5, VOCABULARY)),
-    ]
-    path = tmp_path_factory.mktemp("words") / "vocab.txt"
-    path.write_text("\n".join(words))
-    return transformers.BertTokenizerFast(str(path), eos_token="[SEP]", bos_token="[CLS]")
+    return word_tokenizer(tmp_path_factory.mktemp("words"))
 
 
-def rows(seed=0):
-    rng = np.random.default_rng(seed)
-    lengths = [70 if row % 4 == 0 else rng.integers(2, 9) for row in range(4 * BATCH_SIZE)]
-    return [rng.integers(5, VOCABULARY, length).tolist() for length in lengths]
-
-
-def table(**columns):
-    return datasets.Dataset.from_dict(columns)
-
-
-def arguments(folder, kind=transformers.TrainingArguments, **options):
-    """SGD, because Adam would blow up the rounding of gradients that should be zero."""
-    usual = {"optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "num_train_epochs": 1}
-    usual |= {"per_device_train_batch_size": BATCH_SIZE, "per_device_eval_batch_size": BATCH_SIZE}
-    usual |= {
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        "bf16": False,
-        "use_cpu": DEVICE == "cpu",
-    }
-    return kind(str(folder), **usual | options)
-
-
-def classifier(tokenizer, folder, kind=transformers.Trainer, **options):
-    model = model_of("bert", "AutoModelForSequenceClassification")
-    data = table(input_ids=rows(), label=[it[0] % 2 for it in rows()])
-    return kind(model, arguments(folder, **options), None, data, data, tokenizer)
-
-
-def language_model(tokenizer, folder, kind=transformers.Trainer, mlm=False, **options):
-    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=mlm, mlm_probability=0.5)
-    model, data = model_of("bert" if mlm else "llama"), table(input_ids=rows())
-    return kind(model, arguments(folder, **options), collator, data, data)
-
-
-def seq2seq(tokenizer, folder, **options):
-    model, data = model_of("t5"), table(input_ids=rows(), labels=[it[:9] for it in rows(1)])
-    collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
-    settings = arguments(folder, transformers.Seq2SeqTrainingArguments, **options)
-    return transformers.Seq2SeqTrainer(model, settings, collator, data, data)
-
-
-def sft(tokenizer, folder, model_type="llama", lora=False, **options):
-    data, settings = table(input_ids=rows()), arguments(folder, trl().SFTConfig, **options)
-    adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False) if lora else None
-    return trl().SFTTrainer(
-        model_of(model_type), settings, None, data, data, tokenizer, peft_config=adapter
-    )
-
-
-def dpo(tokenizer, folder, **options):
-    prompts, chosen, rejected = (tokenizer.batch_decode(rows(seed)) for seed in range(3))
-    data = table(prompt=[f"{it.split()[0]} " for it in prompts], chosen=chosen, rejected=rejected)
-    model, settings = model_of("llama"), arguments(folder, trl().DPOConfig, **options)
-    return trl().DPOTrainer(model, copy.deepcopy(model), settings, None, data, data, tokenizer)
-
-
-def trained(trainer, **options):
-    """How the weights moved, the numbers that were logged, and the places computed on."""
-    before = {name: it.detach().clone() for name, it in trainer.model.named_parameters()}
-    transformers.set_seed(0)
-    with places_seen(trainer.model) as shapes:
-        trainer.train(**options)
-    trainer.evaluate()
-    moved = {name: it.detach() - before[name] for name, it in trainer.model.named_parameters()}
-    logs = [
-        {name: it for name, it in log.items() if "time" not in name and "second" not in name}
-        for log in trainer.state.log_history
-    ]
-    return moved, logs, sum(map(np.prod, shapes))
-
-
-def assert_trains_alike(stock, fast, **options):
-    """Returns the share of places that `fast` computed on."""
-    (expected, expected_logs, all_places), (got, logs, places) = (
-        trained(stock),
-        trained(fast, **options),
-    )
-    assert gradient_error(got, expected) < 1e-3
-    for log, expected_log in zip(logs, expected_logs, strict=True):
-        assert log == pytest.approx(expected_log, rel=1e-3, abs=1e-4)
-    return places / all_places
-
-
-def fast(trainer):
-    return padwise.hf.speed_up(trainer, skip_padding=True)
+def line_of(capsys):
+    (said,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("padwise")]
+    return said
 
 
 RUNS = {
@@ -133,6 +58,12 @@ RUNS = {
     "sft with lora": (sft, {"lora": True}),
     "sft of a mixture": (sft, {"model_type": "mixtral"}),
     "dpo": (dpo, {}),
+    "kto": (kto, {}),
+    "reward": (reward, {}),
+    "sft on answers to one prompt": (answers, {}),
+    "sft on all of one prompt": (answers, {"targets": "all"}),
+    "answers to one prompt": (answers, {"kind": transformers.Trainer}),
+    "all of one prompt": (answers, {"kind": transformers.Trainer, "targets": "all"}),
 }
 
 
@@ -140,7 +71,7 @@ RUNS = {
 def test_a_run_learns_and_logs_the_same(build, options, tokenizer, tmp_path, capsys):
     stock, changed = (build(tokenizer, tmp_path, **options) for _ in range(2))
     assert assert_trains_alike(stock, fast(changed)) < 0.5
-    (said,) = [line for line in capsys.readouterr().err.splitlines() if "padwise" in line]
+    said = line_of(capsys)
     assert "skips padding by" in said
     assert "% padding" in said
 
@@ -243,9 +174,113 @@ def test_each_model_of_model_init_skips_it(tokenizer, tmp_path):
     assert shapes[-1][0] < BATCH_SIZE
 
 
-def test_a_refused_trainer_keeps_its_model_as_it_was(tokenizer, tmp_path):
+@pytest.mark.parametrize("is_cross_encoder", [False, True])
+def test_sentence_transformers(is_cross_encoder, tokenizer, tmp_path, capsys):
+    stock, changed = (sentences(tokenizer, tmp_path, is_cross_encoder) for _ in range(2))
+    assert assert_trains_alike(stock, fast(changed)) < 0.7
+    assert "It leaves the loading as it is" in line_of(capsys)
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+def test_all_models_of_an_online_trainer_skip_and_it_generates_as_before(name, tokenizer, tmp_path):
+    stock, changed = (online(tokenizer, tmp_path, name) for _ in range(2))
+    assert assert_trains_alike(stock, fast(changed)) < 0.5
+    assert changed.completions == stock.completions != []
+
+    def places_in_frozen_models(trainer):
+        places = [0, 0]
+        for number, model in enumerate([trainer.ref_model, trainer.reward_funcs[0]]):
+
+            def count(_, args, number=number):
+                places[number] += args[0].numel()
+
+            model.get_input_embeddings().register_forward_pre_hook(count)
+        trainer.evaluate()
+        return np.array(places)
+
+    assert (places_in_frozen_models(changed) < 0.7 * places_in_frozen_models(stock)).all()
+
+
+@pytest.mark.parametrize("loading", ["collate_fn", "stream"])
+def test_loading_that_cannot_be_taken_over_is_left_alone(loading, tokenizer, tmp_path, capsys):
+    def build():
+        trainer = language_model(tokenizer, tmp_path, max_steps=3)
+        if loading == "stream":
+            trainer.train_dataset = padwise.Stream(padwise.Dataset({"input_ids": rows()}))
+            trainer.data_collator = padwise.Collator(tokenizer, objective="causal")
+        else:
+            collator = trainer.data_collator
+            trainer.data_collator = lambda rows: collator(rows)
+        return trainer
+
+    changed = build()
+    with pytest.raises(TypeError, match="With skip_padding=True"):
+        padwise.hf.speed_up(changed)
+    assert assert_trains_alike(build(), fast(changed)) < 0.5
+    assert "It leaves the loading as it is" in line_of(capsys)
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, lambda _: torch.nn.Linear(1, 1)])
+def test_nothing_changes_if_the_reference_model_is_refused(wrap, tokenizer, tmp_path):
     trainer = classifier(tokenizer, tmp_path)
-    trainer.data_collator = lambda rows: rows
-    with pytest.raises(TypeError, match="skip_padding.trainer.model"):
+    trainer.ref_model = wrap(copy.deepcopy(trainer.model))
+    before = dict(vars(trainer)), list(trainer.callback_handler.callbacks)
+    with pytest.raises(TypeError, match="skip_padding"):
         fast(trainer)
     assert b"padwise" not in pickle.dumps(trainer.model)
+    assert (vars(trainer), trainer.callback_handler.callbacks) == before
+
+
+def test_a_teacher_whose_padding_is_read_without_a_gradient_keeps_it(tokenizer, tmp_path):
+    class Distilling(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            with torch.no_grad():
+                states = self.teacher(inputs["input_ids"], inputs["attention_mask"])[0]
+            loss = (outputs.logits - states.mean(1)[:, :2]).square().mean()
+            return (loss, outputs) if return_outputs else loss
+
+    stock, changed = (classifier(tokenizer, tmp_path, Distilling) for _ in range(2))
+    stock.teacher, changed.teacher = (model_of("bert", "AutoModel") for _ in range(2))
+    assert assert_trains_alike(stock, fast(changed)) < 0.7
+
+
+def test_blocks_without_padding_are_told_what_would_help(tokenizer, tmp_path, capsys):
+    trainer = language_model(tokenizer, tmp_path)
+    blocks = np.arange(5, 165).reshape(8, 20).tolist()
+    trainer.train_dataset = table(input_ids=blocks, attention_mask=[[1] * 20] * 8, labels=blocks)
+    trainer.data_collator = transformers.default_data_collator
+    fast(trainer).train()
+    said = line_of(capsys)
+    assert "nothing to skip" in said
+    assert "tokenize and pack" in said
+
+
+@pytest.mark.parametrize("share_prefixes", [None, True])
+def test_the_line_says_that_dropout_is_in_the_way(share_prefixes, tokenizer, tmp_path, capsys):
+    trainer = answers(tokenizer, tmp_path, transformers.Trainer, max_steps=1)
+    trainer.model = trainer.model_wrapped = model_of("gpt2")
+    trainer.model.transformer.drop.p = 0.1
+    padwise.hf.speed_up(trainer, skip_padding=True, share_prefixes=share_prefixes).train()
+    assert ("share_prefixes=True" in line_of(capsys)) == (share_prefixes is None)
+
+
+@pytest.mark.parametrize("scores_padding", [False, True])
+def test_a_forward_that_train_replaces_is_checked(scores_padding, tokenizer, tmp_path, monkeypatch):
+    """Liger does so. Its `forward` has a loss of its own."""
+
+    def forward(self, input_ids, attention_mask, labels, **_):
+        states = self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+        labels = input_ids if scores_padding else labels
+        logits = self.lm_head(states)[:, :-1].transpose(1, 2)
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels[:, 1:])}
+
+    def replace_forward(model, _):
+        model.forward = types.MethodType(forward, model)
+
+    if not hasattr(transformers.trainer, "apply_liger_kernel"):
+        pytest.skip("this release applies Liger when the trainer is made")
+    monkeypatch.setattr(transformers.trainer, "apply_liger_kernel", replace_forward)
+    stock, changed = (language_model(tokenizer, tmp_path, use_liger_kernel=True) for _ in range(2))
+    with pytest.warns(match="padwise lets") if scores_padding else contextlib.nullcontext():
+        assert (assert_trains_alike(stock, fast(changed)) < 0.5) != scores_padding

@@ -58,3 +58,18 @@ def test_a_failure_on_one_rank_raises_on_all(ranks):
     first, second = ranks["failure"]
     assert "another rank failed" in first
     assert second == "ZeroDivisionError()"
+
+
+@pytest.mark.parametrize(("scenario", "rows"), [("steps", 60), ("steps of a stream", 40)])
+def test_steps_give_the_gradient_of_one_large_batch(ranks, scenario, rows):
+    assert sum(rank["rows"] for rank in ranks[scenario]) == rows
+    for rank in ranks[scenario]:
+        assert len(rank["errors"]) > 2
+        assert max(rank["errors"]) < 1e-6
+
+
+def test_steps_raise_where_ranks_could_not_count_together(ranks):
+    for differing, uneven, alone in ranks["refused steps"]:
+        assert "accumulate differs" in differing
+        assert "even_batches=True" in uneven
+        assert "process_group" in alone

@@ -1,5 +1,6 @@
 """Run on each of two ranks: trains a tiny model on each kind of loader, and writes what it saw."""
 
+import copy
 import json
 import sys
 import warnings
@@ -7,10 +8,11 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 from loading_samples import dataset, row_numbers
-from padwise import BatchSampler, Collator, Loader, Stream
+from padwise import BatchSampler, Collator, Dataset, Loader, Stream
 
 
 def train(loader, wrap, epochs=1):
@@ -49,6 +51,48 @@ def resumed_stream(folder):
     return {"unbroken": [rows for rows, _ in steps], "rest": row_numbers(resumed)}
 
 
+def token_loss(model, batch):
+    """The summed loss of a causal model that sees one token."""
+    logits = model(batch["input_ids"][:, :-1] % 16).transpose(1, 2)
+    labels = batch["labels"][:, 1:]
+    return cross_entropy(logits, torch.where(labels < 0, labels, labels % 16), reduction="sum")
+
+
+def accumulated(data):
+    """For each step, how far its gradient is from that of one batch with all its rows."""
+    torch.manual_seed(0)
+    whole, collator = torch.nn.Embedding(16, 16), Collator(objective="causal")
+    model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(whole))
+    errors, seen = [], []
+    for batches, targets in Loader(data, collator, max_tokens=40).steps(3):
+        model.zero_grad()
+        for batch in batches:
+            (token_loss(model, batch) * 2 / targets).backward()
+        own = [
+            ids[mask == 1].tolist()
+            for batch in batches
+            for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        ]
+        torch.distributed.all_gather_object(both := [None, None], own)
+        large = collator({"input_ids": both[0] + both[1]})
+        whole.zero_grad()
+        (token_loss(whole, large) / (large["labels"][:, 1:] != -100).sum()).backward()
+        errors.append(float((model.module.weight.grad - whole.weight.grad).abs().max()))
+        seen += own
+    return {"errors": errors, "rows": len(seen)}
+
+
+def refusal_of_steps(accumulate=1, **options):
+    try:
+        next(
+            Loader(dataset(8), Collator(objective="causal"), batch_size=1, **options).steps(
+                accumulate
+            )
+        )
+    except ValueError as error:
+        return str(error)
+
+
 def main(folder):
     made_early = Loader(dataset(23), max_tokens=20, shuffle=True)
     torch.distributed.init_process_group("gloo")
@@ -73,6 +117,16 @@ def main(folder):
             prepared = accelerator.prepare(loader)
             results[f"prepared {name} {workers}"] = train(prepared, accelerator.prepare, epochs=2)
 
+    skewed = Dataset({"input_ids": [[*range(row, row + 2 + row**2 % 37)] for row in range(60)]})
+    results["steps"] = accumulated(skewed)
+    results["steps of a stream"] = accumulated(
+        Stream({"input_ids": [[5, 6 + row % 9, 7] * 6 for row in range(40)]})
+    )
+    results["refused steps"] = [
+        refusal_of_steps(accelerator.process_index + 1),
+        refusal_of_steps(even_batches=False),
+        refusal_of_steps(world_size=1),
+    ]
     results["resume"] = resumed_stream(folder)
     try:
         list(Loader(Stream(folder / "many", transform=fail_on_rank_1), batch_size=2))

@@ -83,6 +83,18 @@ class BatchMaker:
             loader_rank.reset(token)
 
 
+class CountingMaker(BatchMaker):
+    """Makes pairs of a batch and its `count`, which is taken before the batch leaves the host."""
+
+    def __init__(self, count: Callable[[Any], int], *args: Any) -> None:
+        super().__init__(*args)
+        self._count = count
+
+    def _collate(self, job: Job) -> Any:
+        batch = super()._collate(job)
+        return batch, self._count(batch)
+
+
 def masking_of(collate_fn: object) -> MaskedLM | None:
     objective = collate_fn._options.objective if isinstance(collate_fn, Collator) else None
     return objective if isinstance(objective, MaskedLM) else None

@@ -21,6 +21,7 @@ from padwise._loader.meeting import Meeting, can_meet
 from padwise._loader.ranks import LeftOver
 from padwise._loader.schedules import DatasetSchedule, Job, StreamSchedule
 from padwise._loader.state import Pass, Progress, check_form, cursor_of
+from padwise._loader.steps import Steps
 from padwise._stream.node import Share
 from padwise._stream.policy import CURRENT, Policy
 from padwise._stream.shuffle import unshuffled_branches
@@ -237,11 +238,40 @@ class Loader(PublicObject):
     def __iter__(self) -> Iterator[Any]:
         return self._pass(is_built=True)
 
+    def steps(self, accumulate: int, *, shifted: bool = True) -> Iterator[tuple[list[Any], int]]:
+        """Makes a pass that yields the batches of each optimizer step, and their number of targets.
+
+        Targets are the labels that are not -100, on all ranks together. A loss that is summed and
+        divided by that number is the mean over the step's tokens, however they are batched.
+
+        Args:
+            accumulate: How many batches make a step. The last step of an epoch may have fewer.
+            shifted: Leave out each row's first label, as a causal loss does.
+
+        Example:
+            >>> data = padwise.Dataset({"input_ids": [[5, 6], [7, 8], [8, 9, 10]]})
+            >>> loader = padwise.Loader(data, padwise.Collator(objective="causal"), batch_size=1)
+            >>> [(len(batches), targets) for batches, targets in loader.steps(2)]
+            [(2, 2), (1, 2)]
+        """
+        steps = Steps.on_ranks(
+            arguments.integer("accumulate", accumulate, 1),
+            arguments.flag("shifted", shifted),
+            self._share,
+            self._group,
+            ranks.peers_in(self._group, self._world_size),
+            self._even,
+        )
+        return self._pass(is_built=True, steps=steps)
+
     def _unbuilt(self) -> Iterator[frameworks.Unbuilt]:
         return self._pass(is_built=False)
 
-    def _pass(self, is_built: bool) -> Iterator[Any]:
-        """Yields the batches of one pass or, without `is_built`, a function that builds each."""
+    def _pass(self, is_built: bool, steps: Steps | None = None) -> Iterator[Any]:
+        """Yields the batches of one pass, or its `steps`.
+
+        Without `is_built`, it yields a function that builds each batch.
+        """
         self._follow_stream_epoch()
         share = self._share
         must_agree = self._must_agree(share)
@@ -254,10 +284,12 @@ class Loader(PublicObject):
         if next(self._passes) == 1:
             self._warn_of_unused_rows()
         is_held_back = frameworks.is_lightning_fetching_ahead()
+        if steps is not None:
+            steps.begin()
         with self._progress.begin() as (opening, reach), ThreadGroup() as threads:
             meeting = self._meet(opening, share, must_agree)
             jobs = self._schedule.jobs(threads, opening, share)
-            maker, is_counting = self._maker(opening.epoch, share), threading.Event()
+            maker, is_counting = self._maker(opening.epoch, share, steps), threading.Event()
 
             def send(job: Job) -> Any:
                 return None if is_counting.is_set() else maker.send(job)
@@ -272,13 +304,21 @@ class Loader(PublicObject):
                 batches = building.ahead(threads, jobs, send, self._prefetch, maker.is_quick)
             else:
                 batches = building.in_caller(jobs, send)
-            steps = batches
+            agreed = batches
             if must_agree:
-                steps = self._in_step(steps, opening, meeting, count_rest)
+                agreed = self._in_step(agreed, opening, meeting, count_rest)
             if meeting is not None:
-                steps = meeting.watching(steps)
+                agreed = meeting.watching(agreed)
+            agreed = frameworks.marking_the_end(agreed)
+            if steps is not None:
+                for step in steps.grouped(agreed):
+                    made, targets = zip(*(maker.receive(sent) for sent, _ in step), strict=True)
+                    total = steps.total(targets)
+                    reach(step[-1][1].cursor)
+                    yield list(made), total
+                return
             previous = opening.cursor
-            for batch, job in frameworks.marking_the_end(steps):
+            for batch, job in agreed:
                 # A batch that Lightning holds back is not done until it asks for the next one.
                 reach(previous if is_held_back else job.cursor)
                 previous = job.cursor
@@ -373,11 +413,14 @@ class Loader(PublicObject):
         timer.cancel()
         return LeftOver(rows, further / first[1].cursor["steps"], is_more, unread)
 
-    def _maker(self, epoch: int, share: Share) -> building.BatchMaker:
+    def _maker(self, epoch: int, share: Share, steps: Steps | None) -> building.BatchMaker:
         seed = building.mask_seed(
             self.collate_fn, self._drawn_seed, self._batching.seed, epoch, share.index
         )
-        return building.BatchMaker(self.dataset, self.collate_fn, self._device, share.index, seed)
+        given = self.dataset, self.collate_fn, self._device, share.index, seed
+        if steps is None:
+            return building.BatchMaker(*given)
+        return building.CountingMaker(steps.targets_in, *given)
 
     @property
     def _share(self) -> Share:

@@ -1,4 +1,4 @@
-"""Finds this process's rank, and has the ranks agree on when a stream ends."""
+"""Finds this process's rank, and has the ranks agree on numbers and on a stream's end."""
 
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -87,16 +87,15 @@ def in_step(
             if (item := next(items, None)) is None:
                 return LeftOver()
             yield item
-        side = _side_group(group)
         while True:
             try:
                 item = next(items, None)
             except Exception:
                 # The other ranks may be gone, and the original error matters more than the vote.
                 with suppress(RuntimeError):
-                    _vote(side, _FAILED)
+                    extremes(group, _FAILED)
                 raise
-            worst, best = _vote(side, _ENDED if item is None else _READY)
+            worst, best = extremes(group, _ENDED if item is None else _READY)
             if worst == _FAILED:
                 raise RuntimeError("another rank failed to load its batch; see its error")
             if item is None or worst == _ENDED:
@@ -104,7 +103,19 @@ def in_step(
             yield item
     if best != _READY:
         return LeftOver()
-    return LeftOver(*_reduce(side, LeftOver() if item is None else count_rest(item), "SUM"))
+    own = LeftOver() if item is None else count_rest(item)
+    return LeftOver(*_reduce(_side_group(group), own, "SUM"))
+
+
+def total(group: Any, number: float) -> float:
+    """Returns the sum of every rank's `number`."""
+    return _reduce(_side_group(group), (number,), "SUM")[0]
+
+
+def extremes(group: Any, number: float) -> tuple[float, float]:
+    """Returns the lowest and the highest of every rank's `number`."""
+    lowest, negated_highest = _reduce(_side_group(group), (number, -number), "MIN")
+    return lowest, -negated_highest
 
 
 def _side_group(group: Any) -> Any:
@@ -137,12 +148,6 @@ def _timeout(group: Any) -> Any:
         getattr(group._get_backend(device), "options", None) for device in group._device_types
     )
     return max((option._timeout for option in options if hasattr(option, "_timeout")), default=None)
-
-
-def _vote(side: Any, status: int) -> tuple[float, float]:
-    """Sends this rank's status, and returns the lowest and the highest status of any rank."""
-    lowest, negated_highest = _reduce(side, (status, -status), "MIN")
-    return lowest, -negated_highest
 
 
 def _reduce(side: Any, numbers: tuple[float, ...], operation: str) -> list[float]:

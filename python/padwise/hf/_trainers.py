@@ -1,4 +1,4 @@
-"""Implements `speed_up`. This is the only module that uses private parts of `Trainer`.
+"""Implements `speed_up`. It uses private parts of `Trainer`.
 
 A `transformers.Trainer` makes every `DataLoader` in `_get_dataloader`, so only that method is
 replaced. The trainer keeps its own datasets and collator, for TRL, callbacks and model cards to
@@ -54,14 +54,16 @@ def speed_up(
     Datasets that are passed to `evaluate` or `predict` later take the Arrow path too.
 
     Args:
-        trainer: A `Trainer` or `Seq2SeqTrainer`, or TRL's `SFTTrainer` or `DPOTrainer`.
-        skip_padding: Whether the trainer's models also stop computing on padding.
+        trainer: A `Trainer`, or any subclass of it.
+        skip_padding: Whether all models that the trainer holds also compute each token only once.
+            If the loading cannot be taken over, it is then left as it is.
         share_prefixes: As in `padwise.hf.skip_padding`.
 
     Raises:
-        TypeError: If the trainer, its collator or the type of a dataset is not known.
-        ValueError: If a dataset cannot be read as the trainer would read it, for example because
-            it has a transform. The trainer is unchanged after either error.
+        TypeError: If a model cannot skip padding. Without `skip_padding`, if the trainer's way of
+            loading, its collator or the type of a dataset is not known.
+        ValueError: Without `skip_padding`, if a dataset cannot be read as the trainer would read
+            it, as when it has a transform. The trainer is unchanged after either error.
 
     Example:
         >>> from datasets import Dataset
@@ -78,22 +80,35 @@ def speed_up(
     skip_padding = flag("skip_padding", skip_padding)
     if optional_flag("share_prefixes", share_prefixes) and not skip_padding:
         raise ValueError("share_prefixes needs skip_padding=True")
+    _require_trainer(trainer)
+    refusal = None
     try:
         _check(trainer)
     except (TypeError, ValueError) as error:
-        if skip_padding:
-            error.add_note("padwise.hf.skip_padding(trainer.model) works with any trainer")
-        raise
+        if not skip_padding:
+            error.args = (f"{error}. With skip_padding=True, it speeds up the models all the same",)
+            raise
+        refusal = str(error)
     if skip_padding:
         from padwise.hf._skipping import _in_trainer  # This imports torch.
 
-        _in_trainer.install(trainer, share_prefixes)
+        _in_trainer.install(trainer, share_prefixes, refusal)
+    if refusal is not None:
+        return trainer
     attributes = vars(trainer)
     # A plain `speed_up` does not undo an earlier one that skips padding.
     skipped = getattr(attributes.get("_get_dataloader"), "keeps_random_masks", False)
     attributes["_get_dataloader"] = _DataLoaderMaker(trainer, skip_padding or skipped)
     attributes.pop("_eval_dataloaders", None)
     return trainer
+
+
+def _require_trainer(trainer: object) -> None:
+    import transformers
+
+    require_version("transformers", "speed_up")
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"speed_up needs a transformers.Trainer, not {type(trainer).__name__}")
 
 
 def _check(trainer: object) -> None:
@@ -111,13 +126,10 @@ def _check(trainer: object) -> None:
 
 
 def _check_loads_plainly(trainer: object) -> None:
-    """Raises `TypeError` unless `trainer` is a `Trainer` that loads data by the stock methods."""
+    """Raises `TypeError` unless `trainer` loads data by the stock methods."""
     import transformers
 
-    require_version("transformers", "speed_up")
     kind = type(trainer)
-    if not isinstance(trainer, transformers.Trainer):
-        raise TypeError(f"speed_up needs a transformers.Trainer, not {kind.__name__}")
     for name in _LOADING_METHODS:
         stock, method = getattr(transformers.Trainer, name, None), getattr(trainer, name, None)
         if stock is None:

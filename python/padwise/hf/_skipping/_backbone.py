@@ -8,6 +8,7 @@ import torch
 
 from padwise._errors import DataError
 from padwise._models.door import may_be_packed
+from padwise._models.twin import is_twin
 from padwise._schema.names import ATTENTION_MASK, INPUT_IDS, USE_CACHE
 from padwise._util.trees import map_tensors
 from padwise.hf._skipping._arguments import (
@@ -20,7 +21,8 @@ from padwise.hf._skipping._arguments import (
     is_learning,
 )
 from padwise.hf._skipping._gradients import Guard
-from padwise.hf._skipping._layout import Arguments, CannotLayOut, Layout
+from padwise.hf._skipping._layout import Arguments, CannotLayOut
+from padwise.hf._skipping._outcome import Outcome
 from padwise.hf._skipping._patch import Patch, current_scope, passed_through, uncompiled
 from padwise.hf._skipping._planner import Plan, Planner
 from padwise.hf._skipping._rows import EMBEDS, Rows, tensors_of
@@ -46,8 +48,8 @@ class Backbone(Patch):
     def __init__(self) -> None:
         super().__init__()
         self.share_prefixes: bool | None = None
-        #: It is told what becomes of the next batch that has anything to save.
-        self.announce: Callable[[str], None] | None = None
+        #: It is told what became of each call, other than those of generation.
+        self.listener: Callable[[Outcome], None] | None = None
         self._planner, self._guard = Planner(self._forward, self.warn), Guard()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,13 +73,17 @@ class Backbone(Patch):
             try:
                 moved = _embedded(module, arguments) if plan.embeds_first else arguments
                 output = plan.layout.run(module, self._forward(module), moved)
-                return self._finish(module, output, plan, arguments, return_dict)
+                output = self._finish(module, output, plan, arguments, return_dict)
             except Exception as error:
                 failure = self._failed(module, error)
+            else:
+                self._tell(module, rows, plan, None)
+                return output
         self._require_apart(module, arguments, rows, failure)
         # If the call itself is at fault, this raises, and the layout is not blamed.
         output = self.stock(module, *args, **kwargs)
         self._report(plan, failure)
+        self._tell(module, rows, None, failure)
         return output
 
     def _forward(self, module: Any) -> Callable[..., Any]:
@@ -102,9 +108,6 @@ class Backbone(Patch):
             return rows, None, str(obstacle)
         if rows.is_padded and (plan or not self._may_skip(module, rows)):
             outer.skipped.add(rows.padding(_pad_id(module)))
-        if self.announce and (plan or (rows.is_padded and self._may_skip(module, rows))):
-            announce, self.announce = self.announce, None
-            announce(_describe(plan and plan.layout, rows))
         return rows, plan, None
 
     def read(self, module: Any, arguments: Arguments) -> Rows | None:
@@ -144,6 +147,7 @@ class Backbone(Patch):
         """Returns None if there is nothing to gain. It raises if a gain is out of reach."""
         if not (rows.is_packed or self._may_skip(module, rows)):
             return None
+        self._planner.refusals = {}
         if arguments.get(USE_CACHE) and not is_learning(module):
             return None
         survey, embedding = self.survey(module), _embedding(module)
@@ -204,6 +208,12 @@ class Backbone(Patch):
             self.warn(failure)
 
     @uncompiled
+    def _tell(self, module: Any, rows: Rows | None, plan: Plan | None, failure: str | None) -> None:
+        if self.listener is not None and rows is not None and not is_twin(module):
+            layout, refusals = plan and plan.layout, dict(self._planner.refusals)
+            self.listener(Outcome(rows, layout, refusals, failure, self._may_skip(module, rows)))
+
+    @uncompiled
     def _require_apart(
         self, module: Any, arguments: Arguments, rows: Rows | None, failure: str | None
     ) -> None:
@@ -249,11 +259,3 @@ def _check_mask(arguments: Arguments, outer: Rows | None) -> None:
 def _embedded(module: Any, arguments: Arguments) -> Arguments:
     embeds = module.get_input_embeddings()(arguments[INPUT_IDS])
     return arguments | {INPUT_IDS: None, EMBEDS: embeds}
-
-
-def _describe(layout: Layout | None, rows: Rows) -> str:
-    size = rows.is_real.size
-    first = f"The first batch is {1 - len(rows.places) / size:.0%} padding"
-    if layout is None:
-        return f"skips padding where that pays. {first}, and is as fast on this device as it is."
-    return f"skips padding by {layout.name}. {first}: it takes {layout.size:,} places of {size:,}."

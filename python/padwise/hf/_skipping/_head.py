@@ -1,21 +1,28 @@
 """The patch of a module that calls backbones, and so must not depend on their padded places."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from padwise._models.door import may_be_packed
 from padwise._models.twin import home_of, twin_of
-from padwise._schema.names import LABELS, POSITION_IDS, USE_CACHE
+from padwise._schema.names import (
+    CU_SEQ_LENS,
+    IGNORED_LABEL,
+    LABELS,
+    POSITION_IDS,
+    SEQ_IDX,
+    USE_CACHE,
+)
 from padwise._util.optional import initialized_distributed
 from padwise.hf._skipping._arguments import MOVABLE, check_no_prefix, is_decoding, is_learning
 from padwise.hf._skipping._backbone import Backbone, cannot_keep_apart
 from padwise.hf._skipping._flat import Flat
-from padwise.hf._skipping._layout import Arguments, CannotLayOut
+from padwise.hf._skipping._layout import WORTHWHILE, Arguments, CannotLayOut
 from padwise.hf._skipping._patch import (
     Patch,
     current_scope,
@@ -26,12 +33,23 @@ from padwise.hf._skipping._patch import (
 )
 from padwise.hf._skipping._planner import Plan
 from padwise.hf._skipping._probe import refused
+from padwise.hf._skipping._readers import is_only_loss_read
 from padwise.hf._skipping._replay import Replay
 from padwise.hf._skipping._rows import BOUNDS, Padding, Rows
 from padwise.hf._skipping._token_head import TokenHead, loss_of
 
 #: A `forward` or a loss from these packages only computes, so it may be called on other rows too.
 _KNOWN = ("transformers.", "trl.", "accelerate.", "torch.")
+_COVERED = (*MOVABLE, *CU_SEQ_LENS, SEQ_IDX)
+
+
+class _ByToken(NamedTuple):
+    head: TokenHead
+    backbone: Any
+    rows: Rows
+    plan: Plan | None
+    #: Whether nothing but the loss is read of the head's output.
+    only_loss: bool
 
 
 class Head(Patch):
@@ -55,7 +73,7 @@ class Head(Patch):
         with scope(packing=packing, leaks=leaks, rows=rows):
             try:
                 if found := self._token_head(module, arguments, kind, rows):
-                    return self._run_by_token(module, arguments, *found)
+                    return self._run_by_token(module, arguments, found)
                 if is_learning(module) or not is_decoding(arguments):
                     return self._run_checked(module, args, kwargs, kind)
             except CannotLayOut as obstacle:
@@ -94,20 +112,24 @@ class Head(Patch):
     @uncompiled
     def _token_head(
         self, module: Any, arguments: Arguments, kind: Hashable, rows: Rows | None
-    ) -> tuple[TokenHead, Any, Plan] | None:
-        """Returns how to give the head only the computed tokens, if that is safe and gains."""
+    ) -> _ByToken | None:
+        """Returns how to give the head only some of the tokens, if that is safe and gains."""
         check_no_prefix(module, arguments)
-        if rows is None or rows.is_packed or self._token_heads.get(kind, True) is None:
+        if rows is None or self._token_heads.get(kind, True) is None:
             return None
         if not self._is_known(module, arguments, rows):
             return None
         survey, backbone = self.survey(module), self._only_backbone(module)
         try:
             survey.check_hooks(module.get_output_embeddings())
-            plan = _patch_on(backbone).plan(backbone, arguments | {LABELS: None}, rows)
+            # The backbone plans a pack by itself. Its head has a gain only if targets are few.
+            without_labels = arguments | {LABELS: None}
+            plan = (
+                None if rows.is_packed else _patch_on(backbone).plan(backbone, without_labels, rows)
+            )
         except CannotLayOut:
             return None  # The backbone says why, if it is the cause.
-        if plan is None:
+        if plan is None and not (self.enabled and _has_few_targets(rows)):
             return None
         if kind not in self._token_heads:
             self._token_heads[kind] = self._try_by_token(module, arguments)
@@ -115,7 +137,10 @@ class Head(Patch):
         # The number of pieces would differ between ranks.
         if head is None or (head.needs_pieces(arguments) and survey.is_sharded()):
             return None
-        return head, backbone, plan
+        only_loss = head.loss_needs_only_targets and is_only_loss_read(module, arguments)
+        if plan is None and not (only_loss or head.scores_targets):
+            return None
+        return _ByToken(head, backbone, rows, plan, only_loss)
 
     def _is_known(self, module: Any, arguments: Arguments, rows: Rows) -> bool:
         """Returns whether all code and all tensors of this call are ones that a check covers."""
@@ -124,9 +149,9 @@ class Head(Patch):
         names = [
             name for name, value in arguments.items() if isinstance(value, Tensor) and value.dim()
         ]
-        if not all(name in MOVABLE or (name == LABELS and name in rows.values) for name in names):
+        if not all(name in _COVERED or (name == LABELS and name in rows.values) for name in names):
             return False
-        code = [self._kind.forward, loss_of(module), *_layers_of(self._previous)]
+        code = [self._kind.forward, loss_of(module), *self.wrapped()]
         return "ignore_index" not in arguments and all(
             _home(own).startswith(_KNOWN) for own in code
         )
@@ -142,14 +167,13 @@ class Head(Patch):
             return None
 
     @passed_through
-    def _run_by_token(
-        self, module: Any, arguments: Arguments, head: TokenHead, backbone: Any, plan: Plan
-    ) -> Any:
-        layout, forward = plan.layout, functools.partial(self.stock, module)
+    def _run_by_token(self, module: Any, arguments: Arguments, how: _ByToken) -> Any:
+        layout, forward = how.plan and how.plan.layout, functools.partial(self.stock, module)
         shared = layout.documents if isinstance(layout, Flat) and layout.shares else None
-        with scope(planned=(arguments, plan)):
-            output = head.run(forward, arguments, layout.rows, shared)
-        _patch_on(backbone).watch(backbone, output, layout.rows)
+        with scope(planned=(arguments, how.plan)):
+            output = how.head.run(forward, arguments, how.rows, shared, how.only_loss)
+        if not how.only_loss:
+            _patch_on(how.backbone).watch(how.backbone, output, how.rows)
         return output
 
     @passed_through
@@ -196,11 +220,11 @@ def _patch_on(backbone: Any) -> Backbone:
     return patch
 
 
-def _layers_of(forward: Callable[..., Any] | None) -> Iterator[Any]:
-    """Yields a replaced `forward`, and each function that it says it wraps."""
-    while forward is not None:
-        yield forward
-        forward = getattr(forward, "__wrapped__", None)
+def _has_few_targets(rows: Rows) -> bool:
+    labels = rows.values.get(LABELS)
+    if labels is None or not len(rows.places):
+        return False
+    return bool((labels != IGNORED_LABEL).mean() <= WORTHWHILE)
 
 
 def _home(function: Any) -> str:

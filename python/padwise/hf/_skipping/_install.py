@@ -20,15 +20,11 @@ DATA_PARALLEL = (
 
 def install(model: object, share_prefixes: bool | None) -> list[Patch]:
     """Patches `model` unless it is patched, and returns all of its patches."""
-    holder = _unwrapped(model)
-    backbones = _backbones(holder)
-    if not backbones:
-        raise TypeError(
-            f"skip_padding needs a transformers model that takes {INPUT_IDS} and {ATTENTION_MASK}, "
-            f"or a module that holds one, but {type(holder).__name__} has none"
-        )
+    holder, backbones = _unwrapped(model), checked_backbones(model)
     for backbone in backbones:
-        if not isinstance(patch := patch_of(backbone), Backbone):
+        if not isinstance(patch := patch_of(backbone), Backbone) or patch.is_lost(backbone):
+            if patch is not None:
+                patch.detach(backbone)
             (patch := Backbone()).attach(backbone)
         patch.share_prefixes = share_prefixes
     heads = [part for part in _outermost(holder) if part not in backbones and _backbones(part)]
@@ -45,6 +41,24 @@ def install(model: object, share_prefixes: bool | None) -> list[Patch]:
     door.guard_models()
     door.forget_verdicts()
     return patches_in(holder)
+
+
+def checked_backbones(model: object) -> list[nn.Module]:
+    """Returns the backbones of `model`, or raises if it cannot be patched."""
+    if not (backbones := backbones_in(model)):
+        raise TypeError(
+            f"skip_padding needs a transformers model that takes {INPUT_IDS} and {ATTENTION_MASK}, "
+            f"or a module that holds one, but {type(_unwrapped(model)).__name__} has none"
+        )
+    return backbones
+
+
+def backbones_in(model: object) -> list[nn.Module]:
+    return _backbones(_unwrapped(model))
+
+
+def has_lost_a_patch(model: nn.Module) -> bool:
+    return any((patch := patch_of(part)) and patch.is_lost(part) for part in model.modules())
 
 
 def uninstall(model: object) -> None:

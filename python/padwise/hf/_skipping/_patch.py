@@ -106,7 +106,8 @@ class Patch:
         #: The module's own `forward`, if something else had replaced that of its class.
         self._previous: Callable[..., Any] | None = None
         self._kind: type[nn.Module] = nn.Module
-        self._warned: set[str] = set()
+        #: Each reason that this patch has given for computing as the unpatched module does.
+        self.objections: list[str] = []
         self._survey: Survey | None = None
         self._leaks: dict[object, bool] = {}
 
@@ -143,6 +144,18 @@ class Patch:
 
     def is_outermost(self, module: nn.Module) -> bool:
         return getattr(vars(module).get("forward"), "__func__", None) is self
+
+    def is_lost(self, module: nn.Module) -> bool:
+        """Returns whether something has replaced this patch, as Liger does, and not wrapped it."""
+        return not any(layer is self for layer in _layers_of(vars(module).get("forward")))
+
+    def wrapped(self) -> Iterator[Any]:
+        """Yields each function that stands between this patch and the `forward` of the class."""
+        for layer in _layers_of(self._previous):
+            if isinstance(layer, Patch):
+                yield from layer.wrapped()
+            elif not isinstance(layer, Bound):
+                yield layer
 
     def detach(self, module: nn.Module) -> None:
         """If something was wrapped around it since, it stays there and does nothing."""
@@ -212,8 +225,8 @@ class Patch:
         return self._leaks[key]
 
     def warn(self, why: str) -> None:
-        if why not in self._warned:
-            self._warned.add(why)
+        if why not in self.objections:
+            self.objections.append(why)
             warnings.warn(
                 f"padwise lets {self._kind.__name__} compute on padding as before: {escaped(why)}. "
                 "skip_padding(model, False) ends this warning",
@@ -223,7 +236,7 @@ class Patch:
     def give_up(self, module: nn.Module, why: str | None) -> None:
         """Has all of `module` compute on padding from now on, and warns if there is a `why`."""
         was_enabled = self.enabled
-        for patch in (self, *patches_in(module), *(self.trial.patches if self.trial else ())):
+        for patch in (self, *patches_in(module)):
             patch.enabled = False
         if was_enabled and why:
             self.warn(why)
@@ -237,11 +250,16 @@ class Patch:
             if is_reached:
                 why = "the trainer's loss reads outputs at padded places; mask them out there"
                 self.give_up(module, why)
+                for patch in trial.patches:
+                    patch.enabled = False
 
         shows_padding = [on_padded_gradient(output, rows.mask, judge) for rows in batches]
         if not any(shows_padding):
-            trial.is_open = False
-        elif not torch.is_grad_enabled():
+            # Other models, whose outputs do have padded places, stay on trial.
+            for patch in patches_in(module):
+                patch.trial = None
+            return
+        if not torch.is_grad_enabled():
             trial.explain()
         for tensor in tensors_in(output):
             if tensor.requires_grad:
@@ -270,6 +288,13 @@ class Bound(functools.partial[Any]):
     def __signature__(self) -> inspect.Signature:
         signature = inspect.signature(self.func)
         return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+def _layers_of(forward: Callable[..., Any] | None) -> Iterator[Any]:
+    """Yields a replaced `forward`, and each function that it says it wraps."""
+    while forward is not None:
+        yield forward.__func__ if inspect.ismethod(forward) else forward
+        forward = getattr(forward, "__wrapped__", None)
 
 
 def patch_of(module: nn.Module) -> Patch | None:

@@ -20,6 +20,7 @@ from padwise.hf._skipping._layout import (
     Cost,
     Positions,
 )
+from padwise.hf._skipping._outcome import FLAT, SHARING
 from padwise.hf._skipping._probe import Conditions, FlatProbe, GroupProbe, Verdict, refused
 from padwise.hf._skipping._rows import Rows
 from padwise.hf._skipping._survey import Survey
@@ -42,6 +43,8 @@ class Planner:
     ) -> None:
         self._forward_of, self._warn = forward_of, warn
         self._verdicts: dict[Hashable, Verdict] = {}
+        #: What the model did not allow for the latest call, and why.
+        self.refusals: dict[str, str] = {}
 
     def may_gain(self, survey: Survey, rows: Rows, shares: bool) -> bool:
         """Returns whether the best case would pay, so that a batch with no gain needs no check."""
@@ -68,6 +71,7 @@ class Planner:
         conditions = conditions._replace(takes_embeds=conditions.takes_embeds or embeds_first)
         plan = self._flat(survey, conditions, rows, share_prefixes)
         if isinstance(plan, str):
+            self.refusals[FLAT] = plan
             if not (rows.is_packed or self.may_gain(survey, rows, shares=False)):
                 if share_prefixes:
                     raise CannotLayOut(f"it cannot share prefixes, since {plan}")
@@ -96,6 +100,11 @@ class Planner:
         if verdict.pools and survey.is_sharded() and _gathers_its_weights(survey.root.pooler):
             return "its pooler is sharded by itself, and would be called twice"
         shares = not verdict.draws if share_prefixes is None else share_prefixes
+        if verdict.draws and verdict.is_causal and share_prefixes is None:
+            self.refusals[SHARING] = (
+                "the model draws random numbers, as dropout does; share_prefixes=True lets rows "
+                "share those draws"
+            )
         shares &= verdict.is_causal and not conditions.takes_embeds
         rule: Positions = verdict.positions or "columns"
         layout = Flat.of(rows, rule, pad_id(survey.root.config), shares, survey.configs)

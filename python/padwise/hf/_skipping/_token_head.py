@@ -7,9 +7,8 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,20 +16,25 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from padwise._models.observer import Observer, made_up_ids, pad_id
 from padwise._schema.names import ATTENTION_MASK, IGNORED_LABEL, INPUT_IDS, LABELS
-from padwise._util import Integers
-from padwise._util.trees import map_tensors, tensors_in
+from padwise._util.trees import tensors_in
 from padwise.hf._skipping._blocks import Documents
 from padwise.hf._skipping._flat import Flat
-from padwise.hf._skipping._layout import Arguments, CannotLayOut
-from padwise.hf._skipping._patch import passed_through, scope, uncompiled
+from padwise.hf._skipping._head_calls import (
+    HIDDEN,
+    LOG_PROBS,
+    Call,
+    DistinctTargets,
+    DistinctTokens,
+    RealTokens,
+    with_tokens,
+)
+from padwise.hf._skipping._layout import Arguments
+from padwise.hf._skipping._patch import passed_through, scope
 from padwise.hf._skipping._replay import Recording, with_noise
 from padwise.hf._skipping._rows import Rows, upload
-from padwise.hf._skipping._tensors import Spread, are_close, with_entries, without_padding, zeros
-
-TARGET_COUNT = "num_items_in_batch"
+from padwise.hf._skipping._tensors import are_close, with_entries, without_padding, zeros
 
 _STOCK_PROPERTY = vars(PreTrainedModel)["loss_function"]
-_HIDDEN = "last_hidden_state"
 #: The rows that are not padded on the left begin alike.
 _MASK = ("1111111", "1111100", "0011100", "1111000")
 _SHARED_TOKENS = 3
@@ -46,6 +50,10 @@ class TokenHead:
     shares: bool = False
     #: The size of a token's logits, if those are its only output and are larger than its state.
     large_logits: int = 0
+    #: Whether its loss is the same if it gets only the tokens that predict a target.
+    loss_needs_only_targets: bool = False
+    #: Whether all of its outputs are, since it returns scores for the targets in place of logits.
+    scores_targets: bool = False
 
     @classmethod
     def of(cls, twin: Any, forward: Callable[..., Any], like: Arguments) -> Self | None:
@@ -59,10 +67,13 @@ class TokenHead:
         def padded(**changes: Any) -> Any:
             return recording.replay(functools.partial(forward, **sample | changes), _with_nans)
 
-        def holds(head: Self, documents: Documents | None) -> bool:
-            call = _Call.of(head, sample, rows, documents)
+        def holds(head: Self, documents: Documents | None = None, only_loss: bool = False) -> bool:
+            call = head._call(sample, rows, documents, only_loss)
             flat = functools.partial(forward, **call.arguments)
-            got = call.finish(recording.replay(flat, lambda output, _: call.flatten(output)))
+            output = recording.replay(flat, lambda output, _: call.flatten(output))
+            got = call.finish(output, only_loss)
+            if only_loss:
+                return are_close(got["loss"], expected["loss"], observer.rounding)
             return are_close(without_padding(got, rows.mask), expected, observer.rounding)
 
         with observer.watching(), scope(padded=[], skipped=set(), rows=None, packing={}):
@@ -73,16 +84,24 @@ class TokenHead:
             if not _is_per_token(expected, rows, has_labels=LABELS in sample):
                 return None
             head = cls(shifts=LABELS in sample and _ignores_first_labels(padded, sample[LABELS]))
-            if not holds(head, None):
+            if not holds(head):
                 return None
-            logits = expected.get("logits") if isinstance(expected, Mapping) else None
-            if logits is None:
-                return head
-            is_large = logits.shape[-1] > twin.config.get_text_config().hidden_size
-            head = replace(head, large_logits=logits.shape[-1] if is_large else 0)
-            may_share = not observer.draws and (LABELS not in sample or _takes_shifted(twin, head))
+            outputs = expected if isinstance(expected, Mapping) else {}
             shared = Flat.of(rows, "columns", 0, True, []).documents
-            return replace(head, shares=may_share and holds(head, shared))
+            if LOG_PROBS in outputs and head.shifts:
+                if not holds(scoring := replace(head, scores_targets=True)):
+                    return head
+                return replace(scoring, shares=not observer.draws and holds(scoring, shared))
+            if "logits" not in outputs:
+                return head
+            size = outputs["logits"].shape[-1]
+            may_share = not observer.draws and (LABELS not in sample or _takes_shifted(twin, head))
+            return replace(
+                head,
+                shares=may_share and holds(head, shared),
+                large_logits=size if size > twin.config.get_text_config().hidden_size else 0,
+                loss_needs_only_targets="loss" in outputs and holds(head, only_loss=True),
+            )
 
     @passed_through
     def run(
@@ -91,124 +110,29 @@ class TokenHead:
         arguments: Arguments,
         rows: Rows,
         shared: Documents | None,
+        only_loss: bool,
     ) -> Any:
         """`shared` says which tokens are alike, if the backbone computes any of them once."""
         if self.needs_pieces(arguments):
             return _in_pieces(functools.partial(forward, **arguments), rows, self.large_logits)
-        call = _Call.of(self, arguments, rows, shared if self.shares else None)
+        call = self._call(arguments, rows, shared if self.shares else None, only_loss)
         with scope(intercept=call.intercept):
             output = forward(**call.arguments)
-        return call.finish(output)
+        return call.finish(output, only_loss)
+
+    def _call(
+        self, arguments: Arguments, rows: Rows, shared: Documents | None, only_loss: bool
+    ) -> Call:
+        if self.scores_targets:
+            return DistinctTargets.of(arguments, rows, shared)
+        if shared is not None:
+            return DistinctTokens.of(arguments, rows, shared, only_loss)
+        return RealTokens.of(arguments, rows, self.shifts, only_loss)
 
     def needs_pieces(self, arguments: Arguments) -> bool:
         """Returns whether the logits are all that the unpatched call would hold in memory."""
         has_loss = arguments.get(LABELS) is not None or torch.is_grad_enabled()
         return bool(self.large_logits) and not has_loss
-
-
-class _Repeats(NamedTuple):
-    """The targets of shared tokens other than the first of each, which the stock loss gets."""
-
-    tokens: Tensor
-    #: For each such target, the index of its token in `tokens`, and its label.
-    indices: Tensor
-    labels: Tensor
-
-
-@dataclass(frozen=True)
-class _Call:
-    """One call of a head on a flat row."""
-
-    arguments: Arguments
-    rows: Rows
-    #: The place in the batch of each token of that row.
-    sources: Tensor
-    spread: Spread | None = None
-    repeats: _Repeats | None = None
-
-    @staticmethod
-    @uncompiled
-    def of(head: TokenHead, arguments: Arguments, rows: Rows, shared: Documents | None) -> "_Call":
-        labels = _labels_of_real_tokens(rows, head.shifts) if LABELS in rows.values else None
-        if shared is None:
-            sources, *own = upload(
-                [rows.places, *([] if labels is None else [labels])], rows.device
-            )
-            return _Call(arguments | {LABELS: own[0][None]} if own else arguments, rows, sources)
-        arrays = [rows.places[shared.is_own], *Spread.indices(rows, shared.nodes)]
-        if labels is not None:
-            arrays += _targets(labels, shared.nodes, len(arrays[0]))
-        sources, tokens, padded, *targets = upload(arrays, rows.device)
-        call = _Call(arguments, rows, sources, Spread(rows, tokens, padded))
-        if labels is None:
-            return call
-        count = arguments.get(TARGET_COUNT)
-        count = int(np.count_nonzero(labels != IGNORED_LABEL)) if count is None else count
-        firsts = targets[0][None]
-        changes = {LABELS: firsts, "shift_labels": firsts, TARGET_COUNT: count}
-        repeats = _Repeats(*targets[1:]) if len(targets[1]) else None
-        return replace(call, arguments=arguments | changes, repeats=repeats)
-
-    @passed_through
-    def intercept(self, backbone: Callable[[], Any]) -> Any:
-        return self.flatten(backbone())
-
-    @uncompiled
-    def flatten(self, output: Any) -> Any:
-        return _with_tokens(output, self.sources)
-
-    @uncompiled
-    def finish(self, output: Any) -> Any:
-        """Returns the head's output in the shape of the batch, with the loss of all targets."""
-        if self.repeats is not None:
-            tokens, indices, labels = (part.to(output.logits.device) for part in self.repeats)
-            scores = output.logits[0].index_select(0, tokens).float().log_softmax(-1)
-            repeated = -scores[indices, labels].sum().to(output.loss.device)
-            count = self.arguments[TARGET_COUNT]
-            count = count.to(repeated.device) if isinstance(count, Tensor) else count
-            output = with_entries(output, {"loss": output.loss + repeated / count})
-        return map_tensors(self._put_back, output)
-
-    def _put_back(self, tensor: Tensor) -> Tensor:
-        size, shape = len(self.sources), self.rows.shape
-        if tensor.shape[:2] not in ((1, size), (1, size - 1)):
-            return tensor
-        if self.spread is not None:
-            return self.spread(tensor[0])
-        batch = zeros((shape.numel(), *tensor.shape[2:]), tensor)
-        batch.index_copy_(0, self.sources[: tensor.shape[1]].to(tensor.device), tensor[0])
-        batch = batch.view(*shape, *tensor.shape[2:])
-        # A head may leave out the last token, which predicts nothing.
-        return batch if tensor.shape[1] == size else batch[:, :-1].contiguous()
-
-
-def _labels_of_real_tokens(rows: Rows, shifts: bool) -> Integers:
-    labels, scored = rows.values[LABELS].reshape(rows.shape), rows.is_real.copy()
-    if shifts:
-        scored &= np.pad(rows.is_real[:, :-1], ((0, 0), (1, 0)))
-    if ((labels != IGNORED_LABEL) & ~scored)[:, int(shifts) :].any():
-        raise CannotLayOut(
-            "its labels score padding, or a token that is predicted from padding; "
-            f"set those to {IGNORED_LABEL}"
-        )
-    return np.where(scored, labels, IGNORED_LABEL).ravel()[rows.places]
-
-
-def _targets(labels: Integers, nodes: Integers, size: int) -> list[Integers]:
-    """Returns the first target of each distinct token, and then the arrays of `_Repeats`."""
-    targets = np.flatnonzero(labels != IGNORED_LABEL)
-    predicting, labels = nodes[targets - 1], labels[targets]
-    tokens, first = np.unique(predicting, return_index=True)
-    firsts = np.full(size, IGNORED_LABEL)
-    firsts[tokens] = labels[first]
-    repeating, indices = np.unique(np.delete(predicting, first), return_inverse=True)
-    return [firsts, repeating, indices, np.delete(labels, first)]
-
-
-def _with_tokens(output: Any, places: Tensor) -> Any:
-    """Returns a backbone's output with the states at `places` in one row."""
-    hidden = output[_HIDDEN].flatten(0, 1)
-    return with_entries(output, {_HIDDEN: hidden.index_select(0, places.to(hidden.device))[None]})
 
 
 @passed_through
@@ -218,7 +142,7 @@ def _in_pieces(head: Callable[[], Any], rows: Rows, vocabulary: int) -> Any:
 
     def once(piece: Tensor, backbone: Callable[[], Any]) -> Any:
         states.extend([] if states else [backbone()])
-        return _with_tokens(states[0], piece)
+        return with_tokens(states[0], piece)
 
     [places], logits = upload([rows.places], rows.device), None
     for piece in places.split(max(rows.is_real.size // _PIECES, _SMALLEST_PIECE // vocabulary, 1)):
@@ -241,7 +165,7 @@ def _sample(twin: Any, like: Arguments) -> Arguments:
         # Any head has the classes 0 and 1.
         labels = (torch.arange(mask.numel()).view(mask.shape) // 2) % 2
         made[LABELS] = labels.masked_fill(~(mask & mask.roll(1, 1)), IGNORED_LABEL)
-        made[LABELS][:, 0] = IGNORED_LABEL
+        made[LABELS][:, 0] = made[LABELS][0, _SHARED_TOKENS + 1 : -1] = IGNORED_LABEL
     given = {name: value for name, value in like.items() if value is not None}
     flags = {name: value for name, value in given.items() if not getattr(value, "ndim", 0)}
     return flags | {name: tensor.to(device) for name, tensor in made.items()}
@@ -249,9 +173,9 @@ def _sample(twin: Any, like: Arguments) -> Arguments:
 
 def _with_nans(output: Any, rows: Rows) -> Any:
     """A mixture's auxiliary loss multiplies by the mask, so its router's logits only get noise."""
-    hidden = output[_HIDDEN]
+    hidden = output[HIDDEN]
     poisoned = hidden.masked_fill(~rows.mask[..., None].to(hidden.device), torch.nan)
-    return with_entries(with_noise(output, rows), {_HIDDEN: poisoned})
+    return with_entries(with_noise(output, rows), {HIDDEN: poisoned})
 
 
 def _ignores_first_labels(head: Callable[..., Any], like: Tensor) -> bool:
