@@ -28,6 +28,7 @@ BENCHMARKS = (
     "ranks",
     "files",
     "tokenizing",
+    "preparing",
 )
 HERE = Path(__file__).resolve().parent
 #: This option makes the script the process of one benchmark.

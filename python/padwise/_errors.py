@@ -27,6 +27,10 @@ class DataError(ValueError):
         return escaped(super().__str__())
 
 
+class WrongSoFar(RuntimeError):
+    """The rows that were made before this error may be wrong, so no save may keep them."""
+
+
 class RowError(Exception):
     """An error that the core raises about a row, which it knows only by its number.
 

@@ -72,7 +72,7 @@ def test_macos_flushes_the_drive(tmp_path, monkeypatch, is_supported):
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", control)
     stream(NEW).save(tmp_path / "a", num_shards=2)
-    assert flushed == {path.stat().st_ino for path in [tmp_path, *tmp_path.rglob("*")]}
+    assert flushed >= {path.stat().st_ino for path in [tmp_path, *tmp_path.rglob("*")]}
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def inspect_files(options: Namespace) -> None:
 
 def _verify(files: list[_files.File]) -> int:
     """Returns the number of files, and raises unless each matches a saved checksum."""
+    files = [own for file in files for own in (file, file.sidecar) if own is not None]
     if unlisted := [file.name for file in files if file.checksum is None]:
         raise DataError(
             f"there are no checksums for {len(unlisted):,} of {len(files):,} files, such as "

@@ -149,8 +149,11 @@ def _add_saving(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("destination", metavar="DEST", help="the folder to write")
     add("--columns", nargs="+", metavar="NAME", help="the columns to read (default: all)")
-    add("--format", choices=["arrow", "parquet"], default="arrow", help="default: arrow")
+    add(
+        "--format", choices=["arrow", "parquet", "megatron"], default="arrow", help="default: arrow"
+    )
     add("--max-shard-size", default="500MB", metavar="SIZE", help="default: 500MB")
     add("--num-shards", type=_positive, metavar="N", help="this many shards, whatever their size")
     add("--overwrite", action="store_true", help="replace a dataset saved at DEST")
+    add("--resume", action="store_true", help="go on from the shards of an unfinished run")
     add("--no-progress", dest="progress", action="store_false", help="show no progress bar")

@@ -1,14 +1,13 @@
 """`padwise pack` and `padwise tokenize`, which read files and save a folder."""
 
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from tqdm import tqdm
 
 from padwise import _files, _save
@@ -20,11 +19,11 @@ from padwise._data.packs import PackOptions
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._errors import DataError
-from padwise._schema.names import INPUT_IDS, MESSAGES, TEXT
+from padwise._schema.names import MESSAGES, TEXT
 from padwise._schema.unify import with_same_columns
 from padwise._stream.stream import Stream
 from padwise._util.arguments import parse_size
-from padwise._util.messages import escaped, with_progress
+from padwise._util.messages import escaped
 
 
 def pack_files(options: Namespace) -> None:
@@ -32,21 +31,14 @@ def pack_files(options: Namespace) -> None:
     # read.
     packing = {field.name: getattr(options, field.name) for field in fields(PackOptions)}
     PackOptions(**packing)
-    shard_size = parse_size(options.max_shard_size, "--max-shard-size")
+    saving = _save_options(options)
     files = find_sources(options)
     destination = _save.prepare(options.destination, options.overwrite)
 
     columns = options.columns and list(dict.fromkeys(options.columns))
     data = _mapped(files, columns, destination.parent, options.progress)
     packed = data.pack(**packing)
-    packed.save(
-        destination,
-        format=options.format,
-        max_shard_size=shard_size,
-        num_shards=options.num_shards,
-        overwrite=options.overwrite,
-        progress=options.progress,
-    )
+    packed.save(destination, **asdict(saving))
     report = packed.report
     figures = {
         "rows in": f"{report.rows_in:,}",
@@ -122,7 +114,7 @@ def _tokenized(texts: Stream, options: Namespace) -> Stream:
 def tokenize_files(options: Namespace) -> None:
     # The options and paths are checked first, so that a mistake is reported before the tokenizer is
     # loaded.
-    shard_size = parse_size(options.max_shard_size, "--max-shard-size")
+    saving = _save_options(options)
     files = _files.find(options.sources, split=options.split)
     destination = _save.prepare(options.destination, options.overwrite)
 
@@ -133,30 +125,24 @@ def tokenize_files(options: Namespace) -> None:
         batch_size=_ROWS_READ_AT_ONCE,
         read_options={"keep_linebreaks": options.keep_linebreaks},
     )
-    tokenized = _tokenized(texts, options)
-    counts = {"rows": 0, "tokens": 0}
+    tokenized = _tokenized(texts, options)._savable()
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        with closing(tokenized.batches()) as made:
-            for batch in with_progress(made, "Tokenizing", None) if options.progress else made:
-                counts["rows"] += len(batch)
-                counts["tokens"] += len(pc.list_flatten(batch[INPUT_IDS], recursive=True))
-                yield batch
-        if not counts["rows"]:
-            raise DataError(f"{files[0].name} has no rows to tokenize")
+    def at_least_one_row(start: _save.Position) -> Generator[_save.Piece, None, None]:
+        with closing(tokenized.read(start)) as pieces:
+            if (first := next(pieces, None)) is not None:
+                yield first
+                yield from pieces
+            elif start == _save.Position():
+                raise DataError(f"{files[0].name} has no rows to tokenize")
 
-    _save.save(
-        batches,
-        destination,
-        schema=None,
-        rows=None,
-        format=options.format,
-        max_shard_size=shard_size,
-        num_shards=options.num_shards,
-        overwrite=options.overwrite,
-        progress=False,
-    )
-    print_saved(destination, {label: f"{count:,}" for label, count in counts.items()})
+    saved = _save.save(replace(tokenized, read=at_least_one_row), destination, saving, "Tokenizing")
+    print_saved(destination, {label: f"{count:,}" for label, count in saved._asdict().items()})
+
+
+def _save_options(options: Namespace) -> _save.SaveOptions:
+    given = {field.name: getattr(options, field.name) for field in fields(_save.SaveOptions)}
+    given["max_shard_size"] = parse_size(options.max_shard_size, "--max-shard-size")
+    return _save.SaveOptions(**given)
 
 
 def _load(name: str) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from padwise import _files, _save
 from padwise._data.fragment import Fragment, Origin
 from padwise._data.ipc import serialize
 from padwise._data.source_view import SourceView
-from padwise._data.view import View
+from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._data.zipped import Zipped
 from padwise._errors import DataError
 from padwise._schema.metadata import index_names
@@ -28,7 +29,8 @@ from padwise._util.pickling import Pickled
 VERSION = 1
 _ROWS_HASHED_AT_ONCE = 4096
 
-Make = Callable[[], Generator[pa.RecordBatch, None, None]]
+#: Yields the rows from the one with this number on.
+Make = Callable[[int], Generator[pa.RecordBatch, None, None]]
 
 
 def folder(cache_dir: str | os.PathLike[str] | None) -> str | None:
@@ -46,21 +48,37 @@ def cached(cache_dir: str, kind: str, key: object, make: Make, name: str | None 
     """Returns the batches that `make` yields, memory-mapped from the cache entry for `key`.
 
     `make` is called only if the entry does not exist. If several processes ask at once, one of them
-    writes the entry and the others wait for it.
+    writes the entry and the others wait for it. After a kill, it goes on from its last shard.
     """
     digest = hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:32]
     # The underscore keeps a cache that lies within its source's folder from being read as data.
     entry = Path(cache_dir, f"_{kind}-{digest}")
     if not entry.exists():
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{entry}.lock"):
-            if not entry.exists():
-                _save.save_as_they_are(make, entry)
+        _write_once(entry, make)
     try:
         origin = CacheOrigin([replace(shard, keeps_index=False) for shard in _files.find([entry])])
         return Fragment(origin.read(), name, origin=origin, stamp=digest)
     except DataError as error:
         raise DataError(f"the cache is damaged; delete {entry} to make it again: {error}") from None
+
+
+def _write_once(entry: Path, make: Make) -> None:
+    """Writes `entry`, unless another process does.
+
+    The lock only saves work. Where it fails, or holds only within one machine, several processes
+    write the entry, and the first to finish keeps its copy.
+    """
+    rows = _save.Savable(lambda start: _save.counted_from(start, make(start.offset)), lambda: None)
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(f"{entry}.lock"))
+        try:
+            if not entry.exists():
+                _save.save_as_they_are(rows, entry)
+        except OSError:
+            if not entry.exists():
+                raise
 
 
 @dataclass(frozen=True)
@@ -79,11 +97,14 @@ class CacheOrigin(Origin):
 def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) -> Fragment:
     """Decodes `file` into the cache unless it is there already, and returns the mapped rows."""
 
-    def batches() -> Generator[pa.RecordBatch, None, None]:
+    def batches(skip: int) -> Generator[pa.RecordBatch, None, None]:
         is_empty = True
+        # The types of a block may depend on those before it, so the rows to skip are decoded too.
         for batch in _files.read_part(_files.Part.whole(file), columns):
             is_empty = False
-            yield batch
+            if skip < len(batch):
+                yield batch.slice(skip)
+            skip = max(skip - len(batch), 0)
         if is_empty:  # A file without rows may still have a schema.
             yield from _files.read(file, columns)
 
@@ -100,10 +121,20 @@ def decoded(file: _files.File, columns: Sequence[str] | None, cache_dir: str) ->
     return fragment.with_metadata(with_notes(fragment.batches[0].schema, notes).metadata)
 
 
-def file_stamp(file: _files.File) -> str:
+def file_stamp(file: _files.File, may_read: bool = True) -> str:
     """Returns a string that identifies a file's content, and how rows are made of it."""
     reading = [*file.partition, *(astuple(file.layout) if file.layout else ())]
-    return _files.stamp(file) + (json.dumps(reading) if reading else "")
+    return _files.stamp(file, may_read) + (json.dumps(reading) if reading else "")
+
+
+def savable(view: View) -> _save.Savable:
+    """Returns `view` as `save` takes it."""
+
+    def read(start: _save.Position) -> Generator[_save.Piece, None, None]:
+        for positions in view.pieces(CACHED_BATCH_BYTES, start.offset):
+            yield _save.Piece(view.take(positions), _save.Position(None, positions.start))
+
+    return _save.Savable(read, lambda: stamp(view), schema=view.schema, rows=len(view))
 
 
 def stamp(view: View) -> str:

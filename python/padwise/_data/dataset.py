@@ -17,7 +17,7 @@ from padwise._data.project import projected, with_part
 from padwise._data.rows import as_noted, row_pool
 from padwise._data.selection import check_names, count_test_rows, refuse_many, true_positions
 from padwise._data.tokenize import tokenize_view
-from padwise._data.view import CACHED_BATCH_BYTES, View
+from padwise._data.view import View
 from padwise._errors import DataError
 from padwise._schema.names import columns_to_read, require_columns
 from padwise._schema.notes import own_metadata
@@ -383,39 +383,33 @@ class Dataset(PublicObject):
         self,
         path: str | os.PathLike[str],
         *,
-        format: Literal["arrow", "parquet"] = "arrow",
+        format: Literal["arrow", "parquet", "megatron"] = "arrow",
         max_shard_size: int | str = "500MB",
         num_shards: int | None = None,
         overwrite: bool = False,
         progress: bool = True,
+        resume: bool = False,
     ) -> None:
         """Writes the rows of this view to a folder, which appears whole or not at all.
 
         Args:
             path: The folder.
-            format: "arrow" for `datasets.load_from_disk`, or "parquet".
+            format: "arrow" for `datasets.load_from_disk`, "parquet", or "megatron" for the main
+                column as `data.bin` and `data.idx`.
             max_shard_size: The size at which a new file is started.
             num_shards: The number of files, in place of `max_shard_size`.
             overwrite: Whether to replace a dataset that is saved at `path`.
             progress: Whether to show a progress bar.
+            resume: Whether to keep the finished shards if the save fails or is killed, and to go
+                on from those that the same call has left.
 
         Example:
             >>> padwise.Dataset({"input_ids": [[5, 6], [7]]}).save("saved")
             >>> padwise.Dataset("saved")
             padwise.Dataset(2 rows, columns=['input_ids'])
         """
-        view = repeats.marked(self._view)
-        _save.save(
-            lambda: view.batches(CACHED_BATCH_BYTES),
-            path,
-            schema=view.schema,
-            rows=len(self),
-            format=format,
-            max_shard_size=max_shard_size,
-            num_shards=num_shards,
-            overwrite=overwrite,
-            progress=progress,
-        )
+        options = _save.SaveOptions(format, max_shard_size, num_shards, overwrite, progress, resume)
+        _save.save(cache.savable(repeats.marked(self._view)), path, options)
 
 
 def view_of(dataset: Dataset) -> View:

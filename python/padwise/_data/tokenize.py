@@ -29,10 +29,10 @@ def tokenize_view(
     run = TaskRun(task)
     run.inputs(view.schema)
 
-    def batches() -> Generator[pa.RecordBatch, None, None]:
+    def batches(start: int = 0) -> Generator[pa.RecordBatch, None, None]:
         run.warn_if_slow()
-        with closing(_batches(view, run, threads)) as made:
-            yield from with_progress(made, "Tokenizing", len(view), progress)
+        with closing(_batches(view, run, threads, start)) as made:
+            yield from with_progress(made, "Tokenizing", len(view) - start, progress)
 
     def fragment() -> Fragment:
         if cache_dir is None:
@@ -49,14 +49,16 @@ def tokenize_view(
     return SourceView.of(Source([fragment()]))
 
 
-def _batches(view: View, run: TaskRun, threads: int) -> Generator[pa.RecordBatch, None, None]:
+def _batches(
+    view: View, run: TaskRun, threads: int, start: int
+) -> Generator[pa.RecordBatch, None, None]:
     work, findings = functools.partial(tokenize_piece, view, run), Findings()
     with ThreadGroup() as group:
-        pieces = view.pieces(PIECE_BYTES)
+        pieces = view.pieces(PIECE_BYTES, start)
         for made in Prefetcher(group, pieces, work, limit=_PIECES_AHEAD, threads=threads):
             findings.add(made.findings)
             yield from made.batches
-    findings.report(are_all_rows=True)
+    findings.report(are_all_rows=not start)
 
 
 class Tokenized(NamedTuple):

@@ -142,12 +142,11 @@ class View(Picklable, ABC):
         for positions in self.pieces(max_bytes):
             yield self.take(positions)
 
-    def pieces(self, max_bytes: int = 64 << 20) -> Generator[range, None, None]:
-        """Yields the range of positions of each batch that `batches` would yield."""
+    def pieces(self, max_bytes: int = 64 << 20, start: int = 0) -> Generator[range, None, None]:
+        """Yields the positions of each batch that `batches` would yield, from `start` on."""
         sizes = self.row_bytes()
         if (documents := self.documents()) is not None:
             sizes = np.maximum(sizes, documents * (max_bytes // MAX_BATCH_DOCUMENTS))
-        start = 0
         while True:
             ahead = np.cumsum(sizes[start : start + MAX_BATCH_DOCUMENTS])
             end = min(start + max(int(ahead.searchsorted(max_bytes, "right")), 1), len(sizes))

@@ -23,12 +23,15 @@ def paired(retry: Retry, files: list[File], map: Map) -> list[File]:
     if not any(filenames.partner(file.name) for file in files):
         return files
     named, seen, result = Counter(file.name for file in files), Counter[str](), []
+    saved = {file.name: file for file in files if file.checksum}
     for file, pair in zip(
         files, map(lambda file: _pair(Store.of(file, retry), file), files), strict=True
     ):
         seen[file.name] += 1
         if pair.name == file.name or seen[file.name] > named[pair.name]:
-            result.append(pair)
+            # A manifest may have given the token file a checksum.
+            tokens = pair.sidecar and saved.get(pair.sidecar.name, pair.sidecar)
+            result.append(replace(pair, sidecar=tokens))
     return result
 
 

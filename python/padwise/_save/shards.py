@@ -2,7 +2,7 @@
 
 import bisect
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,8 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from padwise._save.rows import Piece
 from padwise._save.staging import sync
+from padwise._schema.names import INPUT_IDS
 from padwise._schema.notes import is_same_schema
+from padwise._schema.types import is_list
 
 #: The size to aim for in each Arrow record batch and each Parquet row group.
 _GROUP_BYTES = {"arrow": 4 * 2**20, "parquet": 16 * 2**20}
@@ -29,6 +32,8 @@ class Written:
     path: Path
     schema: pa.Schema
     rows: int
+    #: The number of ids in the column `input_ids`.
+    tokens: int
     checksum: str
 
 
@@ -57,7 +62,7 @@ class ShardWriter:
     def __init__(self, path: Path, schema: pa.Schema, format: str) -> None:
         self.path = path
         self.schema = schema
-        self.rows = 0
+        self.rows = self._tokens = 0
         #: An upper bound on the size that the file has so far, if its format is Arrow.
         self.bytes = schema.serialize().size + _END_MARK_BYTES
         self._group_bytes = _GROUP_BYTES[format]
@@ -79,6 +84,7 @@ class ShardWriter:
         self._syncing = self._writing
 
     def write(self, batch: pa.RecordBatch) -> None:
+        self._tokens += _tokens_in(batch)
         while batch.num_rows:
             piece = batch.slice(0, max(1, rows_within(batch, 2 * self._group_bytes)))
             batch = batch.slice(piece.num_rows)
@@ -95,14 +101,18 @@ class ShardWriter:
         self._writing.result()
         self._syncing.result()
         self._open.close()
-        return Written(self.path, self.schema, self.rows, self._sink.digest.hexdigest())
+        return Written(
+            self.path, self.schema, self.rows, self._tokens, self._sink.digest.hexdigest()
+        )
 
     def abandon(self) -> None:
-        """Closes the file after a failure, and ignores I/O errors such as a full disk."""
+        """Removes the file after a failure, and ignores I/O errors such as a full disk."""
         with suppress(OSError, pa.ArrowException):
             self._open.close()
         # Otherwise a ParquetWriter would close itself when it is collected, and fail again.
         self._writer.is_open = False
+        with suppress(OSError):
+            self.path.unlink()
 
     def _flush(self) -> None:
         if self._pending:
@@ -115,6 +125,15 @@ class ShardWriter:
             self._syncing.result()
             self._synced_bytes = self.bytes
             self._syncing = self._threads.submit(sync, self.path)
+
+
+def _tokens_in(batch: pa.RecordBatch) -> int:
+    if INPUT_IDS not in batch.schema.names:
+        return 0
+    ids = batch[INPUT_IDS]
+    while is_list(ids.type):
+        ids = ids.flatten()
+    return len(ids)
 
 
 def rows_within(batch: pa.RecordBatch, room: int) -> int:
@@ -138,18 +157,25 @@ def even_counts(rows: int, shards: int) -> list[int]:
 
 
 def write_shards(
-    batches: Iterable[pa.RecordBatch],
+    pieces: Iterable[Piece],
     folder: Path,
     stem: str,
     format: str,
     limit: int | list[int],
+    before: Sequence[Written] = (),
+    convert: Callable[[pa.RecordBatch], pa.RecordBatch] = lambda batch: batch,
+    record: Callable[[int, Written, Piece], None] | None = None,
 ) -> list[Written]:
-    """Writes the batches to files named `{stem}-0`, `{stem}-1` and so on, and returns them.
+    """Writes the rows to files named `{stem}-0`, `{stem}-1` and so on, and returns all of them.
 
-    `limit` is either the most bytes in a shard, or a list of the row count of each shard. A row
-    that exceeds the byte limit gets a shard of its own. A change of schema starts a new shard.
+    Args:
+        limit: Either the most bytes in a shard, or the row count of each shard. A row that exceeds
+            the byte limit gets a shard of its own. A change of schema starts a new shard.
+        before: The shards that are there already.
+        convert: Returns a batch as it is to be stored.
+        record: Is given each finished shard's number, the shard, and its last row as it was read.
     """
-    written: list[Written] = []
+    written = list(before)
     shard: ShardWriter | None = None
 
     def room(shard: ShardWriter, batch: pa.RecordBatch) -> int:
@@ -159,19 +185,27 @@ def write_shards(
             return limit[len(written)] - shard.rows
         return max(rows_within(batch, limit - shard.bytes), shard.rows == 0)
 
+    def finish(full: ShardWriter, last: Piece) -> None:
+        nonlocal shard
+        finished, shard = full.finish(), None
+        if record is not None:
+            record(len(written), finished, last)
+        written.append(finished)
+
     try:
-        for batch in batches:
+        for piece in pieces:
+            batch = convert(piece.batch)
             while batch.num_rows:
                 if shard is None:
                     shard = ShardWriter(folder / f"{stem}-{len(written)}", batch.schema, format)
-                rows = min(room(shard, batch), batch.num_rows)
-                shard.write(batch.slice(0, rows))
-                batch = batch.slice(rows)
+                if rows := min(room(shard, batch), batch.num_rows):
+                    shard.write(batch.slice(0, rows))
+                    last = piece.without_first(rows - 1)
+                    batch, piece = batch.slice(rows), piece.without_first(rows)
                 if batch.num_rows:
-                    written.append(shard.finish())
-                    shard = None
+                    finish(shard, last)
         if shard is not None:
-            written.append(shard.finish())
+            finish(shard, last)
     except BaseException:
         if shard is not None:
             shard.abandon()

@@ -2,28 +2,45 @@
 
 A save works in a hidden folder beside its destination, called its *stage*:
 
-    lock    held by the saving process, and freed by the system however that process ends
-    new/    what is being written
-    old/    the previous data between two renames, if the system cannot swap folders in one step
+    lock     held by the saving process, and freed by the system however that process ends
+    shards/  the shards as they are written, and a record of each finished one
+    new/     the folder that is to be put in place
+    old/     the previous data between two renames, if the system cannot swap folders in one step
+
+On some cluster file systems a lock holds only within one machine. So a stage's name also tells the
+machine and the process that made it.
 """
 
 import ctypes
 import errno
 import os
+import re
 import shutil
+import socket
 import sys
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
 from padwise import _files
-from padwise._errors import DataError, escaped
+from padwise._errors import DataError, WrongSoFar, escaped
 from padwise._files import manifest
 from padwise._util.messages import option
+
+#: The name of a shard's record ends with this.
+RECORD = ".record"
+
+#: A stage of another machine or process is taken for a leftover once it has been idle this long.
+_SECONDS_IDLE = 24 * 3600
+_OWNER = re.compile(r"-of-(?P<machine>[0-9a-f]{8})-(?P<process>\d+)$")
+#: The stages in which this process is saving now.
+_own_stages: set[Path] = set()
 
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
@@ -33,7 +50,8 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY)
 def prepare(path: str | os.PathLike[str], overwrite: bool) -> Path:
     """Checks that a save may go to `path`, and returns the resolved path.
 
-    This also creates the parent folder, and cleans up after killed saves to the same path.
+    This also creates the parent folder, and cleans up after killed saves to the same path, unless
+    they can be resumed.
     """
     name = os.fsdecode(path)
     if not name or _files.is_url(name):
@@ -41,31 +59,80 @@ def prepare(path: str | os.PathLike[str], overwrite: bool) -> Path:
         raise ValueError(f"path must name a local folder, not {shown!r}; save, then upload")
     destination = Path(name).expanduser().resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
-    _clear_leftovers(destination)
+    _clear_leftovers(destination, keeps_unfinished=True)
     _require_replaceable(destination, overwrite)
     return destination
 
 
+@dataclass(frozen=True)
+class Stage:
+    path: Path
+    destination: Path
+
+    @property
+    def shards(self) -> Path:
+        return self.path / "shards"
+
+    @property
+    def new(self) -> Path:
+        return self.path / "new"
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it has finished shards, which have not been put in place."""
+        return (self.shards / f"0{RECORD}").exists() and self.new.exists()
+
+    def unfinished_others(self) -> list[Path]:
+        """Returns the folders in which other saves to this destination have finished shards."""
+        others = (other for other in _stages(self.destination) if other != self)
+        return [other.shards for other in others if other.is_unfinished]
+
+    def clear_others(self) -> None:
+        _clear_leftovers(self.destination, keeps_unfinished=False)
+
+
 @contextmanager
-def staged(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
-    """Yields an empty folder to fill, which becomes `path` if the block ends without an error."""
+def staged(path: str | os.PathLike[str], overwrite: bool, keeps_shards: bool) -> Iterator[Stage]:
+    """Yields an empty stage, whose `new` folder becomes `path` if the block ends without an error.
+
+    With `keeps_shards`, an error leaves the finished shards for a later save.
+    """
     destination = prepare(path, overwrite)
-    stage, lock = _claim_stage(destination)
+    folder, lock = _claim_stage(destination)
+    stage, is_kept = Stage(folder, destination), False
     try:
-        (stage / "new").mkdir()
-        yield stage / "new"
-        for path in [*(stage / "new").iterdir(), stage / "new"]:
-            sync(path)
+        stage.new.mkdir()
+        stage.shards.mkdir()
+        try:
+            yield stage
+            for path in [*stage.new.iterdir(), stage.new]:
+                sync(path)
+        except BaseException as error:
+            is_kept = keeps_shards and stage.is_unfinished and not isinstance(error, WrongSoFar)
+            raise
         # The destination is checked again, since hours may have passed.
         _require_replaceable(destination, overwrite)
-        _publish(stage, destination, overwrite)
+        _publish(folder, destination, overwrite)
     finally:
-        try:
-            _discard(stage, lock, destination)
-        except KeyboardInterrupt:
-            # Deleting the replaced data can take long. Only a second Ctrl-C leaves it behind.
-            _discard(stage, lock, destination)
-            raise
+        _own_stages.discard(folder)
+        if is_kept:
+            _give_up(stage, lock)
+        else:
+            try:
+                _discard(folder, lock, destination)
+            except KeyboardInterrupt:
+                # Deleting the replaced data can take long. Only a second Ctrl-C leaves it behind.
+                _discard(folder, lock, destination)
+                raise
+
+
+def _give_up(stage: Stage, lock: BaseFileLock) -> None:
+    """Leaves a stage's shards to any later save, by taking the owner out of the stage's name."""
+    lock.release()
+    with suppress(OSError):
+        for path in stage.new.iterdir():
+            path.unlink()
+        stage.path.rename(stage.path.with_name(_OWNER.sub("", stage.path.name)))
 
 
 def sync(path: Path) -> None:
@@ -137,7 +204,9 @@ def _stage_prefix(destination: Path) -> str:
 def _claim_stage(destination: Path) -> tuple[Path, BaseFileLock]:
     """Creates a stage for a save to `destination`, and returns it with its lock."""
     while True:
-        stage = Path(tempfile.mkdtemp(prefix=_stage_prefix(destination), dir=destination.parent))
+        owner = f"-of-{_machine()}-{os.getpid()}"
+        stage = Path(tempfile.mkdtemp(owner, _stage_prefix(destination), destination.parent))
+        _own_stages.add(stage)
         lock = FileLock(stage / "lock")
         # On a file system without locks, the save still works, but the stages of killed saves are
         # not removed.
@@ -154,13 +223,48 @@ def _claim_stage(destination: Path) -> tuple[Path, BaseFileLock]:
         lock.release()
 
 
-def _clear_leftovers(destination: Path) -> None:
-    """Removes the stages of killed saves. A running save holds its lock, so its stage is kept."""
-    for stage in destination.parent.glob(_stage_prefix(destination) + "*"):
+def _machine() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _stages(destination: Path) -> list[Stage]:
+    found = destination.parent.glob(_stage_prefix(destination) + "*")
+    return [Stage(path, destination) for path in found]
+
+
+def _clear_leftovers(destination: Path, keeps_unfinished: bool) -> None:
+    """Removes the stages of killed and failed saves, and leaves those of running ones alone."""
+    for stage in _stages(destination):
         with suppress(OSError, NotImplementedError):
-            lock = FileLock(stage / "lock")
-            lock.acquire(blocking=False)
-            _discard(stage, lock, destination)
+            # Its owner was killed between its two renames, and `_discard` puts the data back.
+            holds_the_data = (stage.path / "old").exists() and not destination.exists()
+            is_wanted = keeps_unfinished and stage.is_unfinished
+            if holds_the_data or not (is_wanted or _may_be_in_use(stage)):
+                lock = FileLock(stage.path / "lock")
+                lock.acquire(blocking=False)
+                _discard(stage.path, lock, destination)
+
+
+def _may_be_in_use(stage: Stage) -> bool:
+    """Returns whether a save may be at work in `stage`, even if its lock seems to be free."""
+    if (owner := _OWNER.search(stage.path.name)) is None:
+        return False
+    if owner["machine"] == _machine():
+        if int(owner["process"]) == os.getpid():
+            return stage.path in _own_stages
+        # Windows has no way to probe a process with a signal, and its locks can be trusted.
+        if sys.platform == "win32" or not _is_running(int(owner["process"])):
+            return False
+    changed = max(path.stat().st_mtime for path in [stage.path, *stage.path.rglob("*")])
+    return time.time() - changed < _SECONDS_IDLE
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def _discard(stage: Path, lock: BaseFileLock, destination: Path) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from padwise import _files
-from padwise._data import huggingface
+from padwise._data import cache, huggingface
 from padwise._data.checksums import checksum, view_checksum
 from padwise._data.dataset import with_views
 from padwise._data.fragment import Fragment
@@ -23,6 +23,7 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._schema.names import check_not_row
+from padwise._stream.node import name_of
 from padwise._stream.policy import Policy
 from padwise._stream.shards import Layout, Shard, ShardPart
 from padwise._util import Integers
@@ -68,6 +69,9 @@ class Request(NamedTuple):
 class Sharded(Picklable, ABC):
     """The input of a stream, seen as a list of shards."""
 
+    #: Whether `stamp` reads no rows.
+    has_cheap_stamp = True
+
     @abstractmethod
     def shards(self, request: Request) -> list[Shard]:
         """Returns all the shards. Every share must get the same list."""
@@ -78,6 +82,10 @@ class Sharded(Picklable, ABC):
 
         The string does not depend on where the data is stored.
         """
+
+    def stamp(self) -> object:
+        """Returns plain data that changes with the source, where `identity` might miss that."""
+        return None
 
     def layout(self, threads: ThreadGroup, by_rows: bool) -> Layout | None:
         """Returns the source as it is spread over shares, or None if its size is unknown.
@@ -252,6 +260,13 @@ class ShardedFiles(Sharded):
     def _read(self, part: _files.Part, cancelled: threading.Event) -> Iterator[pa.RecordBatch]:
         return _files.read_part(part, self.columns, cancelled=cancelled, copies=True)
 
+    @property
+    def has_cheap_stamp(self) -> bool:  # type: ignore[override]
+        return all(file.is_local for file in self.files)
+
+    def stamp(self) -> object:
+        return [cache.file_stamp(file, may_read=False) for file in self.files]
+
     def identity(self, policy: Policy) -> str:
         listing = ascii([(os.path.basename(f.name.partition("?")[0]), f.size) for f in self.files])
         # Files of packed rows can agree in every name and size, so some content is compared too.
@@ -331,6 +346,11 @@ class ShardedView(Sharded):
     def identity(self, policy: Policy) -> str:
         return view_checksum(self.view, policy.read_row)
 
+    has_cheap_stamp = False
+
+    def stamp(self) -> object:
+        return cache.stamp(self.view)
+
 
 @dataclass(frozen=True)
 class ShardedFunction(Sharded):
@@ -341,6 +361,9 @@ class ShardedFunction(Sharded):
 
     def shards(self, request: Request) -> list[Shard]:
         return [_whole("the source", self._read)]
+
+    def stamp(self) -> object:
+        return name_of(self.function)
 
     def _read(self) -> Iterator[pa.RecordBatch]:
         result = self.function()

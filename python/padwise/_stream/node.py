@@ -6,6 +6,7 @@ be made again from the window's cursor alone. The cursor is plain data that says
 rows began, with a counter or two.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
@@ -75,6 +76,8 @@ class Context:
     shuffle: ShuffleOptions | None = None
     #: If `Stream.shard` made `share`, the shares of shares that it consists of, the widest first.
     splits: tuple[Share, ...] = ()
+    #: Whether the pass is that of a `save`. No loader state then holds its cursors.
+    is_saving: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +98,13 @@ class Node(Picklable, ABC):
 
         Loader states store the result.
         """
+
+    def stamp(self) -> object:
+        """Returns plain data for what else this node's rows depend on, beside its `identity`.
+
+        A save resumes only if that is the same. It may tell where the data is stored.
+        """
+        return None
 
     def report(self, tallies: dict["Node", Any]) -> Any:
         """Returns the report of the topmost node that packs or mixes, or None without one."""
@@ -214,3 +224,10 @@ class RowQueue:
 
 def _part(view: View, span: range) -> View:
     return view if len(span) == len(view) else view.select(span)
+
+
+def name_of(function: object) -> str:
+    """Returns the name by which a `stamp` knows a function of the user's."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__qualname__", type(function).__qualname__)

@@ -1,7 +1,7 @@
 """Packing a stream, one window of documents at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,8 +65,8 @@ class Pack(Stage):
         )
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
-        tally = context.tallies[self] = PackTally()
         cursor = cursor or {"from": None, "skip": 0, "window": 0, "columns": None}
+        tally = context.tallies[self] = PackTally(*cursor.get("tally", ()))
         queue = RowQueue(self.inputs[0], replace(context, by_tokens=True), cursor["from"])
         # `skip` counts the tokens of the queue's first document that are in earlier packs.
         skip, number, columns = cursor["skip"], cursor["window"], cursor["columns"]
@@ -77,6 +77,8 @@ class Pack(Stage):
             if columns is None:
                 columns = packable_columns(view)
             cursor = {"from": queue.cursor, "skip": skip, "window": number, "columns": columns}
+            if context.is_saving:  # The report of a resumed save covers all of its rows.
+                cursor["tally"] = list(astuple(tally))
 
             # With "concat", the tokens that fill no pack stay in the queue, and open the next
             # window.

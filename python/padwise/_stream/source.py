@@ -20,7 +20,7 @@ from padwise._errors import escaped
 from padwise._schema.notes import notes_of, with_notes
 from padwise._schema.unify import CommonSchema
 from padwise._stream.inputs import Request, Sharded, owned, row_bytes
-from padwise._stream.node import Context, Node, Window
+from padwise._stream.node import Context, Node, Window, name_of
 from padwise._stream.policy import Policy
 from padwise._stream.reading import Chunk, Readable, read_chunks
 from padwise._stream.shares import deal
@@ -59,6 +59,9 @@ class StreamSource(Node):
             "stream_batch_size": self.batch_size,
             "stages": [],
         }
+
+    def stamp(self) -> object:
+        return [self.data.stamp(), name_of(self.transform)]
 
     def shares_made(self) -> list[int | None]:
         return [self.data.shares_made()]

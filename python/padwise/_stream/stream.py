@@ -20,6 +20,7 @@ from padwise._stream.epoch import SharedEpoch
 from padwise._stream.inputs import open_shards
 from padwise._stream.node import Context, Node, Share, ShuffleOptions
 from padwise._stream.pack import Pack
+from padwise._stream.saving import savable
 from padwise._stream.shares import OneShare
 from padwise._stream.shuffle import DEFAULT_BYTES, DEFAULT_ROWS, Shuffle
 from padwise._stream.source import StreamSource, sources_of
@@ -269,27 +270,22 @@ class Stream(PublicObject):
         self,
         path: str | os.PathLike[str],
         *,
-        format: Literal["arrow", "parquet"] = "arrow",
+        format: Literal["arrow", "parquet", "megatron"] = "arrow",
         max_shard_size: int | str = "500MB",
         num_shards: int | None = None,
         overwrite: bool = False,
         progress: bool = True,
+        resume: bool = False,
     ) -> None:
         """Writes the rows to the folder `path`, as `Dataset.save` does.
 
         With `num_shards`, the rows are written twice, because they must be counted first.
         """
-        _save.save(
-            self.batches,
-            path,
-            schema=None,
-            rows=None,
-            format=format,
-            max_shard_size=max_shard_size,
-            num_shards=num_shards,
-            overwrite=overwrite,
-            progress=progress,
-        )
+        options = _save.SaveOptions(format, max_shard_size, num_shards, overwrite, progress, resume)
+        _save.save(self._savable(), path, options)
+
+    def _savable(self) -> _save.Savable:
+        return savable(self._root, self._epoch.value, self._tallies)
 
     def _windows(self, share: Share) -> Generator[View, None, None]:
         with ThreadGroup() as threads:

@@ -14,7 +14,7 @@ from padwise._data.tokenize import PIECE_BYTES, Tokenized, tokenize_piece
 from padwise._data.view import View
 from padwise._stream.node import Context, Node, Stage, Window
 from padwise._stream.policy import Policy
-from padwise._text import EngineDiffers, Findings, Task, TaskRun, thread_count
+from padwise._text import EngineDiffers, Findings, Task, TaskRun, engine_revision, thread_count
 from padwise._util.cached import cached_property
 from padwise._util.messages import Warnings
 from padwise._util.pickling import Pickled
@@ -51,6 +51,9 @@ class Tokenize(Stage):
 
     def describe(self, policy: Policy) -> str:
         return f"tokenize({TaskRun(self.task).identity()})"
+
+    def stamp(self) -> object:
+        return engine_revision()
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
         """If the template prints the date, the cursors hold it, so that a resumed pass keeps it."""

@@ -6,6 +6,7 @@ giving the same ids.
 
 import random
 
+from padwise._errors import WrongSoFar
 from padwise._text import reference
 from padwise._text.engine import NO_ENGINE, Engine
 from padwise._text.texts import Encoded, EncodeOptions, Texts
@@ -20,15 +21,15 @@ _BYTES_A_CHECKED_ROW = 2**19
 _CHARACTERS_CHECKED = 1024
 
 
-class EngineDiffers(Exception):
+class EngineDiffers(WrongSoFar):
     """Raised when the engine and the tokenizer give different ids for a sampled row.
 
     From then on the engine is not used, and the tokenizer encodes every row.
     """
 
-    def too_late(self) -> RuntimeError:
+    def too_late(self) -> WrongSoFar:
         """Returns the error to show to a user who has already been handed rows."""
-        return RuntimeError(
+        return WrongSoFar(
             f"padwise's engine cannot stand in for this tokenizer: {self}. The rows that the "
             "stream has handed out may be wrong too. Discard them, and start again with the "
             f"environment variable {NO_ENGINE}=1, which has the tokenizer itself encode every row"

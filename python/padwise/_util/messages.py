@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -81,6 +81,20 @@ class Warnings:
             _given.reset(token)
 
 
+@contextmanager
+def progress_bar(
+    label: str, rows: int | None, is_shown: bool, done: int = 0
+) -> Iterator[Callable[[int], object]]:
+    """Yields a function that counts rows, on a progress bar if `is_shown` is set."""
+    if not is_shown:
+        yield lambda _: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=rows, initial=done, desc=escaped(label), unit=" rows", unit_scale=True) as bar:
+        yield bar.update
+
+
 T = TypeVar("T", bound=Sized)
 
 
@@ -88,12 +102,7 @@ def with_progress(
     batches: Iterable[T], label: str, rows: int | None, is_shown: bool = True
 ) -> Generator[T, None, None]:
     """Yields `batches`, and counts their rows on a progress bar if `is_shown` is set."""
-    if not is_shown:
-        yield from batches
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=rows, desc=escaped(label), unit=" rows", unit_scale=True) as bar:
+    with progress_bar(label, rows, is_shown) as advance:
         for batch in batches:
             yield batch
-            bar.update(len(batch))
+            advance(len(batch))

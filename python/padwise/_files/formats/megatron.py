@@ -18,11 +18,11 @@ from padwise._files.storage.content import Content
 from padwise._schema.names import INPUT_IDS
 from padwise._util import Integers
 
-_MAGIC = b"MMIDIDX\0\0"
+MAGIC = b"MMIDIDX\0\0"
 #: The header holds the magic bytes, the version, the code of the token type, the number of
 #: sequences and the number of documents.
-_HEADER = struct.Struct("<9sQBQQ")
-_DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
+HEADER = struct.Struct("<9sQBQQ")
+DTYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
 
 _PART_BYTES = 64 * 2**20
 _FEWEST_PARTS, _MOST_PARTS = 32, 1024
@@ -35,7 +35,7 @@ class Megatron(Format):
     may_be_mapped = True
 
     def recognizes(self, content: Content) -> bool:
-        return content.head.startswith(_MAGIC)
+        return content.head.startswith(MAGIC)
 
     def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
         pair = _Pair(content, columns)
@@ -74,17 +74,17 @@ class _Pair:
         tokens = content.sidecar
         self._tokens_name, self.size = tokens.file.name, tokens.file.size
         self._index, self._tokens = _bytes_of(content), _bytes_of(tokens)
-        if file.size < _HEADER.size:
+        if file.size < HEADER.size:
             raise cut_off(file, "it ends in its header")
-        _, version, code, self.rows, documents = _HEADER.unpack(self._index.read(_HEADER.size))
+        _, version, code, self.rows, documents = HEADER.unpack(self._index.read(HEADER.size))
         if version != 1:
             raise DataError(f"{file.name} has version {version} of Megatron's format, and not 1")
-        if code not in _DTYPES:
+        if code not in DTYPES:
             raise cut_off(file, f"no type has the code {code}")
-        self._dtype = np.dtype(_DTYPES[code])
+        self._dtype = np.dtype(DTYPES[code])
         self._type = pa.from_numpy_dtype(self._dtype)
         self.schema = pa.schema([(INPUT_IDS, pa.large_list(self._type))])
-        size = _HEADER.size + 12 * self.rows + 8 * documents
+        size = HEADER.size + 12 * self.rows + 8 * documents
         if file.size not in (size, size + self.rows):
             raise cut_off(file, f"it has {file.size:,} bytes, and its header says {size:,}")
         # Checking the first and the last sequence finds most mismatches before any row is used.
@@ -97,7 +97,7 @@ class _Pair:
         return int(self._pointers(range(row, row + 1))[0]) if row < self.rows else self.size
 
     def _pointers(self, rows: range) -> Integers:
-        return self._read(_HEADER.size + 4 * self.rows, "<i8", rows)
+        return self._read(HEADER.size + 4 * self.rows, "<i8", rows)
 
     def _read(self, start: int, dtype: str, rows: range) -> Integers:
         """Returns the entries for `rows` of the array that begins at byte `start` of the index."""
@@ -111,7 +111,7 @@ class _Pair:
         Raises DataError unless each row starts where the one before it ends.
         """
         width = self._dtype.itemsize
-        lengths = self._read(_HEADER.size, "<i4", rows)
+        lengths = self._read(HEADER.size, "<i4", rows)
         pointers = np.append(self._pointers(rows), self.pointer(rows.stop))
         is_wrong = (np.diff(pointers) != lengths * width) | (lengths < 0) | (pointers[:-1] < 0)
         is_wrong |= (pointers[1:] > self.size) | (pointers[:-1] % width != 0)

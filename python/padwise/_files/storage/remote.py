@@ -1,7 +1,7 @@
 """Reads a remote file, retrying after network failures and never mixing two versions of it."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import IO, Any
@@ -20,9 +20,18 @@ from padwise._files.storage.retry import Replaced, Retry
 _DIGESTS = ("etag", "blob_id", "md5hash", "content-md5", "digest")
 
 
-def digests(info: Mapping[str, Any]) -> list[str]:
-    """Returns the digests of a file's content that fsspec's `info` holds."""
-    return sorted(str(value) for key, value in info.items() if value and key.lower() in _DIGESTS)
+def described(file: File) -> tuple[int, list[str]]:
+    """Returns the size that the store states now, and its digests of the content, if it has any."""
+    filesystem, path = locate(file.url, file.storage_options)
+    if file.name.startswith(("s3://", "s3a://")):
+        # pyarrow tells an ETag only of an open file. Opening it fetches no data.
+        with filesystem.fs.open_input_file(path) as handle:
+            tag = handle.metadata().get("ETag")
+            return handle.size(), [tag.decode()] if tag else []
+    filesystem.invalidate_cache(path)
+    info = filesystem.info(path)
+    found = (str(value) for key, value in info.items() if value and key.lower() in _DIGESTS)
+    return info["size"], sorted(found)
 
 
 @contextmanager
@@ -94,14 +103,8 @@ def _check_store(file: File) -> None:
     This serves stores whose replies to reads cannot be inspected. A check after a read shows that
     the bytes came from the expected version.
     """
-    filesystem, path = locate(file.url, file.storage_options)
-    if file.name.startswith(("s3://", "s3a://")):
-        with filesystem.fs.open_input_file(path) as handle:
-            _require_same(file, handle.size(), handle.metadata().get("ETag", b"").decode())
-    else:
-        filesystem.invalidate_cache(path)
-        info = filesystem.info(path)
-        _require_same(file, info["size"], " ".join(digests(info)))
+    size, digests = described(file)
+    _require_same(file, size, " ".join(digests))
 
 
 def _require_same(file: File, size: int, version: str | None) -> None:

@@ -11,31 +11,33 @@ from padwise._files.file import File
 from padwise._files.storage import remote
 from padwise._files.storage.content import opened, require_unchanged
 from padwise._files.storage.retry import Retry
-from padwise._files.storage.store import Store
 
 _BYTES_HASHED_AT_ONCE = 4 * 2**20
 
 
-def stamp(file: File) -> str:
-    """Returns a string for a cache key, which changes whenever the file's content may have."""
-    sidecar = file.sidecar and stamp(file.sidecar)
+def stamp(file: File, may_read: bool = True) -> str:
+    """Returns a string for a cache key, which changes whenever the file's content may have.
+
+    A remote file whose store has no digest of it is read, or without `may_read` known by its size.
+    """
+    sidecar = file.sidecar and stamp(file.sidecar, may_read)
     spelled = [
         file.name + file.route.query,
         file.size,
-        _version(file, Retry(file.retries)),
+        _version(file, Retry(file.retries), may_read),
         sidecar,
     ]
     return json.dumps(spelled + list(file.options.given().items()))
 
 
-def _version(file: File, retry: Retry) -> object:
+def _version(file: File, retry: Retry, may_read: bool) -> object:
     """Returns a local file's times, or else the store's digests, or else a hash of the bytes."""
     if file.is_local:
         require_unchanged(file)
         # `cp -p`, rsync and archives set the modification time, but cannot set the change time
         # (ctime).
         return file.modified, os.stat(file.name).st_ctime_ns
-    if digests := remote.digests(Store.of(file, retry).ask("info", file.name)):
+    if (digests := retry.run(file.name, lambda: remote.described(file))[1]) or not may_read:
         return digests
     digest = hashlib.sha256()
     for block in _stored_blocks(file, retry):
