@@ -205,6 +205,9 @@ def take_in_turn(
 def group_by_length(lengths: _Integers, fixed: float, per_pair: float) -> _Integers:
     """Returns the bounds of the cheapest way to cut ascending `lengths` into padded batches."""
 
+def split_lines(block: bytes, keep_breaks: bool) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+    """Returns the offsets and bytes of the lines in `block`. A break that is kept becomes LF."""
+
 def prefix_tree(keys: _Integers, stride: int, lengths: _Integers) -> tuple[_Integers, _Integers]:
     """Returns the node of each token, and how many tokens each row borrows from another."""
 

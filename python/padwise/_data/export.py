@@ -37,6 +37,17 @@ def runs_of(source: Source, rows: Integers) -> list[RowRun]:
     return list(zip(chunks[first].tolist(), offsets.tolist(), counts.tolist(), strict=True))
 
 
+def runs_within(source: Source, rows: range) -> list[RowRun]:
+    """Returns what `runs_of` does for consecutive rows, without making an array of them."""
+    runs, start = [], rows.start
+    while start < rows.stop:
+        chunk = int(source.starts.searchsorted(start, "right")) - 1
+        stop = min(int(source.starts[chunk + 1]), rows.stop)
+        runs.append((chunk, start - int(source.starts[chunk]), stop - start))
+        start = stop
+    return runs
+
+
 def gather(source: Source, path: Path, type: pa.DataType, runs: list[RowRun]) -> pa.Array:
     """Copies the rows in `runs` from a column of any type into one array.
 

@@ -1,7 +1,7 @@
 """Tokenizes a view in pieces of similar size, which threads take in turn."""
 
 import functools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -70,14 +70,22 @@ def tokenize_piece(view: View, run: TaskRun, positions: range) -> Tokenized:
     """Tokenizes the rows at `positions`, and returns them together with their other columns."""
     inputs = run.inputs(view.schema)
     names = list(inputs.values())
-    texts = {kind: view.array(name, positions) for kind, name in inputs.items()}
-    made, findings = run.encode(inputs, texts, lambda row: view.describe_position(positions[row]))
-    if not (isinstance(view, SourceView) and view.order is None and positions):
+
+    def encoded(read: Callable[[str], pa.Array]) -> tuple[list[pa.Array], Findings]:
+        texts = {kind: read(name) for kind, name in inputs.items()}
+        return run.encode(inputs, texts, lambda row: view.describe_position(positions[row]))
+
+    if not (isinstance(view, SourceView) and view.order is None and positions) or view.packs:
+        made, findings = encoded(lambda name: view.array(name, positions))
         return Tokenized([run.put_in(view.take(positions), names, made)], findings)
     # The rows are in their stored order, so the other columns are sliced and not copied. Those that
     # are memory-mapped stay so.
-    batches, done, source = [], 0, view.source
-    for chunk, start, rows in export.runs_of(source, view.source_rows(positions)):
+    source, runs = view.source, export.runs_within(view.source, positions)
+    made, findings = encoded(
+        lambda name: export.gather(source, (name,), view.fields[name].type, runs)
+    )
+    batches, done = [], 0
+    for chunk, start, rows in runs:
         own = [column.slice(done, rows) for column in made]
         batches.append(run.put_in(source.chunks[chunk].slice(start, rows), names, own))
         done += rows

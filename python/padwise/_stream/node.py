@@ -78,6 +78,9 @@ class Context:
     splits: tuple[Share, ...] = ()
     #: Whether the pass is that of a `save`. No loader state then holds its cursors.
     is_saving: bool = False
+    #: In a save whose rows do not depend on where windows end, the number of threads that it has
+    #: work for. Its nodes then make large windows, and several at once. It is 0 in any other pass.
+    bulk_threads: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,8 @@
 """Packing a stream, one window of documents at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,12 +20,17 @@ from padwise._stream.policy import Policy
 from padwise._util import Integers
 from padwise._util.messages import Warnings
 from padwise._util.pickling import Picklable, Pickled
+from padwise._util.threads import Prefetcher
 
 # Best fit wastes up to one pack in each window, so a window holds many packs. If the packs are very
 # long, it holds fewer of them, to bound the memory.
 _PACKS_A_WINDOW = 512
 _FEWEST_PACKS_A_WINDOW = 32
 _TOKENS_A_WINDOW = 2**23
+# The packs of "concat" do not depend on its windows, so a save takes fewer and larger ones.
+_TOKENS_A_BULK_WINDOW = 2**21
+#: One thread copies out the packs of about this many that tokenize.
+_THREADS_A_COPIER = 8
 
 
 @dataclass
@@ -38,6 +43,20 @@ class PackTally(Picklable):
     rows_out: int = 0
     tokens_in: int = 0
     kept: int = 0
+
+
+class _Plan(NamedTuple):
+    """The packs of one window, before they are copied out."""
+
+    packs: View
+    first_row: int
+    cursor: Any
+
+
+def _copied(plan: _Plan) -> Window:
+    """Copies the packs out, once, since the next stage may join this window to others."""
+    copied = Fragment(list(plan.packs.batches(CACHED_BATCH_BYTES)), "the packs", plan.first_row)
+    return Window(SourceView.of(Source([copied])), plan.cursor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +84,13 @@ class Pack(Stage):
         )
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
+        plans = self._plans(context, cursor)
+        if context.bulk_threads < 2:
+            return map(_copied, plans)
+        threads = 1 + context.bulk_threads // _THREADS_A_COPIER
+        return iter(Prefetcher(context.threads, plans, _copied, limit=2 * threads, threads=threads))
+
+    def _plans(self, context: Context, cursor: Any) -> Generator[_Plan, None, None]:
         cursor = cursor or {"from": None, "skip": 0, "window": 0, "columns": None}
         tally = context.tallies[self] = PackTally(*cursor.get("tally", ()))
         queue = RowQueue(self.inputs[0], replace(context, by_tokens=True), cursor["from"])
@@ -72,7 +98,7 @@ class Pack(Stage):
         skip, number, columns = cursor["skip"], cursor["window"], cursor["columns"]
         warnings = Warnings()
         while not queue.at_end:
-            lengths, is_last = self._measure(queue, skip)
+            lengths, is_last = self._measure(queue, skip, context)
             view = queue.peek(len(lengths))
             if columns is None:
                 columns = packable_columns(view)
@@ -101,19 +127,18 @@ class Pack(Stage):
             tally.tokens_in += kept if holds_back else report.tokens_in
             tally.kept += kept
             if len(packed):
-                # The packs are copied out here, once, since the next stage may join this window to
-                # others.
-                copied = Fragment(list(packed.batches(CACHED_BATCH_BYTES)), "the packs", first_row)
-                yield Window(SourceView.of(Source([copied])), cursor)
+                yield _Plan(packed, first_row, cursor)
             queue.advance(rows)
             number += 1
 
-    def _measure(self, queue: RowQueue, skip: int) -> tuple[Integers, bool]:
+    def _measure(self, queue: RowQueue, skip: int, context: Context) -> tuple[Integers, bool]:
         """Returns the lengths of the next window's documents, and whether it is the last window.
 
         A window counts as the last if the input ends before it has enough tokens.
         """
         packs = min(_PACKS_A_WINDOW, _TOKENS_A_WINDOW // self.options.length)
+        if context.bulk_threads and self.options.strategy == "concat":
+            packs = _TOKENS_A_BULK_WINDOW // self.options.length
         lengths, missing = [], skip + self.options.length * max(packs, _FEWEST_PACKS_A_WINDOW)
         for view in queue.ahead():
             own = document_lengths(view, self.options.separator)

@@ -14,6 +14,10 @@ from padwise._util.threads import Prefetcher, ThreadGroup
 # How many files a share's readers keep open between them, so that the wait for one file passes
 # while another is read. Each reader has at least one.
 _OPEN_FILES = 4
+#: One thread reads for about this many that tokenize.
+_THREADS_A_READER = 4
+#: Where several parts are read at once, each is read this far ahead. Most parts fit in it.
+_BYTES_AHEAD_IN_A_PART = 96 << 20
 
 
 class Readable(Protocol):
@@ -58,7 +62,11 @@ class Chunk:
 
 
 def read_chunks(
-    threads: ThreadGroup, readers: Sequence[Sequence[Readable]], rows: int, cursor: Any
+    threads: ThreadGroup,
+    readers: Sequence[Sequence[Readable]],
+    rows: int,
+    cursor: Any,
+    bulk_threads: int = 0,
 ) -> Generator[tuple[Chunk, Any, float], None, None]:
     """Yields a chunk of up to `rows` rows from each reader in turn.
 
@@ -71,8 +79,15 @@ def read_chunks(
     first = cursor["turn"] if cursor else 0
     cursors = list(cursor["routes"]) if cursor else [list(ReaderCursor()) for _ in readers]
     open_files = max(1, _OPEN_FILES // len(readers))
+    parts_at_once = bulk_threads // _THREADS_A_READER
+
+    def chunks_of(shards: Sequence[Readable], start: ReaderCursor) -> Iterator[Chunk]:
+        if parts_at_once > 1:
+            return _read_parts_at_once(threads, shards, start, parts_at_once)
+        return _read_ahead(threads, shards, start, open_files)
+
     turns = deque(
-        (at, _cut(_read_ahead(threads, readers[at], ReaderCursor(*cursors[at]), open_files), rows))
+        (at, _cut(chunks_of(readers[at], ReaderCursor(*cursors[at])), rows))
         for at in [*range(first, len(readers)), *range(first)]
         if cursors[at] is not None
     )
@@ -119,18 +134,51 @@ def _read_ahead(
     return (chunk for queue in in_turn for chunk in iter(queue.__next__, None))
 
 
+def _read_parts_at_once(
+    threads: ThreadGroup, shards: Sequence[Readable], start: ReaderCursor, count: int
+) -> Iterator[Chunk]:
+    """Yields the chunks of one reader from `start` on, while threads read `count` parts ahead."""
+    parts = (
+        part
+        for at in range(start.shard, len(shards))
+        for part in _parts(shards[at], start if at == start.shard else ReaderCursor(at))
+    )
+    begun = (
+        Prefetcher[Chunk](
+            threads,
+            _read_part(threads, *part),
+            limit=_BYTES_AHEAD_IN_A_PART,
+            weigh=lambda chunk: 1 + chunk.batch.get_total_buffer_size(),
+        )
+        for part in parts
+    )
+    # Listing a shard's parts may fail, and that error must follow the rows before it.
+    for chunks in Prefetcher[Prefetcher[Chunk]](threads, begun, limit=count - 1):
+        yield from chunks
+
+
 def _read(threads: ThreadGroup, shard: Readable, start: ReaderCursor) -> Iterator[Chunk]:
     """Yields the chunks of one shard from `start` on."""
-    skip = start.row
+    for part in _parts(shard, start):
+        yield from _read_part(threads, *part)
+
+
+def _parts(shard: Readable, start: ReaderCursor) -> Iterator[tuple[PartSlice, ReaderCursor]]:
+    """Yields the parts of a shard from `start` on, each with the first row to read of it."""
     for number, part in islice(enumerate(shard.parts()), start.part, None):
-        at = ReaderCursor(start.shard, number)
-        for first_row, batch in part.read():
-            threads.check()
-            if skip < at.row + len(batch):
-                chunk = Chunk(batch, part.part.name, first_row, at, part.progress(at.row))
-                yield chunk.slice(max(0, skip - at.row))
-            at = at.after(len(batch))
-        skip = 0
+        yield part, start if number == start.part else ReaderCursor(start.shard, number)
+
+
+def _read_part(
+    threads: ThreadGroup, part: PartSlice, start: ReaderCursor
+) -> Generator[Chunk, None, None]:
+    at = start._replace(row=0)
+    for first_row, batch in part.read():
+        threads.check()
+        if start.row < at.row + len(batch):
+            chunk = Chunk(batch, part.part.name, first_row, at, part.progress(at.row))
+            yield chunk.slice(max(0, start.row - at.row))
+        at = at.after(len(batch))
 
 
 def _cut(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:

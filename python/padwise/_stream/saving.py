@@ -1,27 +1,29 @@
 """A stream as `save` takes it: rows that can be read again from any one, and a key for them."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from padwise import _save
+from padwise._data.source_view import SourceView
 from padwise._data.view import CACHED_BATCH_BYTES
-from padwise._stream.node import Context, Node, Share
+from padwise._stream.node import Context, Node, Share, Window
+from padwise._stream.pack import Pack
 from padwise._stream.policy import CURRENT
-from padwise._stream.source import sources_of
+from padwise._stream.source import StreamSource, sources_of
+from padwise._stream.tokenize import Tokenize
+from padwise._text import thread_count
 from padwise._util.threads import ThreadGroup
 
 
 def savable(root: Node, epoch: int, tallies: dict[Node, Any]) -> _save.Savable:
     def read(start: _save.Position) -> Generator[_save.Piece, None, None]:
-        skip = start.offset
+        skip, bulk_threads = start.offset, _bulk_threads(root)
         with ThreadGroup() as threads:
-            context = Context(threads, epoch, Share(), tallies, is_saving=True)
+            context = Context(
+                threads, epoch, Share(), tallies, is_saving=True, bulk_threads=bulk_threads
+            )
             for window in root.windows(context, start.cursor):
-                for positions in window.view.pieces(
-                    CACHED_BATCH_BYTES, min(skip, len(window.view))
-                ):
-                    first = _save.Position(window.cursor, positions.start)
-                    yield _save.Piece(window.view.take(positions), first)
+                yield from _pieces(window, skip, is_copy=isinstance(root, Pack))
                 skip = 0
 
     def key() -> object:
@@ -29,3 +31,23 @@ def savable(root: Node, epoch: int, tallies: dict[Node, Any]) -> _save.Savable:
 
     is_cheap = all(source.data.has_cheap_stamp for source in sources_of(root))
     return _save.Savable(read, key, is_cheap)
+
+
+def _bulk_threads(root: Node) -> int:
+    """Returns the value for `Context.bulk_threads`. Only tokenizing gives many threads work."""
+    nodes = list(root.walk())
+    if not all(isinstance(node, StreamSource | Tokenize | Pack) for node in nodes):
+        return 0
+    stages = (node for node in nodes if isinstance(node, Tokenize))
+    return max((thread_count(stage.num_threads) for stage in stages), default=1)
+
+
+def _pieces(window: Window, skip: int, is_copy: bool) -> Iterator[_save.Piece]:
+    """Yields the window's rows but the first `skip`. Packs were copied out when they were made."""
+    view, start = window.view, _save.Position(window.cursor)
+    if is_copy and isinstance(view, SourceView) and not skip:
+        for chunk, row in zip(view.source.chunks, view.source.starts.tolist(), strict=False):
+            yield _save.Piece(chunk, start.after(row))
+        return
+    for positions in view.pieces(CACHED_BATCH_BYTES, min(skip, len(view))):
+        yield _save.Piece(view.take(positions), start.after(positions.start))

@@ -19,7 +19,7 @@ from padwise._data.source_view import SourceView
 from padwise._errors import escaped
 from padwise._schema.notes import notes_of, with_notes
 from padwise._schema.unify import CommonSchema
-from padwise._stream.inputs import Request, Sharded, owned, row_bytes
+from padwise._stream.inputs import Request, Sharded, ShardedFiles, owned, row_bytes
 from padwise._stream.node import Context, Node, Window, name_of
 from padwise._stream.policy import Policy
 from padwise._stream.reading import Chunk, Readable, read_chunks
@@ -30,6 +30,8 @@ from padwise._util.pickling import Pickled
 from padwise._util.threads import Prefetcher
 
 READERS_FOR_SHUFFLING = 8
+#: This leaves the batches of a file whole, since each hand-over between threads costs time.
+_ROWS_IN_BULK = 1 << 16
 # The bytes that a chunk counts against the look-ahead on top of its rows, so that the number of
 # empty chunks is bounded too.
 _CHUNK_OVERHEAD = 2048
@@ -74,7 +76,11 @@ class StreamSource(Node):
         readers, seat = self._share(context)
         if seat:
             rows = (rows - 1) * seat.member.count + 1
-        chunks = read_chunks(context.threads, readers, rows, cursor)
+        if context.bulk_threads and self.transform is None:
+            rows = _ROWS_IN_BULK
+        # A user's function or `IterableDataset` may not bear being read from several threads.
+        bulk_threads = context.bulk_threads if isinstance(self.data, ShardedFiles) else 0
+        chunks = read_chunks(context.threads, readers, rows, cursor, bulk_threads)
         transformed = Prefetcher[tuple[Fragment, Integers | None, Any, float]](
             context.threads,
             _own_rows(chunks, seat, context.epoch, cursor, self.transform is not None),

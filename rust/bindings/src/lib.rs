@@ -27,7 +27,7 @@ mod _native {
             mix, permutation, prefix_tree, shuffled_by_size, shuffled_passes, take_in_turn,
         },
         rows::{Handle, HandlePool, unpack},
-        text::Engine,
+        text::{Engine, split_lines},
         view::{Recipe, View},
     };
 

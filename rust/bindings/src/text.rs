@@ -3,7 +3,7 @@
 use arrow_buffer::ArrowNativeType;
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
-use numpy::{Element, IntoPyArray, PyArrayMethods, PyReadonlyArray1};
+use numpy::{Element, IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use padwise_text::{Options, Row};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -91,6 +91,19 @@ impl Engine {
         );
         parts.into_pyobject(py)
     }
+}
+
+type Buffers<'py> = (Bound<'py, PyArray1<i32>>, Bound<'py, PyArray1<u8>>);
+
+#[pyfunction]
+pub fn split_lines<'py>(
+    py: Python<'py>,
+    block: &[u8],
+    keep_breaks: bool,
+) -> PyResult<Buffers<'py>> {
+    let lines = py.detach(|| padwise_text::split_lines(block, keep_breaks));
+    let lines = lines.ok_or_else(|| PyValueError::new_err("a block of lines is over 2 GiB"))?;
+    Ok((lines.offsets.into_pyarray(py), lines.bytes.into_pyarray(py)))
 }
 
 fn ids_from(stand_in: &Py<PyAny>, text: &str) -> PyResult<Vec<u32>> {

@@ -11,10 +11,12 @@ mod added;
 mod characters;
 mod doubts;
 mod engine;
+mod lines;
 mod model;
 mod pipeline;
 mod spans;
 mod truncation;
 
 pub use engine::{Encoded, Engine, Options, Row, StandIn};
+pub use lines::{Lines, split_lines};
 pub use tk_encode::{Error, Result};
