@@ -13,6 +13,7 @@ from padwise._collate.options import Keywords
 pytestmark = pytest.mark.slow
 
 METHODS = ["from_tokens", "tokenize", "tokenize_chat", "pack", "save"]
+METHODS += ["class_encode_column", "map_batches"]
 NAMES = [
     "padwise",
     *(f"padwise.{name}" for name in padwise.__all__),

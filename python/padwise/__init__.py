@@ -12,7 +12,7 @@ Example:
 """
 
 import importlib as _importlib
-import types as _types
+import typing as _typing
 
 from padwise._collate.batch import Batch
 from padwise._collate.collator import Collator, pad_batch
@@ -54,8 +54,13 @@ __all__ = [
 _old_pickles.install()
 
 
-def __getattr__(name: str) -> _types.ModuleType:
-    """Imports `padwise.hf` or `padwise.ray` on first use, since they need optional packages."""
+def __getattr__(name: str) -> _typing.Any:
+    """Imports `padwise.hf` or `padwise.ray` on first use, since they need optional packages.
+
+    The version is looked up on demand too, since that searches the installed packages.
+    """
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version(__name__)
     if name in ("hf", "ray"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

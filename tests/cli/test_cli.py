@@ -1,8 +1,10 @@
 """`padwise inspect` and `padwise pack`."""
 
 import json
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -197,6 +199,9 @@ def test_pack_holds_no_decoded_source_in_memory(run, tmp_path, kind):
         ("pack rows.parquet out", 2, "--length"),
         ("inspect rows.parquet --batch-size 0", 2, "positive"),
         ("inspect absent", 1, "absent"),
+        ("inspect rows.parquet --max-length 5", 1, "--max-length needs --tokenizer"),
+        ('inspect rows.parquet --read-options {"sep":1}', 1, "no option 'sep'"),
+        ("pack rows.parquet out --length 8 --separator end", 2, "nor eos"),
         ("inspect rows.parquet --column ids", 1, "no column 'ids'"),
         ("inspect rows.parquet --column text", 1, "'text'"),
         ("inspect rows.parquet --plot absent/a.png", 1, "absent/a.png"),
@@ -241,3 +246,97 @@ def test_the_installed_command(run):
 
 def test_a_flag_cannot_be_shortened(run):
     run("pack rows.parquet out --length 999 --column input_ids", status=2)
+
+
+def test_the_version(run):
+    manifest = tomllib.loads((Path(__file__).parents[2] / "Cargo.toml").read_text())
+    assert padwise.__version__ == manifest["workspace"]["package"]["version"]
+    assert run("--version").out == f"padwise {padwise.__version__}\n"
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_inspect_takes_no_stored_padding_for_tokens(run, side):
+    plain = {"input_ids": [[5, 6, 7], [8]], "labels": [[-100, 6, 7], [8]]}
+    pq.write_table(pa.table(plain), "plain.parquet")
+    batch = padwise.pad_batch(plain, padding="max_length", max_length=8, padding_side=side)
+    pq.write_table(
+        pa.table({name: rows.tolist() for name, rows in batch.items()}), "padded.parquet"
+    )
+    expected = json.loads(run("inspect plain.parquet --length 8 --json").out)
+    summary = json.loads(run("inspect padded.parquet --json").out)
+    assert summary["stored_padding"] == summary["padding"]["fixed"] == 0.75
+    for key in ("tokens", "target_share", "percentiles", "histogram", "padding"):
+        assert summary[key] == expected[key]
+    assert "stored with 75.0% padding" in run("inspect padded.parquet").out
+
+
+def test_the_remedy_for_many_keys_works(run):
+    rows = ({"input_ids": [1, 2], f"key{row}": 1} for row in range(1500))
+    Path("keys.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert "--columns" in run("inspect keys.jsonl", status=1).err
+    assert "3,000 tokens" in run("inspect keys.jsonl --columns input_ids").out
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_inspect_shows_the_chosen_columns(run, kind):
+    WRITERS[kind](TABLE, "rows.data")
+    summary = json.loads(run("inspect rows.data --columns input_ids --json").out)
+    assert list(summary["columns"]) == ["input_ids"]
+
+
+@pytest.fixture
+def words(run):
+    """Saves a tokenizer with a token for each word, in the folder `words`."""
+    import tokenizers
+    import transformers
+
+    vocabulary = {word: id for id, word in enumerate(["?", "a", "b", "END"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for turn in messages %}{{ turn.role }} {{ turn.content }} END {% endfor %}"
+    template += "{% if add_generation_prompt %}assistant {% endif %}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="END", chat_template=template
+    ).save_pretrained("words")
+
+
+@pytest.mark.slow
+def test_from_a_file_without_a_header_to_packs(run, words):
+    Path("a.tsv").write_text("a b\t0\nb\t1\n")
+    command = "tokenize a.tsv ids --tokenizer words --column column_0"
+    offer = re.search(r"--read-options '(.*?)'", run(command, status=1).err)[1]
+    run(f"{command} --read-options {offer.replace(' ', '')}")
+    run("pack ids packs --length 9 --strategy concat --separator eos")
+    assert padwise.Dataset("packs")[0]["input_ids"] == [1, 2, 3, 2, 3]
+    assert "give the id" in run("pack rows.parquet out --length 999 --separator eos", status=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("row", "flags", "tokens", "target_share"),
+    [
+        ({"text": "a b a"}, "", 3, None),
+        ({"text": "a b a", "y": "b b"}, "--target y --max-target-length 1", 3, 0.25),
+        (
+            {"w": ["a b", "a"], "y": [0, 1]},
+            "--column w --is-split-into-words --word-labels y",
+            3,
+            2 / 3,
+        ),
+        (
+            {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]},
+            "",
+            6,
+            1 / 3,
+        ),
+    ],
+    ids=["text", "targets", "words", "chat"],
+)
+def test_inspect_tokenizes(run, words, row, flags, tokens, target_share):
+    Path("a.jsonl").write_text(json.dumps(row))
+    summary = json.loads(run(f"inspect a.jsonl --tokenizer words --json {flags}").out)
+    assert summary["target_share"] == target_share
+    assert summary["tokens"] == tokens
+    run(f"tokenize a.jsonl ids --tokenizer words {flags} {'--chat' * ('messages' in row)}")
+    saved = json.loads(run("inspect ids --json").out)
+    assert saved | {"columns": None} == summary | {"columns": None}

@@ -288,3 +288,11 @@ def test_duckdb():
         connection.sql(f"set arrow_output_list_view = {setting}")
         batch = lists(pad_batch(connection.sql(query)))
         assert (batch["input_ids"], batch["s"]["x"]) == ([[1, 0], [1, 2]], [[2], [3]])
+
+
+def test_the_remedy_for_a_mask_that_overflows_works():
+    rows = {"input_ids": [[5]], "attention_mask": [[2**31]]}
+    options = {"roles": {"attention_mask": "per_token"}}
+    with pytest.raises(DataError, match='does not fit int32.* mask_dtype="int64"'):
+        pad_batch(rows, mask_dtype="int32", **options)
+    assert pad_batch(rows, mask_dtype="int64", **options)["attention_mask"].tolist() == [[2**31]]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from file_samples import both_readers, json_lines, write
 
-from padwise import DataError, Dataset, Stream
+from padwise import DataError, Dataset
 from padwise._files.formats import csv_records, json_text, lines
 
 # The cap comes after the imports and a first read, so that it bounds the reading alone.
@@ -155,7 +155,7 @@ def test_the_limit_on_a_row_holds_to_the_byte(
         read.rows(write(tmp_path / "longer" / name, before + row % (text + "a") + after))
 
 
-def test_a_header_that_is_too_wide_is_named(tmp_path):
-    header = ",".join(f"column_{at}" for at in range(10_000))
-    with pytest.raises(DataError, match="header is longer than 64 KiB"):
-        list(Stream(write(tmp_path / "a.csv", header + "\n")))
+def test_a_header_may_be_as_long_as_a_row(tmp_path):
+    names = [f"{'column_' * 30}{at}" for at in range(1000)]
+    path = write(tmp_path / "a.csv", ";".join(names) + "\n" + ";".join(["1"] * len(names)))
+    assert list(Dataset(path)) == [dict.fromkeys(names, 1)]

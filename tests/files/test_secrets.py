@@ -192,3 +192,14 @@ def test_a_question_mark_is_still_a_wildcard_in_a_bucket(memory, source):
         list(pickle.loads(pickle.dumps(Stream(f"memory://b/{source}", columns=list(ROWS[0])))))
         == ROWS
     )
+
+
+def test_a_dataset_takes_storage_options(guarded):
+    url, options, named = SOURCES["header"]
+    with pytest.raises(PermissionError):
+        padwise.Dataset(guarded(url))
+    data = padwise.Dataset(guarded(url), storage_options=options)
+    assert list(data) == ROWS
+    assert SECRET.encode() not in (stored := pickle.dumps(data))
+    with pytest.raises(PermissionError, match=named):
+        len(pickle.loads(stored))

@@ -89,7 +89,7 @@ def test_csv_means_what_python_reads(read, tmp_path, monkeypatch, seed):
     [
         (["1"] * 400_000 + ["007"], None),
         (["1", "12345678901234567890"], None),
-        (["1", "NaN"], None),
+        (["1", "NaN"], [1, None]),
         (["2024-01-02", "2024-01-03"], None),
         (["1,2", "3"], None),
         (["1", "2.5", " 3"], [1.0, 2.5, 3.0]),
@@ -123,7 +123,7 @@ def test_a_column_is_text_unless_all_of_it_is_something_else(read, tmp_path, cel
         ("a.csv", 'text;"a, b"\nc;1,5\n', [{"text": "c", "a, b": 1.5}]),
         ("a.csv", "text\ta, b\nc\td, e\n", [{"text": "c", "a, b": "d, e"}]),
         ("a.csv", "text,x,\na,b,note\n", [{"text": "a", "x": "b", "Unnamed: 2": "note"}]),
-        ("a.csv", "say,x\na,NA\nb,1\n", [{"say": "a", "x": "NA"}, {"say": "b", "x": "1"}]),
+        ("a.csv", "say,x\na,NA\nb,1\n", [{"say": "a", "x": None}, {"say": "b", "x": 1}]),
         (
             "a.csv",
             "say\n" + "a\n" * 40 + "b|c\n" * 2,

@@ -185,3 +185,72 @@ def test_a_budget_counts_every_token_column():
 
     infer(Dataset({"a": [[1]] * 9, "b": [[2] * 9] * 9}), measure, max_tokens=30, progress=False)
     assert sizes == [30, 30, 30]
+
+
+def real_ids(batch):
+    return unpad(batch["input_ids"], batch["attention_mask"]).to_pylist()
+
+
+#: How a function makes an output of the rows of a batch, and what one row must then hold.
+OUTPUTS = {
+    "strings": (lambda rows: list(map(str, rows)), str),
+    "an array of strings": (lambda rows: np.array(list(map(str, rows))), str),
+    "lists": (lambda rows: [row[3:] for row in rows], lambda row: row[3:]),
+    "tensors": (lambda rows: [torch.tensor(row[3:]) for row in rows], lambda row: row[3:]),
+    "matrices": (
+        lambda rows: tuple(torch.ones(len(row), 2) for row in rows),
+        lambda row: [[1, 1]] * len(row),
+    ),
+    "single numbers": (lambda rows: [torch.tensor(len(row)) for row in rows], len),
+    "lists of strings": (
+        lambda rows: [["x"] * (len(row) // 4) for row in rows],
+        lambda row: ["x"] * (len(row) // 4),
+    ),
+    "late values": (
+        lambda rows: ["x" if len(row) < 3 else None for row in rows],
+        lambda row: "x" if len(row) < 3 else None,
+    ),
+    "dicts": (lambda rows: [{"n": len(row)} for row in rows], lambda row: {"n": len(row)}),
+    "Arrow": (lambda rows: pa.chunked_array([rows[:1], rows[1:]], pa.list_(pa.int32())), list),
+}
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_outputs_that_are_no_tensors(kind, saved, tmp_path):
+    make, expected = OUTPUTS[kind]
+    path = tmp_path / "saved" if saved else None
+    result = infer(
+        DATA, lambda batch: {"out": make(real_ids(batch))}, batch_size=9, path=path, progress=False
+    )
+    assert result["out"].to_pylist() == list(map(expected, ROWS))
+    assert kind != "tensors" or result.schema.field("out").type.value_type == pa.int64()
+
+
+@pytest.mark.parametrize("features", [(), (2,)])
+@pytest.mark.parametrize("saved", [False, True])
+def test_tensors_whose_width_varies_give_lists(saved, features, tmp_path):
+    given = {}
+
+    def generate(batch):
+        ids = batch["input_ids"]
+        out = torch.cat([ids, ids[:, :1]], 1)
+        out = out[..., None].expand(-1, -1, *features) if features else out
+        given.update(zip(map(tuple, real_ids(batch)), out.tolist(), strict=True))
+        return {"out": out}
+
+    path = tmp_path / "saved" if saved else None
+    result = infer(DATA, generate, batch_size=9, path=path, progress=False)
+    assert result["out"].to_pylist() == [given[tuple(row)] for row in ROWS]
+    assert list(pickle.loads(pickle.dumps(result))) == list(result)
+    assert features or pad_batch(result)["out"].shape == (70, 10)
+    with pytest.raises(ValueError, match="leave it out of per_token"):
+        infer(DATA, generate, per_token="out", progress=False)
+
+
+def test_padding_can_be_kept_but_kinds_cannot_change():
+    kept = infer(DATA, lambda batch: {"out": list(batch["input_ids"])}, progress=False)
+    assert [row["out"][: len(row["input_ids"])] for row in kept] == ROWS
+    kinds = iter([["a"], [1]])
+    with pytest.raises(ValueError, match="'out' had rows of string, and now of int64"):
+        infer(DATA, lambda batch: {"out": next(kinds)}, batch_size=1, progress=False)

@@ -4,33 +4,42 @@ import importlib.util
 import json
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict
 
 import pyarrow as pa
 
 from padwise import _files
-from padwise._cli.sources import find_sources
+from padwise._cli.sources import chosen_columns, find_sources
 from padwise._cli.summary import WAYS, Summary, Survey, summarize
+from padwise._cli.tokenizing import holds_chats, refuse_flags, tokenized
 from padwise._errors import DataError
+from padwise._schema.names import INPUT_IDS
 from padwise._util.messages import escaped
 
 
 def inspect_files(options: Namespace) -> None:
     if options.plot:
         _require_matplotlib()
+    if not options.tokenizer:
+        refuse_flags(options)
     files = find_sources(options)
     verified = _verify(files) if options.verify else None
     if verified is not None and not options.json:
         print(f"Checksums match for {verified:,} of {verified:,} file{'s' * (verified != 1)}")
-    schemas = (_files.schema_of(file) for file in files)
-    schema = next(filter(len, schemas), None)
+    columns = chosen_columns(options)
+    schema = next(filter(len, (_files.schema_of(file, columns) for file in files)), None)
     if schema is None:
         raise DataError(f"{files[0].name} has no columns and no rows")
-    survey = Survey(schema, options.column)
-    for file in files:
-        survey.read(file)
+    if options.tokenizer:
+        survey = _survey_of_text(files, schema, options)
+    else:
+        survey = Survey(schema, options.column)
+        for file in files:
+            survey.read(file)
     types = {
-        field.name: "unknown" if field.type == pa.null() else str(field.type) for field in schema
+        field.name: "unknown" if field.type == pa.null() else str(field.type)
+        for field in survey.schema
     }
     summary = summarize(len(files), types, survey, options.batch_size, options.length)
     if options.plot:
@@ -40,6 +49,18 @@ def inspect_files(options: Namespace) -> None:
         print(json.dumps(asdict(summary) | checked, indent=2))
     else:
         print("\n".join(_lines(summary)))
+
+
+def _survey_of_text(files: list[_files.File], schema: pa.Schema, options: Namespace) -> Survey:
+    """Tokenizes the rows, which have `schema`, and measures their ids without keeping them."""
+    is_chat, survey = options.chat or holds_chats(schema, options.column), None
+    with closing(tokenized(files, options, is_chat).batches()) as batches:
+        for batch in batches:
+            survey = survey or Survey(batch.schema, INPUT_IDS)
+            survey.add(batch, "the tokenized rows", survey.rows)
+    if survey is None:
+        raise DataError(f"{files[0].name} has no rows to tokenize")
+    return survey
 
 
 def _verify(files: list[_files.File]) -> int:
@@ -70,6 +91,8 @@ def _lines(summary: Summary) -> Iterator[str]:
     yield f"\nLengths of {escaped(summary.column)}: {summary.tokens:,} tokens" + (
         f", {summary.empty_rows:,} empty rows" if summary.empty_rows else ""
     )
+    if summary.stored_padding:
+        yield f"  the rows are stored with {summary.stored_padding:.1%} padding, which is left out"
     if summary.target_share is not None:
         yield f"  {summary.target_share:.1%} of the tokens are targets"
     if not summary.rows:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+import padwise
 from padwise._cli.inspect import inspect_files
-from padwise._cli.prepare import pack_files, tokenize_files
+from padwise._cli.prepare import EOS, pack_files, tokenize_files
 from padwise._util.messages import escaped, naming_flags
 
 
@@ -60,7 +61,7 @@ def _json_object(text: str) -> dict[str, object]:
     with suppress(ValueError):
         if isinstance(value := json.loads(text), dict):
             return value
-    raise argparse.ArgumentTypeError('needs a JSON object, such as {"enable_thinking": false}')
+    raise argparse.ArgumentTypeError('needs a JSON object, such as {"key": "value"}')
 
 
 def _positive(text: str) -> int:
@@ -69,28 +70,44 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _separator(text: str) -> int | str:
+    if text.lower() == EOS:
+        return EOS
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a token id nor {EOS}")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="padwise", description="Tokenize text, look at its lengths, or pack it.")
+    parser.add_argument("--version", action="version", version=f"padwise {padwise.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=summary, description=summary)
-        parser.add_argument(
-            "sources", nargs="+", metavar="SOURCE", help="file, folder, glob or URL"
+        add = parser.add_argument
+        add("sources", nargs="+", metavar="SOURCE", help="file, folder, glob or URL")
+        add("--split", metavar="NAME", help="the split, if there are several")
+        add("--columns", nargs="+", metavar="NAME", help="the columns to read (default: all)")
+        add(
+            "--read-options",
+            type=_json_object,
+            metavar="JSON",
+            help="how to read the files, with the keys format, delimiter, column_names, skip_rows, "
+            "quoting, column_types, sample_by, keep_linebreaks and encoding",
         )
-        parser.add_argument("--split", metavar="NAME", help="the split, if there are several")
         return parser
 
     inspect = command("inspect", "show the lengths of the rows, and what padding them would cost")
     inspect.set_defaults(run=inspect_files)
     add = inspect.add_argument
-    add("--column", metavar="NAME", help="the column to measure (default: the main token column)")
+    add("--column", metavar="NAME", help="the column to measure, or with --tokenizer to tokenize")
     add("--batch-size", type=_positive, default=32, metavar="N", help="rows a batch (default: 32)")
     add("--length", type=_positive, metavar="N", help="fixed width (default: the longest row)")
     add("--json", action="store_true", help="print one JSON object")
     add("--plot", metavar="FILE", help="also draw it, as PNG, SVG or PDF")
     add("--verify", action="store_true", help="first check a saved folder against its checksums")
-
+    _add_tokenizing(inspect, is_required=False)
     _add_token_files(inspect)
 
     pack = command("pack", "pack the rows to one length, and save them")
@@ -104,7 +121,12 @@ def _parser() -> argparse.ArgumentParser:
         default="error",
         help="what best_fit does with a row longer than a pack (default: error)",
     )
-    add("--separator", type=int, metavar="ID", help="a token to append to each row")
+    add(
+        "--separator",
+        type=_separator,
+        metavar="ID",
+        help=f"a token to append to each row, or {EOS}",
+    )
     add(
         "--boundaries",
         action=argparse.BooleanOptionalAction,
@@ -118,11 +140,25 @@ def _parser() -> argparse.ArgumentParser:
     tokenize = command("tokenize", "turn the text of the rows into token ids, and save them")
     tokenize.set_defaults(run=tokenize_files)
     add = tokenize.add_argument
-    add("--tokenizer", required=True, metavar="NAME", help="a model on the Hub, or a folder")
     add("--column", metavar="NAME", help="default: text, or with --chat messages")
-    add("--chat", action="store_true", help="apply the chat template, and add assistant_masks")
+    add(
+        "--keep-linebreaks", action="store_true", help="keep the line break after each line of text"
+    )
+    _add_tokenizing(tokenize, is_required=True)
+    _add_saving(tokenize)
+    return parser
+
+
+def _add_tokenizing(parser: argparse.ArgumentParser, is_required: bool) -> None:
+    add = parser.add_argument_group("tokenizing").add_argument
+    add("--tokenizer", required=is_required, metavar="NAME", help="a model on the Hub, or a folder")
     add("--max-length", type=_positive, metavar="N", help="truncate rows to this many tokens")
     add("--completion", metavar="NAME", help="a column that follows, and holds the targets")
+    add("--target", metavar="NAME", help="a column of texts that become labels")
+    add("--max-target-length", type=_positive, metavar="N", help="default: that of --max-length")
+    add("--is-split-into-words", action="store_true", help="each row is a list of words")
+    add("--word-labels", metavar="NAME", help="a column with an integer for each word")
+    add("--chat", action="store_true", help="apply the chat template, and add assistant_masks")
     add("--no-tools", action="store_true", help="with --chat, ignore the column tools")
     add("--add-generation-prompt", action="store_true", help="with --chat, make prompts")
     add(
@@ -131,11 +167,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="JSON",
         help="with --chat, variables for the template",
     )
-    add(
-        "--keep-linebreaks", action="store_true", help="keep the line break after each line of text"
-    )
-    _add_saving(tokenize)
-    return parser
 
 
 def _add_token_files(parser: argparse.ArgumentParser) -> None:
@@ -148,7 +179,6 @@ def _add_token_files(parser: argparse.ArgumentParser) -> None:
 def _add_saving(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("destination", metavar="DEST", help="the folder to write")
-    add("--columns", nargs="+", metavar="NAME", help="the columns to read (default: all)")
     add("--format", choices=["arrow", "parquet"], default="arrow", help="default: arrow")
     add("--max-shard-size", default="500MB", metavar="SIZE", help="default: 500MB")
     add("--num-shards", type=_positive, metavar="N", help="this many shards, whatever their size")

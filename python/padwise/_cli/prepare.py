@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from tqdm import tqdm
 
 from padwise import _files, _save
-from padwise._cli.sources import find_sources
+from padwise._cli.sources import chosen_columns, find_files, find_sources
+from padwise._cli.tokenizing import tokenized
 from padwise._data.dataset import Dataset
 from padwise._data.fragment import Fragment
 from padwise._data.ipc import spool_in
@@ -20,24 +20,31 @@ from padwise._data.packs import PackOptions
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._errors import DataError
-from padwise._schema.names import INPUT_IDS, MESSAGES, TEXT
+from padwise._schema.names import INPUT_IDS
+from padwise._schema.notes import note_of
+from padwise._schema.roles import classify, main_column
 from padwise._schema.unify import with_same_columns
-from padwise._stream.stream import Stream
 from padwise._util.arguments import parse_size
 from padwise._util.messages import escaped, with_progress
+
+#: This value of `--separator` stands for the end-of-text token.
+EOS = "eos"
 
 
 def pack_files(options: Namespace) -> None:
     # The options and paths are checked first, so that a mistake is reported before the source is
     # read.
     packing = {field.name: getattr(options, field.name) for field in fields(PackOptions)}
+    if wants_eos := options.separator == EOS:
+        packing["separator"] = None
     PackOptions(**packing)
     shard_size = parse_size(options.max_shard_size, "--max-shard-size")
     files = find_sources(options)
     destination = _save.prepare(options.destination, options.overwrite)
 
-    columns = options.columns and list(dict.fromkeys(options.columns))
-    data = _mapped(files, columns, destination.parent, options.progress)
+    data = _mapped(files, chosen_columns(options), destination.parent, options.progress)
+    if wants_eos:
+        packing["separator"] = _eos_id(data.schema)
     packed = data.pack(**packing)
     packed.save(
         destination,
@@ -56,6 +63,24 @@ def pack_files(options: Namespace) -> None:
         "fill": f"{report.fill:.2%}",
     }
     print_saved(destination, figures)
+
+
+def _eos_id(schema: pa.Schema) -> int:
+    """Returns the end-of-text id that `tokenize` has noted for the main column."""
+    name = main_column(classify(schema)).name
+    note = note_of(schema, name)
+    if len(note.eos_id) == 1:
+        return min(note.eos_id)
+    if note.eos_id:
+        problem = f"has the ids {sorted(note.eos_id)} for it in different files"
+    elif note.vocabulary:
+        problem = "was made by a tokenizer that has none"
+    else:
+        problem = "was not made by padwise, and so does not say which that is"
+    raise DataError(
+        f"--separator {EOS} stands for the end-of-text token, but column {name!r} {problem}; give "
+        "the id of a token instead"
+    )
 
 
 def _mapped(
@@ -100,44 +125,18 @@ def _mapped(
     return Dataset._of(SourceView.of(Source(fragments)))
 
 
-_ROWS_READ_AT_ONCE = 16_384
-
-
-def _tokenized(texts: Stream, options: Namespace) -> Stream:
-    common = {"max_length": options.max_length, "completion": options.completion}
-    if options.chat:
-        return texts.tokenize_chat(
-            _load(options.tokenizer),
-            options.column or MESSAGES,
-            tools=False if options.no_tools else None,
-            chat_template_kwargs=options.chat_template_kwargs,
-            add_generation_prompt=options.add_generation_prompt,
-            **common,
-        )
-    if options.no_tools or options.chat_template_kwargs or options.add_generation_prompt:
-        raise ValueError("the options for chats need --chat")
-    return texts.tokenize(_load(options.tokenizer), options.column or TEXT, **common)
-
-
 def tokenize_files(options: Namespace) -> None:
     # The options and paths are checked first, so that a mistake is reported before the tokenizer is
     # loaded.
     shard_size = parse_size(options.max_shard_size, "--max-shard-size")
-    files = _files.find(options.sources, split=options.split)
+    files = find_files(options)
     destination = _save.prepare(options.destination, options.overwrite)
 
-    columns = options.columns and list(dict.fromkeys(options.columns))
-    texts = Stream(
-        files,
-        columns=columns,
-        batch_size=_ROWS_READ_AT_ONCE,
-        read_options={"keep_linebreaks": options.keep_linebreaks},
-    )
-    tokenized = _tokenized(texts, options)
+    ids = tokenized(files, options, options.chat)
     counts = {"rows": 0, "tokens": 0}
 
     def batches() -> Iterator[pa.RecordBatch]:
-        with closing(tokenized.batches()) as made:
+        with closing(ids.batches()) as made:
             for batch in with_progress(made, "Tokenizing", None) if options.progress else made:
                 counts["rows"] += len(batch)
                 counts["tokens"] += len(pc.list_flatten(batch[INPUT_IDS], recursive=True))
@@ -157,14 +156,6 @@ def tokenize_files(options: Namespace) -> None:
         progress=False,
     )
     print_saved(destination, {label: f"{count:,}" for label, count in counts.items()})
-
-
-def _load(name: str) -> Any:
-    try:
-        from transformers import AutoTokenizer
-    except ImportError:
-        raise ImportError("padwise tokenize needs transformers; install it with pip") from None
-    return AutoTokenizer.from_pretrained(name)
 
 
 def print_saved(destination: Path, figures: Mapping[str, str]) -> None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from padwise import _files, _native
 from padwise._collate.cost import TokenCost
 from padwise._data.fragment import Fragment
+from padwise._data.padding import real_lengths, stored_mask
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.targets import count_targets, holds_token_ids, lengths_of, target_columns
@@ -22,7 +23,7 @@ class Survey:
     """Collects row lengths, target counts and column roles while the files are read."""
 
     def __init__(self, schema: pa.Schema, column: str | None) -> None:
-        self._schema, self._columns = schema, classify(schema)
+        self.schema, self._columns = schema, classify(schema)
         roles = {found.role: found.name for found in reversed(self._columns.values())}
         # Speech data has no token column, so its labels, the transcript, are measured instead.
         column = column or (None if "tokens" in roles else roles.get("labels"))
@@ -34,22 +35,34 @@ class Survey:
         #: The names of the tentative columns that turned out not to match their ids.
         self._misfits: set[str] = set()
         self._lengths = [np.empty(0, np.int64)]
+        self.rows = 0
+        #: The sum and the maximum of the rows' lengths as they are stored, with any padding.
+        self.places = self.width = 0
         self._targets = self._tokens = 0
         self._has_targets = False
 
     def read(self, file: _files.File) -> None:
         """Adds the rows of `file` to the survey, reading only the columns that are needed."""
         ids = (self._columns[column.ids] for column in self._tentative if column.ids)
-        columns = (self.column, *self._deciding, *self._tentative, *ids)
-        names, row = list(dict.fromkeys(column.leaf.path[0] for column in columns)), 0
+        mask = filter(None, [stored_mask(self._columns, self.column)])
+        columns = (self.column, *mask, *self._deciding, *self._tentative, *ids)
+        names, before = list(dict.fromkeys(column.leaf.path[0] for column in columns)), self.rows
         for part in _files.parts(file, names):
             for batch in _files.read_part(part, names):
-                view = SourceView.of(Source([Fragment([batch], name=file.name, first_row=row)]))
-                lengths = view.lengths(named_or_main(view.columns, self.column.name).leaf)
-                self._lengths.append(lengths)
-                self._find_misfits(view)
-                self._count_targets(batch, lengths)
-                row += len(batch)
+                self.add(batch, file.name, self.rows - before)
+
+    def add(self, batch: pa.RecordBatch, name: str, first_row: int) -> None:
+        """Adds the rows of `batch`, which an error names by `name` and their number there."""
+        view = SourceView.of(Source([Fragment([batch], name, first_row)]))
+        column = named_or_main(view.columns, self.column.name)
+        stored, real = view.lengths(column.leaf), real_lengths(view, column)
+        self.rows += len(batch)
+        self.places += int(stored.sum())
+        self.width = max(self.width, int(stored.max(initial=0)))
+        self._lengths.append(real)
+        self._tokens += int(real.sum())
+        self._find_misfits(view)
+        self._count_targets(batch, stored)
 
     def _find_misfits(self, view: View) -> None:
         """Records the tentative columns whose lengths in `view` differ from those of their ids."""
@@ -63,8 +76,7 @@ class Survey:
                 self._misfits.add(column.name)
 
     def _count_targets(self, batch: pa.RecordBatch, lengths: Integers) -> None:
-        """Adds the batch's tokens and targets to the totals behind `target_share`."""
-        self._tokens += int(lengths.sum())
+        """Adds the batch's targets to the totals behind `target_share`."""
         aligned = []
         for column in self._deciding:
             own = lengths_of(batch, column)
@@ -73,7 +85,7 @@ class Survey:
             elif column.is_labels and holds_token_ids(batch, column):
                 # Labels with other lengths than the ids are those of an encoder-decoder model. They
                 # are a separate sequence, so they add to the token count.
-                self._tokens += int(own.sum())
+                self._tokens += int(count_targets(batch, [column]).sum())
                 aligned = [column]
                 break
         if any(column.companion != ATTENTION_MASK for column in aligned):
@@ -92,7 +104,7 @@ class Survey:
     @property
     def columns(self) -> list[Column]:
         """The columns with their roles, corrected for the lengths that were read."""
-        return list(classify(self._schema, misfits=self._misfits).values())
+        return list(classify(self.schema, misfits=self._misfits).values())
 
 
 def _have_equal_lengths(view: View, column: Column, ids: Column) -> bool:
@@ -124,6 +136,8 @@ class Summary:
     column: str
     rows: int
     tokens: int
+    #: The fraction of what is stored that a mask marks as padding. No length counts that padding.
+    stored_padding: float
     target_share: float | None
     empty_rows: int
     percentiles: dict[str, int]
@@ -144,7 +158,7 @@ def summarize(
 ) -> Summary:
     lengths, found = survey.lengths, survey.columns
     guesses = (column for column in found if column.is_padded and column.basis == "guess")
-    length = length or int(lengths.max(initial=0))
+    length = length or survey.width
     return Summary(
         files=files,
         columns=columns,
@@ -156,6 +170,7 @@ def summarize(
         column=survey.column.name,
         rows=len(lengths),
         tokens=int(lengths.sum()),
+        stored_padding=1 - int(lengths.sum()) / survey.places if survey.places else 0.0,
         target_share=survey.target_share,
         empty_rows=int((lengths == 0).sum()),
         percentiles=_percentiles(lengths) if len(lengths) else {},

@@ -116,6 +116,7 @@ def _version_1_shards(dataset: Any, shares: int) -> int:
 _VERSION_2 = Policy(
     counts_all_columns=False,
     checks_size_of_mix=False,
+    minds_padding=False,
     spreads_shares=False,
     keeps_splits=False,
     mixes_long_parts=False,

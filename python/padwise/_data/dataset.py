@@ -9,13 +9,18 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from padwise import _files, _native, _save, _text
 from padwise._data import cache, repeats
+from padwise._data.classes import class_encoded, stratified
+from padwise._data.fragment import Fragment
 from padwise._data.inputs import open_columns, open_files, open_source
+from padwise._data.map import Function, MapOptions, mapped_batches
 from padwise._data.mix_report import MixReport
 from padwise._data.pack import pack_view
 from padwise._data.packs import Overflow, PackOptions, PackReport, Strategy
 from padwise._data.project import projected, with_part
 from padwise._data.rows import as_noted, row_pool
 from padwise._data.selection import check_names, count_test_rows, refuse_many, true_positions
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
 from padwise._data.tokenize import tokenize_view
 from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._errors import DataError
@@ -32,13 +37,15 @@ class Dataset(PublicObject):
 
     Args:
         source: A `datasets.Dataset` or `DatasetDict`, an Arrow table, a pandas or polars frame,
-            a dict of columns, a local path or glob, or a list of these to join end to end.
+            a dict of columns, a path, glob or URL, or a list of these to join end to end.
         columns: The columns to read. By default, all.
         split: The split to read, where the source has several.
         cache_dir: A folder for files that cannot be memory-mapped as they are. Each is decoded
             into this folder once. Without a folder, such files are decoded into memory.
-        read_options: How to read the files. `{"keep_linebreaks": True}` keeps the line break at
-            the end of each row of a text file.
+        storage_options: Credentials and settings for URLs.
+        read_options: How to read the files, as a dict in which each key turns a guess off:
+            `format`; for CSV `delimiter`, `column_names`, `skip_rows`, `quoting` and
+            `column_types`; for text `sample_by` and `keep_linebreaks`; for both `encoding`.
 
     Example:
         >>> data = padwise.Dataset({"input_ids": [[5, 6, 7], [8], [9, 10]], "label": [0, 1, 1]})
@@ -61,6 +68,7 @@ class Dataset(PublicObject):
         columns: Iterable[str] | None = None,
         split: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         read_options: Mapping[str, Any] | None = None,
     ) -> None:
         names = None if columns is None else arguments.column_names("columns", columns)
@@ -72,6 +80,7 @@ class Dataset(PublicObject):
             split,
             self._cache_dir,
             _files.ReadOptions.checked(read_options),
+            storage_options,
         )
         self._report = getattr(source, "report", None) if isinstance(source, Dataset) else None
 
@@ -204,14 +213,19 @@ class Dataset(PublicObject):
         """Returns a view of the rows where `mask` is true, as in `d.filter(d.lengths() <= 512)`."""
         return self._derive(self._view.reordered(true_positions(mask, len(self))))
 
-    def train_test_split(self, test_size: float, seed: int = 0) -> dict[str, Self]:
+    def train_test_split(
+        self, test_size: float, seed: int = 0, *, stratify_by_column: str | None = None
+    ) -> dict[str, Self]:
         """Splits the rows at random, and returns two views under the keys "train" and "test".
 
         `test_size` is a fraction of the rows if it is a float, and a number of rows if it is an
-        integer.
+        integer. With `stratify_by_column`, each class of that column is split in that proportion.
         """
         count, shuffled = count_test_rows(test_size, len(self)), self.shuffle(seed)
-        train, test = shuffled.select(range(count, len(self))), shuffled.select(range(count))
+        sides: Sequence[Iterable[int]] = range(count, len(self)), range(count)
+        if stratify_by_column is not None:
+            sides = stratified(shuffled._view, self._known_one(stratify_by_column), count)
+        train, test = map(shuffled.select, sides)
         repeats.check_apart(train._view, test._view)
         return {"train": train, "test": test}
 
@@ -240,6 +254,69 @@ class Dataset(PublicObject):
         if len(column) != len(self):
             raise ValueError(f"there are {len(column):,} values for {len(self):,} rows")
         return self._derive(with_part(self._view, column))
+
+    def class_encode_column(self, name: str) -> Self:
+        """Returns a view in which the column `name` holds the numbers of its classes.
+
+        The classes are the column's distinct values, sorted as text. They become a `ClassLabel` of
+        `datasets`, which `save` keeps. A null stays one, and a column of lists stays one of lists.
+
+        Args:
+            name: The column.
+
+        Example:
+            >>> data = padwise.Dataset({"label": ["pos", "neg", "pos"]})
+            >>> data.class_encode_column("label")["label"].to_pylist()
+            [1, 0, 1]
+        """
+        return self._derive(class_encoded(repeats.marked(self._view), self._known_one(name)))
+
+    def map_batches(
+        self,
+        function: Function,
+        *,
+        batch_size: int = 1000,
+        num_threads: int = 1,
+        path: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Returns a dataset of what `function` makes of the rows, in order.
+
+        Args:
+            function: Takes a `pyarrow.RecordBatch`, and returns Arrow data or a mapping of columns
+                with any number of rows. Only the columns that it returns are kept.
+            batch_size: The most rows that `function` gets at once.
+            num_threads: How many calls of `function` may run at once.
+            path: A new folder in which the result is saved, and from which it is memory-mapped. By
+                default, the result is held in memory.
+
+        Example:
+            >>> import pyarrow.compute as pc
+            >>> data = padwise.Dataset({"text": [" Hello ", "world"]})
+            >>> list(data.map_batches(lambda batch: {"text": pc.utf8_trim(batch["text"], " ")}))
+            [{'text': 'Hello'}, {'text': 'world'}]
+        """
+        options = MapOptions.checked(function, batch_size, num_threads)
+        batches = mapped_batches(repeats.marked(self._view), options)
+        if path is None:
+            return self._of(SourceView.of(Source([Fragment(list(batches))])), self._cache_dir)
+        folder = _save.prepare_new(path, pa.schema([]))
+        _save.save(
+            lambda: batches,
+            folder,
+            schema=None,
+            rows=None,
+            format="arrow",
+            max_shard_size="500MB",
+            num_shards=None,
+            overwrite=False,
+            progress=False,
+        )
+        return self._of(open_source(folder, None, None), self._cache_dir)
+
+    def _known_one(self, name: str) -> str:
+        if not isinstance(name, str):
+            raise TypeError(f"pass the name of one column, not {name!r}")
+        return self._known(name)[0]
 
     def _known(self, names: str | Iterable[str]) -> list[str]:
         return require_columns(self.column_names, arguments.column_names("names", names))
@@ -270,8 +347,13 @@ class Dataset(PublicObject):
             options: Any of these keywords.
                 pair: A column of second texts. Adds `token_type_ids` if the model takes them.
                 completion: A column to append, with the end-of-text token. Adds `completion_mask`.
+                target: A column of texts for an encoder-decoder to write. Adds them as `labels`.
+                is_split_into_words: True takes each row as a list of words. Adds `word_ids`.
+                word_labels: A column with an integer for each word. Adds `labels`, which has it
+                    on the word's first token, and -100 elsewhere.
                 prefix: A string to put before the names of the new columns.
                 max_length: The most tokens in a row. Longer ones are truncated.
+                max_target_length: The most tokens in a target. By default, `max_length`.
                 add_special_tokens: False leaves out the tokens that go around each text.
                 keep_text: True keeps the text beside its ids.
 

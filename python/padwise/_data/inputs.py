@@ -29,6 +29,7 @@ from padwise._schema.names import (
     with_chosen_columns,
 )
 from padwise._schema.types import empty_batch, storage_array, storage_type
+from padwise._util import optional
 from padwise._util.messages import Warnings
 from padwise._util.pickling import Pickled
 
@@ -47,6 +48,7 @@ def open_source(
     split: str | None,
     cache_dir: str | None = None,
     options: _files.ReadOptions | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> View:
     """Opens the `source` argument of `Dataset` as a view. The items of a list are joined."""
     items = source if isinstance(source, list | tuple) else [source]
@@ -59,7 +61,9 @@ def open_source(
     if all(map(_is_path, items)):
         items = [tuple(items)]
     with Warnings().covering():
-        view = joined([_open(item, columns, split, cache_dir, options) for item in items])
+        view = joined(
+            [_open(item, columns, split, cache_dir, options, storage_options) for item in items]
+        )
     if items is source and _are_rows(items):
         check_not_rows([column.leaf for column in view.columns.values()])
     return view
@@ -104,6 +108,18 @@ def is_polars_frame(value: object) -> bool:
     return hasattr(value, "get_column") and not hasattr(value, "iloc")
 
 
+def is_lazy_frame(value: object) -> bool:
+    return optional.is_a(value, "polars", "LazyFrame")
+
+
+def lazy_columns(frame: Any, columns: Sequence[str] | None) -> Any:
+    """Returns a polars `LazyFrame` that computes only `columns`."""
+    if columns is None:
+        return frame
+    names = frame.collect_schema().names()
+    return frame.select(require_columns(names, with_boundaries(names, columns)))
+
+
 def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
@@ -138,11 +154,12 @@ def _open(
     split: str | None,
     cache_dir: str | None = None,
     options: _files.ReadOptions | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> View:
     """Opens one source as a view. A tuple of paths counts as one source."""
     if _is_path(item) or (isinstance(item, tuple) and item and all(map(_is_path, item))):
         paths = item if isinstance(item, tuple) else [item]
-        files = _files.find(paths, split=split, options=options)
+        files = _files.find(paths, split=split, storage_options=storage_options, options=options)
         return open_files(files, columns, cache_dir)
     if huggingface.is_a(item, "DatasetDict"):
         item = huggingface.choose_split(item, split)
@@ -197,6 +214,10 @@ def arrow_batches(
 ) -> list[pa.RecordBatch]:
     """Returns Arrow data, a data frame or a mapping of columns as at least one record batch."""
     index: dict[str, Any] = {}
+    if huggingface.is_a(data, "Dataset"):
+        return list(_open(data, columns, None).batches())
+    if is_lazy_frame(data):
+        data = lazy_columns(data, columns).collect()
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         if not data.columns.is_unique:
             raise DataError(f"two columns have the same name among {list(data.columns)}")

@@ -14,6 +14,7 @@ from padwise._data.checksums import checksum, view_checksum
 from padwise._data.inputs import open_columns
 from padwise._data.join import joined
 from padwise._data.mix_report import Bookmark, MixReport, SourceName, SourceReport
+from padwise._data.padding import real_lengths, seems_padded
 from padwise._data.project import with_part
 from padwise._data.source import member
 from padwise._data.view import View
@@ -54,9 +55,13 @@ class MixOptions(Picklable):
         """Returns the name of a source as error messages give it."""
         return f"source {self.names[number]!r}"
 
-    def check_columns(self, schemas: Sequence[tuple[int, pa.Schema]]) -> pa.Schema:
-        """Raises an error if the sources' schemas conflict, or already have `source_column`."""
-        schema = unify_schemas((self.label(number), own) for number, own in schemas)
+    def check_columns(self, schemas: Sequence[tuple[int, pa.Schema]], chooser: str) -> pa.Schema:
+        """Raises an error if the sources' schemas conflict, or already have `source_column`.
+
+        `chooser` is the call that chooses the columns of a source.
+        """
+        remedy = f"keep only the columns that agree, by calling {chooser} on each source"
+        schema = unify_schemas(((self.label(number), own) for number, own in schemas), remedy)
         if self.source_column in schema.names:
             raise DataError(
                 f"the sources have a column {self.source_column!r} already; "
@@ -64,11 +69,11 @@ class MixOptions(Picklable):
             )
         return schema
 
-    def tokens(self, view: View, number: int) -> NDArray[Any] | None:
+    def tokens(self, view: View, number: int, minds_padding: bool = True) -> NDArray[Any] | None:
         """Returns the number of tokens in the main column of each row of source `number`.
 
         With `by="rows"`, a source does not need a token column. The result is then None if it has
-        none.
+        none. With `minds_padding`, stored padding is not taken for tokens.
         """
         try:
             main = main_column(view.columns)
@@ -77,6 +82,13 @@ class MixOptions(Picklable):
                 return None
             raise DataError(f'{self.label(number)}: {error}; or mix with by="rows"') from None
         tokens = _nested_tokens(view, main) if main.token_depth else view.token_counts(main)
+        if minds_padding and seems_padded(view, main):
+            if self.by == "tokens":
+                raise DataError(
+                    f"{self.label(number)} is stored with padding, which would count towards its "
+                    'weight; tokenize without padding, or mix with by="rows"'
+                )
+            tokens = real_lengths(view, main)
         if max(len(view), tokens.max(initial=0)) > _MAX_COUNT:
             raise DataError(f"{self.label(number)} has 2**32 rows, or tokens in a row; split it")
         return tokens.astype(np.min_scalar_type(tokens.max(initial=0)))
@@ -122,7 +134,7 @@ def mix_views(
     for number, view in enumerate(views):
         if not len(view):
             raise DataError(f"{options.label(number)} has no rows")
-    options.check_columns([(number, view.schema) for number, view in enumerate(views)])
+    options.check_columns(list(enumerate(view.schema for view in views)), "select_columns([...])")
     earlier = _bookmarks(options, after)
 
     def open_source(number: int) -> _LineUp:

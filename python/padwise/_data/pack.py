@@ -71,9 +71,9 @@ def _check_separator(view: View, options: PackOptions) -> None:
             'read_options={"keep_linebreaks": True}', "padwise tokenize --keep-linebreaks"
         )
         raise DataError(
-            f"column {main.name!r} holds the lines of a text file without their line breaks, so "
-            f"packing would run each line into the next; pass a {separator}, or read the file "
-            f"with {keep}"
+            f"column {main.name!r} holds the lines or paragraphs of a text file without their "
+            f"line breaks, so packing would run each into the next; pass a {separator}, or read "
+            f"the file line by line with {keep}"
         )
 
 
@@ -116,7 +116,8 @@ def _leave_out(view: View, names: Sequence[str]) -> None:
     if names:
         warn(
             f"packing leaves out {', '.join(map(repr, names))}, since only columns with a number "
-            f"for each token can be packed; {columns_option()} saves reading them"
+            f"for each token can be packed; opening the data with {columns_option()} saves reading "
+            "them"
         )
 
 
@@ -170,7 +171,7 @@ def packable_columns(view: View, required: Sequence[str] | None = None) -> list[
                     raise DataError(
                         f"column {column.name!r}, {row}: its length differs from that of "
                         f"{main.name!r}, so they cannot be packed together; "
-                        f"{columns_option()} leaves a column out"
+                        f"opening the data with {columns_option()} leaves a column out"
                     )
                 continue
         names.append(column.name)

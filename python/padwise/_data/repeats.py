@@ -29,7 +29,8 @@ def check_apart(train: View, test: View) -> None:
     if is_unknown or np.isin(_source_rows(test), _source_rows(train)).any():
         raise DataError(
             "these rows hold copies or pieces of the same documents, as after a mix that repeats "
-            'rows or pack(overflow="split"), so test rows would be trained on; call '
+            'rows, pack(overflow="split") or a map_batches that adds rows, so test rows would '
+            "be trained on; call "
             "train_test_split before those steps. To split all the same, take both sides with "
             "shuffle(seed).select(...)"
         )
@@ -49,8 +50,9 @@ def marked(view: View) -> View:
 
 def _has_repeats(view: View) -> bool:
     part = _deciding_part(view)
-    if part.order is None and part.packs is None and len(part.source.fragments) == 1:
-        return False
+    if part.order is None and part.packs is None:
+        keys = list(_chunk_keys(part.source)) if len(part.source.fragments) > 1 else []
+        return len(set(keys)) < len(keys)
     rows = _source_rows(view)
     is_used = np.zeros(rows.max(initial=0) + 1, bool)
     is_used[rows] = True

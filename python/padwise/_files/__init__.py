@@ -1,8 +1,9 @@
 """Finds and reads data files, for both Dataset and Stream."""
 
-from padwise._files.file import RETRIES, File, Part, ReadOptions, TokenLayout
+from padwise._files.file import RETRIES, File, Part, TokenLayout
 from padwise._files.finding import find, find_tokens
 from padwise._files.formats.text import notes_of
+from padwise._files.options import ReadOptions, read_option
 from padwise._files.paths import is_url
 from padwise._files.reading import (
     can_map,
@@ -32,6 +33,7 @@ __all__ = [
     "notes_of",
     "parts",
     "read",
+    "read_option",
     "read_part",
     "schema_of",
     "stamp",

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
 from padwise._errors import DataError
+from padwise._files import filenames
+from padwise._files.options import ReadOptions
 from padwise._files.paths import is_url
 from padwise._files.route import Route, is_http
 from padwise._util import arguments
@@ -21,6 +23,7 @@ RETRIES = 5
 
 _PARTS_A_FILE = 32
 _LARGEST_PART = 64 * 2**20
+_NO_OPTIONS = ReadOptions()
 
 #: The key, the Arrow type and the value of each column that the names of a file's folders give.
 Partition = tuple[tuple[str, str, int | str | None], ...]
@@ -61,27 +64,6 @@ def _is_named(dtype: object) -> bool:
 
 
 @dataclass(frozen=True)
-class ReadOptions(Picklable):
-    """The keys of `read_options`, in which the user says how files are to be read."""
-
-    _pickled = Pickled("read options", "keep_linebreaks")
-
-    keep_linebreaks: bool = False
-
-    @classmethod
-    def checked(cls, given: Mapping[str, Any] | None) -> "ReadOptions":
-        if not isinstance(given, Mapping | None):
-            raise TypeError(f"read_options must be a dict, not {given!r}")
-        arguments.check_keywords(given or {}, [option.name for option in fields(cls)])
-        return cls(arguments.flag("keep_linebreaks", (given or {}).get("keep_linebreaks", False)))
-
-    def given(self) -> dict[str, Any]:
-        """Returns the options that differ from their defaults, for cache keys and states."""
-        defaults = vars(ReadOptions())
-        return {name: value for name, value in vars(self).items() if value != defaults[name]}
-
-
-@dataclass(frozen=True)
 class File(Picklable):
     """A file as it was when it was found."""
 
@@ -101,6 +83,7 @@ class File(Picklable):
         "options",
         "partition",
         "keeps_index",
+        "strict_csv",
     )
 
     #: An absolute path, or a URL without its secrets.
@@ -123,10 +106,13 @@ class File(Picklable):
     route: Route = field(default=Route(), compare=False, repr=False)
     #: How many times in a row a failed read of this file is tried again.
     retries: int = field(default=RETRIES, compare=False, repr=False)
-    options: ReadOptions = ReadOptions()
+    options: ReadOptions = _NO_OPTIONS
     partition: Partition = ()
     #: Whether a named pandas index is read without being asked for. `find` turns this on.
     keeps_index: bool = False
+    #: Whether a CSV file is refused if it may lack a header, or may have stray quotes in its only
+    #: column, and whether its numbers may be missing, as "NA" is. `find` turns this on.
+    strict_csv: bool = False
 
     def __fspath__(self) -> str:
         """Lets a file that was found stand wherever a path does, with all that is known of it."""
@@ -136,6 +122,12 @@ class File(Picklable):
     def url(self) -> str:
         """The URL that opens the file. It may hold secrets, so messages show `name` instead."""
         return self.route.url(self.name)
+
+    @property
+    def named_format(self) -> str | None:
+        """The `format` of the options or else, by the extension, "csv", "tsv", "text" or None."""
+        extension = filenames.text_extension(self.name, self.url)
+        return self.options.format or ("text" if extension == "txt" else extension)
 
     @property
     def whole_size(self) -> int:

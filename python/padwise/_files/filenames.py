@@ -16,14 +16,18 @@ _OF_A_COPY = re.compile(
 _BESIDE_DATA = re.compile(
     rf"(readme|license|licence|notice|citation)((?!({_FORMAT}|\.[ct]sv)$)\.\w+)?"
     r"|dataset_(infos?|dict)\.json"
-    r"|cache-[0-9a-f]{8,}.*\.arrow|thumbs\.db|desktop\.ini|.*\.(md|crc|lock|py|ya?ml)"
+    r"|cache-[0-9a-f]{8,}.*\.arrow|thumbs\.db|desktop\.ini|.*\.(crc|lock)"
     r"|.*_\$folder\$",  # Hadoop marks a folder in a bucket this way.
     re.IGNORECASE,
 )
-#: The extensions of files that hold no rows, such as pictures, documents and scripts.
+#: The extensions of documents and scripts, which hold rows only if they are to be read as text.
+_DOCUMENT = re.compile(
+    r".*\.(md|rst|tex|bib|cff|html?|css|py|ipynb|sh|js|sql|ya?ml|toml|cfg|ini)",
+    re.IGNORECASE | re.DOTALL,
+)
+#: The extensions of other files that hold no rows, such as pictures and checksums.
 _NO_ROWS = re.compile(
-    r".*\.(png|jpe?g|gif|svg|webp|pdf|docx?|pptx?|html?|css|rst|tex|bib|cff|ipynb|pyc|sh|js|sql"
-    r"|toml|cfg|ini|md5|sha1|sha256|sha512|sig|asc)",
+    r".*\.(png|jpe?g|gif|svg|webp|pdf|docx?|pptx?|pyc|md5|sha1|sha256|sha512|sig|asc)",
     re.IGNORECASE | re.DOTALL,
 )
 SHARD = re.compile(r"(?P<stem>.*[-._])(?P<index>\d{3,6})-of-(?P<total>\d{3,6})(?!\d)", re.DOTALL)
@@ -52,12 +56,12 @@ def text_extension(*spellings: str) -> str | None:
 
 
 def is_flat_tokens(name: str) -> bool:
-    return name.lower().endswith((".bin", ".npy"))
+    return name.lower().endswith((".bin", ".npy", ".ds"))
 
 
 def is_packed_tokens(name: str) -> bool:
     """Returns whether the name is that of a token file which is compressed or still arriving."""
-    return re.search(rf"(?i)\.(bin|npy)({_CODEC}|\.part)$", name) is not None
+    return re.search(rf"(?i)\.(bin|npy|ds)({_CODEC}|\.part)$", name) is not None
 
 
 def is_index(name: str) -> bool:
@@ -81,6 +85,10 @@ def is_beside_data(name: str, source: str) -> bool:
     if source.lower().endswith(".txt") and not (stem.isupper() or stem.lower() == "readme"):
         return False
     return _BESIDE_DATA.fullmatch(name) is not None
+
+
+def is_document(name: str) -> bool:
+    return _DOCUMENT.fullmatch(name) is not None
 
 
 def holds_no_rows(name: str) -> bool:

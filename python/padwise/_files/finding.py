@@ -13,9 +13,11 @@ from typing import Any, TypeVar
 
 from padwise._errors import DataError, escaped
 from padwise._files import filenames, manifest, paths
-from padwise._files.file import RETRIES, File, MissingFiles, ReadOptions, TokenLayout, cut_off
+from padwise._files.datatrove import refuse_datatrove
+from padwise._files.file import RETRIES, File, MissingFiles, TokenLayout, cut_off
 from padwise._files.globs import WILDCARD, matching
 from padwise._files.manifest import INFO, MANIFEST, SPLITS, STATE, SavedShard
+from padwise._files.options import ReadOptions, read_option
 from padwise._files.pairs import is_megatrons, paired
 from padwise._files.partitions import with_partitions
 from padwise._files.paths import is_url
@@ -57,13 +59,19 @@ def find(
     """
     files = [source for source in sources if isinstance(source, File)]
     if len(files) < len(sources):
-        files = _search(sources, split, storage_options, retries)
-    return [replace(file, options=options or file.options, keeps_index=True) for file in files]
+        format = options.format if options else None
+        files = _search(sources, split, format, storage_options, retries)
+    files = [replace(file, keeps_index=True, strict_csv=True) for file in files]
+    if options and options.given() and files:
+        files = [replace(file, options=options) for file in files]
+        options.require_use({file.named_format for file in files}, files[0].name)
+    return files
 
 
 def _search(
     sources: Sequence[str | os.PathLike[str]],
     split: str | None,
+    format: str | None,
     storage_options: Mapping[str, Any] | None,
     retries: int,
 ) -> list[File]:
@@ -71,9 +79,15 @@ def _search(
     names, commits = list(map(paths.resolved, sources)), HubCommits(base.options)
     remote = any(map(is_url, names))
     located = [_locate(base, commits, name) for name in names]
-    groups = _map(
-        lambda source: [(source[0], *found) for found in _expand(*source, split)], located, remote
-    )
+
+    def expand(source: tuple[Store, str]) -> list[tuple[Store, Entry, SavedShard | None]]:
+        store, name = source
+        found = _expand(store, name, split, format)
+        if format is None:
+            refuse_datatrove(store, name, (entry for entry, _ in found))
+        return [(store, entry, shard) for entry, shard in found]
+
+    groups = _map(expand, located, remote)
     files = _map(lambda found: _checked(*found), list(chain(*groups)), remote)
     found_by = [name for (_, name), group in zip(located, groups, strict=True) for _ in group]
     files = with_partitions(files, found_by)
@@ -87,7 +101,7 @@ def _search(
 
 
 def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) -> list[File]:
-    """Returns the flat token files of the sources. In a folder, those are .bin and .npy files."""
+    """Returns the flat token files of the sources. A folder gives its .bin, .npy and .ds."""
     store, files, found_by = Store({}, Retry(RETRIES)), [], []
     if not sources:
         raise ValueError("path is an empty list; give at least one")
@@ -99,7 +113,7 @@ def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) 
             )
         entries = _token_entries(store, name)
         if not entries:
-            raise MissingFiles(f"{name} holds no .bin or .npy file; check the path")
+            raise MissingFiles(f"{name} holds no .bin, .npy or .ds file; check the path")
         files += [replace(store.file(entry), layout=layout) for entry in entries]
         found_by += [name] * len(entries)
     return with_partitions(files, found_by)
@@ -160,27 +174,27 @@ def _locate(base: Store, commits: HubCommits, source: str) -> tuple[Store, str]:
     raise MissingFiles(f"no file is or matches {name}?...; check the URL")
 
 
-def _expand(store: Store, name: str, split: str | None) -> list[Found]:
+def _expand(store: Store, name: str, split: str | None, format: str | None) -> list[Found]:
     """Returns the data files that one file name, folder or glob stands for."""
     if is_http(name) and "?" in name:  # A server would take the rest for a query.
-        return _from_glob(store, name, split)
+        return _from_glob(store, name, split, format)
     # The name is first taken literally, since the name of a file may hold brackets.
     entry = store.entry(name)
     if entry is None and not filenames.partner(name):
         # Megatron names a pair by its common prefix, such as "a" for a.idx and a.bin.
         entry = store.entry(f"{name}.idx")
     if entry is None and WILDCARD.search(name):
-        return _from_glob(store, name, split)
+        return _from_glob(store, name, split, format)
     if entry is None:
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", name)
     if entry.is_folder:
-        return _from_folder(store, entry.name, split)
+        return _from_folder(store, entry.name, split, format)
     return (
         [(entry, None)] if split is None else of_split(name, entry.parent, [(entry, None)], split)
     )
 
 
-def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
+def _from_folder(store: Store, folder: str, split: str | None, format: str | None) -> list[Found]:
     children = store.children(folder)
     if any(child.base == SPLITS for child in children):
         listing = f"{folder}/{SPLITS}"
@@ -188,16 +202,16 @@ def _from_folder(store: Store, folder: str, split: str | None) -> list[Found]:
         chosen = choose(folder, splits, split, lambda name: f"{folder}/{name}")
         if not any(child.base == chosen for child in children):
             raise MissingFiles(f"{listing} lists the split {chosen!r}, whose folder is missing")
-        return _from_folder(store, f"{folder}/{chosen}", None)
-    found = _data(store, folder, folder, _walk(store, folder, children))
+        return _from_folder(store, f"{folder}/{chosen}", None, format)
+    found = _data(store, folder, folder, _walk(store, folder, children), format)
     found = of_split(folder, folder, found, split)
-    _require_one_kind(store, folder, found)
+    _require_one_kind(store, folder, found, format)
     _refuse_copies(folder, found)
     _require_all_shards(found, folder)
     return found
 
 
-def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
+def _from_glob(store: Store, pattern: str, split: str | None, format: str | None) -> list[Found]:
     root, matches = matching(store, pattern)
     by_folder = defaultdict(list)
     for match in matches:
@@ -211,10 +225,10 @@ def _from_glob(store: Store, pattern: str, split: str | None) -> list[Found]:
                 found += _walk(store, entry.name, store.children(entry.name))
             elif entry.base != STATE or store.entry(f"{folder}/{INFO}") is None:
                 found.append((entry, None))
-    found = _data(store, pattern, root, dict(found).items())
+    found = _data(store, pattern, root, dict(found).items(), format)
     if split is not None:
         found = of_split(pattern, root, found, split)
-    _require_one_kind(store, pattern, found)
+    _require_one_kind(store, pattern, found, format)
     _refuse_copies(pattern, found)
     _require_all_shards(found, pattern, matches)
     return found
@@ -286,12 +300,30 @@ def _refuse_stale_shards(store: Store, pattern: str, folder: str, matches: list[
             )
 
 
-def _data(store: Store, source: str, root: str, found: Iterable[Found]) -> list[Found]:
-    """Returns the files among `found` that may hold rows, in order. All lie below `root`."""
-    data = [file for file in found if file[1] or not filenames.is_beside_data(file[0].base, source)]
-    data = [file for file in data if file[1] or not filenames.holds_no_rows(file[0].base)] or data
+def _data(
+    store: Store, source: str, root: str, found: Iterable[Found], format: str | None
+) -> list[Found]:
+    """Returns the files among `found` that may hold rows, in order. All lie below `root`.
+
+    With a `format`, a glob that names an extension, such as "*.md", keeps all that it matches.
+    """
+    data = list(found)
+    extension = os.path.splitext(source)[1] if format and source != root else None
+
+    def is_data(name: str) -> bool:
+        if extension and fnmatchcase(name, f"*{extension}") and extension != ".*":
+            return True
+        is_other = filenames.is_beside_data(name, source) or filenames.holds_no_rows(name)
+        return not is_other and (format == "text" or not filenames.is_document(name))
+
+    has_documents = any(filenames.is_document(entry.base) for entry, _ in data)
+    data = [(entry, shard) for entry, shard in data if shard or is_data(entry.base)]
     if not data:
-        raise MissingFiles(f"{source} holds no data; expected Arrow, Parquet, JSON, CSV or text")
+        as_text = read_option(format="text", sample_by="document")
+        raise MissingFiles(
+            f"{source} holds no data; expected Arrow, Parquet, JSON, CSV or text"
+            + (f". To read each document as a row, pass {as_text}" if has_documents else "")
+        )
     refuse_dead_files(store, root, (entry for entry, shard in data if not shard))
     # Listed shards keep their listed order, since the sort is stable.
     return sorted(
@@ -300,12 +332,14 @@ def _data(store: Store, source: str, root: str, found: Iterable[Found]) -> list[
     )
 
 
-def _require_one_kind(store: Store, source: str, found: list[Found]) -> None:
+def _require_one_kind(store: Store, source: str, found: list[Found], format: str | None) -> None:
     """Raises DataError if only some of the files are named as Arrow, Parquet, JSON or Megatron's.
 
-    The others may be more rows, or something else, such as a list of labels.
+    The others may be more rows, or something else, such as a list of labels. With a `format`, a
+    name without an extension says nothing.
     """
-    data = {entry.name for entry, shard in found if shard or filenames.is_data(entry.base)}
+    named = (file for file in found if format is None or "." in file[0].base)
+    data = {entry.name for entry, shard in named if shard or filenames.is_data(entry.base)}
     index = next((entry for entry, _ in found if filenames.is_index(entry.name)), None)
     if not data and index and is_megatrons(store, store.file(index)):
         names = {entry.name for entry, _ in found}

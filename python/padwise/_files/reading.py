@@ -147,13 +147,17 @@ def _with_earlier_columns(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Reco
         yield with_null_columns(batch, list(names))
 
 
-def schema_of(file: File) -> pa.Schema:
+def schema_of(file: File, columns: Sequence[str] | None = None) -> pa.Schema:
     """Returns a file's schema for display. It is a guess if the format stores no types."""
     with opened(file, Retry(file.retries)) as content:
-        schema = format_of(content).schema(content)
+        format = format_of(content)
+        schema = with_stored_columns(
+            lambda stored: format.schema(content, stored), format, content, columns
+        )
     if not schema.names:
         return schema
-    return next(_completed(Part.whole(file), schema, [empty_batch(schema)], None)).schema
+    empty = next(_completed(Part.whole(file), schema, [empty_batch(schema)], columns))
+    return (empty if columns is None else with_chosen_columns([empty], columns)[0]).schema
 
 
 def can_map(file: File) -> bool:

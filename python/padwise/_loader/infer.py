@@ -1,6 +1,5 @@
 """The public `infer`, which runs a function over batches and returns the results in row order."""
 
-import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
@@ -12,8 +11,6 @@ import pyarrow as pa
 
 from padwise import _save
 from padwise._collate.collator import Collator, token_columns, token_costs
-from padwise._collate.unpad import rows_of
-from padwise._data.cells import to_numpy
 from padwise._data.dataset import Dataset, view_of
 from padwise._data.fragment import Fragment
 from padwise._data.ipc import spool_in
@@ -21,12 +18,12 @@ from padwise._data.project import with_part
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
-from padwise._errors import escaped
 from padwise._loader import building
 from padwise._loader.batching import Batches, Batching, sort_keys
-from padwise._loader.per_token import Unpad, Unpadding
+from padwise._loader.outputs import Outputs
+from padwise._loader.per_token import Unpadding
 from padwise._loader.schedules import Job, warn_of_large_rows
-from padwise._util import Integers, arguments
+from padwise._util import arguments
 from padwise._util.messages import Warnings, with_progress
 from padwise._util.threads import ThreadGroup
 
@@ -53,8 +50,9 @@ def infer(
 
     Args:
         data: A `Dataset`. All of its rows are run in this process, the longest first.
-        function: Takes a batch, without gradients, and returns a mapping of tensors. Those of
-            shape `[B]` become numbers, and those of shape `[B, ...]` fixed-size lists.
+        function: Takes a batch, without gradients, and returns a mapping of outputs, each with a
+            value for each row: a tensor, a list of strings, lists or tensors, or an Arrow array.
+            A tensor of shape `[B, ...]` gives fixed-size lists, or lists if its width varies.
         collate_fn: Makes a batch of a list of rows. By default, `Collator()`, which pads as the
             tokenizer does if `tokenize` made the ids.
         batch_size: The most rows in a batch. Without this or `max_tokens`, 32.
@@ -95,7 +93,7 @@ def infer(
     target = None if device is None else building.checked_device(device, collate_fn)
     seed = building.mask_seed(collate_fn, building.draw_seed(collate_fn))
     maker = building.BatchMaker(data, collate_fn, target, 0, seed)
-    outputs = _Outputs(view_of(data), Unpadding(view_of(data), collate_fn, per_token))
+    outputs = Outputs(view_of(data), Unpadding(view_of(data), collate_fn, per_token))
     results = _results(view_of(data), plan, maker, function, outputs)
     with (
         closing(results),
@@ -128,7 +126,7 @@ def _results(
     plan: Batches,
     maker: building.BatchMaker,
     function: Callable[[Any], Any],
-    outputs: "_Outputs",
+    outputs: Outputs,
 ) -> Generator[pa.RecordBatch, None, None]:
     """Yields the outputs of `function` for each batch of `plan`, as Arrow columns."""
     import torch
@@ -166,69 +164,3 @@ def _saved(
         spans = [spool.write(batch) for batch in results]
         _in_order(data, list(map(spool.read, spans)), plan).save(folder, progress=progress)
     return Dataset(folder, cache_dir=data._cache_dir)
-
-
-class _Outputs:
-    """Converts the function's outputs to Arrow. Every batch must give the columns of the first."""
-
-    def __init__(self, view: View, unpadding: Unpadding) -> None:
-        self._view, self._unpadding = view, unpadding
-        self._first: dict[str, pa.DataType] | None = None
-
-    def reader(self, batch: Any, positions: Integers) -> Callable[[Any], pa.RecordBatch]:
-        """Returns a function that converts the outputs for `batch` to Arrow.
-
-        Call this before the user's function sees `batch`, since that may remove the mask.
-        """
-        return functools.partial(self._read, len(positions), self._unpadding.of(batch, positions))
-
-    def _read(self, rows: int, unpads: Mapping[str, Unpad], result: Any) -> pa.RecordBatch:
-        if not isinstance(result, Mapping):
-            raise TypeError(
-                "the function must return a mapping of names to tensors, such as "
-                f"{{'logits': logits}}, not a {type(result).__name__}"
-            )
-        if not result:
-            raise ValueError("the function returned no outputs")
-        if missing := [name for name in unpads if name not in result]:
-            raise ValueError(f"per_token names {missing[0]!r}, but the outputs are {list(result)}")
-        columns = {}
-        for name, value in result.items():
-            if name in self._view.fields:
-                raise ValueError(f"the data has a column {name!r}; give that output another name")
-            try:
-                columns[name] = _column(value, rows, unpads.get(name))
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"output {name!r}: {error}") from None
-        self._check_like_first({name: column.type for name, column in columns.items()})
-        return pa.record_batch(columns)
-
-    def _check_like_first(self, types: dict[str, pa.DataType]) -> None:
-        first = self._first = self._first or types
-        if first.keys() != types.keys():
-            raise ValueError(f"the outputs were {list(first)}, and are now {list(types)}")
-        for name, type in types.items():
-            if type != first[name]:
-                raise ValueError(
-                    f"output {name!r} had rows of {escaped(first[name])}, "
-                    f"and now of {escaped(type)}; "
-                    "if it has a value for each token, name it in per_token"
-                )
-
-
-def _column(value: Any, rows: int, unpadded: Unpad | None) -> pa.Array:
-    """Converts one output to an Arrow array, and checks that it has `rows` rows."""
-    if isinstance(value, pa.Array):
-        column = value
-    elif not hasattr(value, "shape"):
-        raise TypeError(f"a {type(value).__name__} is no tensor")
-    elif unpadded is not None:
-        column = unpadded(value)
-    elif not value.shape:
-        raise ValueError("it is one number for the batch, and not one for each row")
-    else:
-        column = rows_of(to_numpy(value).copy())  # The function may fill the same tensor again.
-    if len(column) != rows:
-        raise ValueError(f"it has {len(column)} rows, but the batch has {rows}")
-    return column

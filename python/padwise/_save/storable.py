@@ -78,6 +78,6 @@ def _storable(kind: pa.DataType, column: str, format: str) -> pa.DataType:
         other = f"save with {parquet}, or " if types.is_map(kind) else ""
         raise DataError(
             f"column {column!r} holds {kind}, which a saved {format} folder cannot; "
-            f"{other}leave it out with {columns_option()}"
+            f"{other}open the data with {columns_option()} to leave it out"
         )
     return kind

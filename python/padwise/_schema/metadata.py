@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
 from padwise._schema.notes import notes_of, with_notes
+from padwise._schema.types import is_list
 
 _HUGGING_FACE, _PANDAS = b"huggingface", b"pandas"
 _UNASKED = b"padwise.unasked"
@@ -57,6 +58,42 @@ def without_pandas(schema: pa.Schema) -> dict[bytes, bytes]:
     That entry describes the original frame, so it is wrong once the rows or columns change.
     """
     return {key: value for key, value in (schema.metadata or {}).items() if key != _PANDAS}
+
+
+def class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Returns the class names of each Hugging Face `ClassLabel` column, also inside a list."""
+    features = _features(schema)
+    try:
+        found = {
+            name: features[name].get("feature", features[name])
+            for name in schema.names
+            if isinstance(features.get(name), dict)
+        }
+        return {
+            name: feature["names"]
+            for name, feature in found.items()
+            if feature.get("_type") == "ClassLabel"
+        }
+    except (KeyError, AttributeError):
+        return {}
+
+
+def with_class_names(schema: pa.Schema, column: str, names: Sequence[str]) -> pa.Schema:
+    """Returns `schema` with `column`, of integers or lists of them, described as a `ClassLabel`."""
+    feature: dict[str, Any] = {"names": list(names), "_type": "ClassLabel"}
+    if is_list(type := schema.field(column).type):
+        # Every supported release of `datasets` reads a "Sequence" as a plain list.
+        kind = "LargeList" if pa.types.is_large_list(type) else "Sequence"
+        feature = {"feature": feature, "_type": kind}
+    described = json.dumps({"info": {"features": _features(schema) | {column: feature}}})
+    return schema.with_metadata({**(schema.metadata or {}), _HUGGING_FACE: described})
+
+
+def _features(schema: pa.Schema) -> dict[str, Any]:
+    try:
+        return dict(json.loads(schema.metadata[_HUGGING_FACE])["info"]["features"])
+    except (TypeError, KeyError, ValueError):
+        return {}
 
 
 def projected_schema(schema: pa.Schema, names: Mapping[str, str]) -> pa.Schema:

@@ -78,6 +78,7 @@ _OTHER_BOUNDARIES = re.compile(
 )
 #: These names mean the same in any letter case, as in a spreadsheet's header `Text,Label`.
 IN_ANY_CASE = (INPUT_IDS, LABELS, *LABEL_ALIASES, *COMPANIONS)
+_OR_INSPECT = ". To see only the lengths, give padwise inspect a --tokenizer"
 
 
 def is_named_as_media(name: str) -> bool:
@@ -150,7 +151,7 @@ def check_tokenized(leaves: Sequence[Leaf], expects_tokens: bool) -> None:
         if looks_like_text or (expects_tokens and leaf.kind == "text" and not leaf.depth):
             raise DataError(
                 f"column {leaf.name!r} holds text, and no column holds token ids; tokenize it "
-                f"first, with {_how_to_tokenize(leaf)}"
+                f"first, with {_how_to_tokenize(leaf)}{option('', _OR_INSPECT)}"
             )
 
 

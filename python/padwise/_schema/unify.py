@@ -1,6 +1,5 @@
 """One schema for chunks that were written differently, and the casts that lead to it."""
 
-import json
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,9 +16,12 @@ from padwise._schema.chats import (
 )
 from padwise._schema.implied import implied_fields, with_implied
 from padwise._schema.keys import KeyCount
+from padwise._schema.metadata import class_names
 from padwise._schema.notes import is_same_schema, merged
 from padwise._schema.types import is_list, list_array, list_lengths
 from padwise._util.messages import columns_option
+
+_GIVEN_TYPES = "for CSV, the read option column_types gives it one type"
 
 
 def plain_type(type: pa.DataType) -> pa.DataType:
@@ -48,10 +50,11 @@ def _plain_field(field: pa.Field) -> pa.Field:
     return field.with_type(plain_type(field.type))
 
 
-def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
+def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]], remedy: str | None = None) -> pa.Schema:
     """Returns a schema of plain types that can hold the rows of all `schemas`.
 
-    Each schema comes with its origin, such as a file's name, for use in error messages.
+    Each schema comes with its origin, such as a file's name, for use in error messages. `remedy`
+    says how to make the columns agree, where the sources are not opened with `columns`.
     """
     first_origin, last, unified = "", None, None
     classes, keys = _Classes(), KeyCount()
@@ -71,7 +74,7 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             )
             raise DataError(
                 f"column {lone[0]!r} is in {has} but not in {lacks}; "
-                f"{columns_option()} chooses the ones that all have"
+                + (remedy or f"{columns_option()} chooses the ones that all have")
             )
         unified, plain = with_chats_as_text(unified, plain), with_chats_as_text(plain, unified)
         keys.add(origin, unified)
@@ -81,7 +84,7 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
         except pa.ArrowException as error:
             raise DataError(
                 f"{origin} and {first_origin} disagree on the type of a column ({error}); "
-                f"{columns_option()} leaves it out"
+                + (remedy or f"{columns_option()} leaves it out, and {_GIVEN_TYPES}")
             ) from None
         unified = merged(unified, plain, f"{origin} and {first_origin}")
     return pa.schema([]) if unified is None else unified
@@ -90,8 +93,8 @@ def unify_schemas(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
 class CommonSchema:
     """A schema that widens as chunks arrive, so that it can hold the rows of all of them."""
 
-    def __init__(self, schema: pa.Schema | None = None) -> None:
-        self.schema = schema
+    def __init__(self, schema: pa.Schema | None = None, remedy: str | None = None) -> None:
+        self.schema, self._remedy = schema, remedy
         self._classes = _Classes()
 
     def add(self, origin: str, schema: pa.Schema) -> pa.Schema:
@@ -99,7 +102,8 @@ class CommonSchema:
         if self.schema is None:
             self.schema = schema
         elif not is_same_schema(schema, self.schema):
-            self.schema = unify_schemas([("the rows before", self.schema), (origin, schema)])
+            schemas = [("the rows before", self.schema), (origin, schema)]
+            self.schema = unify_schemas(schemas, self._remedy)
         return self.schema
 
 
@@ -110,32 +114,13 @@ class _Classes:
         self._first: dict[str, tuple[str, list[str]]] = {}
 
     def add(self, origin: str, schema: pa.Schema) -> None:
-        for column, names in _class_names(schema).items():
+        for column, names in class_names(schema).items():
             first_origin, first_names = self._first.setdefault(column, (origin, names))
             if names != first_names:
                 raise DataError(
                     f"column {column!r} numbers its classes differently in {origin} and "
                     f"{first_origin}; cast both to one ClassLabel first"
                 )
-
-
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """Returns the class names of each Hugging Face `ClassLabel` column, also inside a list."""
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        found = {name: features.get(name, {}) for name in schema.names}
-        found = {
-            name: feature.get("feature", feature)
-            for name, feature in found.items()
-            if isinstance(feature, dict)
-        }
-        return {
-            name: feature["names"]
-            for name, feature in found.items()
-            if feature.get("_type") == "ClassLabel"
-        }
-    except (TypeError, KeyError, AttributeError, ValueError):
-        return {}
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

@@ -18,10 +18,17 @@ from padwise._data import huggingface
 from padwise._data.checksums import checksum, view_checksum
 from padwise._data.dataset import with_views
 from padwise._data.fragment import Fragment
-from padwise._data.inputs import arrow_batches, is_one_batch, open_source
+from padwise._data.inputs import (
+    arrow_batches,
+    is_lazy_frame,
+    is_one_batch,
+    lazy_columns,
+    open_source,
+)
+from padwise._data.map import owned
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
-from padwise._data.view import View
+from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._schema.names import check_not_row
 from padwise._stream.policy import Policy
 from padwise._stream.shards import Layout, Shard, ShardPart
@@ -29,11 +36,14 @@ from padwise._util import Integers
 from padwise._util.optional import require_version
 from padwise._util.pickling import Picklable, Pickled
 from padwise._util.threads import Prefetcher, ThreadGroup
-from padwise._util.trees import map_columns
 
 _PARTS_A_DATASET = 1024
 _SAMPLE_BYTES = 4096
 _FILES_OPENED_AT_ONCE = 16
+#: What a source function returns may be one of these classes of `datasets`.
+_DATASETS = ("Dataset", "DatasetDict", "IterableDataset")
+#: A lazy result of a source function is computed this many rows at a time.
+_LAZY_ROWS = 4096
 
 # A rank reads at least this much of its files or of a dataset, or else all of it.
 _LEAST_BYTES = 32 << 20
@@ -124,15 +134,19 @@ def open_shards(
     if huggingface.is_a(source, "IterableDataset"):
         require_version("datasets", "a Stream over an IterableDataset")
         return ShardedIterable(source, columns, batch_size)
-    if huggingface.is_a(source, "IterableDatasetDict") or (
-        huggingface.is_a(source, "DatasetDict") and len(source) > 1
-    ):
-        raise ValueError(f"source has the splits {list(source)}; pass one of them")
+    _refuse_splits(source)
     if callable(source):
         return ShardedFunction(source, columns)
     if isinstance(source, Iterator | pa.RecordBatchReader):
         raise TypeError("source can be read only once; pass a function that makes it")
     return ShardedView(open_source(with_views(source), columns, None), batch_size)
+
+
+def _refuse_splits(source: Any) -> None:
+    if huggingface.is_a(source, "IterableDatasetDict") or (
+        huggingface.is_a(source, "DatasetDict") and len(source) > 1
+    ):
+        raise ValueError(f"source has the splits {list(source)}; pass one of them")
 
 
 @dataclass(frozen=True)
@@ -259,8 +273,12 @@ class ShardedFiles(Sharded):
         # A file that can only be read whole is divided into different parts, so the same cursor
         # would point at other rows.
         whole = "" if all(f.seekable for f in self.files) else " without range requests"
-        options = self.files[0].options.given() or ""
-        return f"{len(self.files)} files{whole}{options}, {checksum(listing.encode() + samples)}"
+        # These two settings only allow a file that is in doubt, and change none of its rows.
+        given = self.files[0].options.given().items()
+        options = dict(pair for pair in given if pair not in (("skip_rows", 0), ("quoting", True)))
+        return (
+            f"{len(self.files)} files{whole}{options or ''}, {checksum(listing.encode() + samples)}"
+        )
 
 
 def _is_opaque(parts: Sequence[_files.Part]) -> bool:
@@ -351,9 +369,32 @@ class ShardedFunction(Sharded):
                     "make a new one inside the function"
                 )
             _begun.add(result)
-        for item in [result] if is_one_batch(result) else result:
-            batches = arrow_batches(owned(item), self.columns)
-            if isinstance(item, Mapping):
+        is_whole = is_one_batch(result) or is_lazy_frame(result)
+        is_whole = is_whole or any(huggingface.is_a(result, kind) for kind in _DATASETS)
+        if not is_whole and (isinstance(result, str) or not _is_iterable(result)):
+            raise TypeError(
+                f"the source function returned a {type(result).__name__}; return a table, a frame, "
+                "a dataset, or an iterable of those. Give paths to Stream itself"
+            )
+        for item in [result] if is_whole else result:
+            yield from self._batches(item)
+
+    def _batches(self, data: Any) -> Iterator[pa.RecordBatch]:
+        """Yields the rows of one thing that the function gave, a little at a time if it is lazy."""
+        columns = self.columns
+        _refuse_splits(data)
+        if is_lazy_frame(data) and hasattr(data, "collect_batches"):
+            for frame in lazy_columns(data, columns).collect_batches(chunk_size=_LAZY_ROWS):
+                yield from arrow_batches(frame.rechunk(), columns)
+        elif huggingface.is_a(data, "IterableDataset"):
+            require_version("datasets", "a Stream over an IterableDataset")
+            for table in huggingface.tables(data, columns, _LAZY_ROWS, data.epoch, is_split=True):
+                yield from arrow_batches(table, columns)
+        elif any(huggingface.is_a(data, kind) for kind in _DATASETS):
+            yield from open_source(data, columns, None).batches(CACHED_BATCH_BYTES)
+        else:
+            batches = arrow_batches(owned(data), columns)
+            if isinstance(data, Mapping):
                 check_not_row(batches[0].schema)
             yield from batches
 
@@ -396,21 +437,10 @@ class ShardedIterable(Sharded):
         return huggingface.is_unseeded(self.data)
 
 
+def _is_iterable(value: object) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
 def _whole(name: str, read: Callable[[], Iterable[pa.RecordBatch]]) -> Shard:
     """Returns a shard of unknown size that has a single part."""
     return Shard.of(1, ShardPart(name, 0, 1, read))
-
-
-def owned(data: Any) -> Any:
-    """Returns `data` with copies of the arrays and tensors in its mappings.
-
-    Arrow would share their memory, and the code that made them may fill them again while the rows
-    wait to be used.
-    """
-    return map_columns(_copied, data)
-
-
-def _copied(cells: Any) -> Any:
-    if isinstance(cells, np.ndarray):
-        return cells.copy()
-    return cells.detach().clone() if hasattr(cells, "detach") else cells

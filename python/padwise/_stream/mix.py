@@ -201,7 +201,8 @@ class Mix(Node):
                         (source.number, source.schema)
                         for source in inputs
                         if source.schema is not None
-                    ]
+                    ],
+                    "map_batches(lambda batch: batch.select([...]))",
                 )
             for source in inputs:
                 cursors[source.number] = source.cursor
@@ -311,7 +312,7 @@ class _MixInput:
         if self.schema is None:
             view = next(self._queue.ahead())
             self.schema, self._blocks = view.schema, view.batches(_BLOCK_BYTES)
-            tokens = self._options.tokens(view, self.number)
+            tokens = self._options.tokens(view, self.number, self._context.policy.minds_padding)
             self._tokens = None if tokens is None else tokens.astype(np.uint32)
             counted = self._tokens if self._options.by == "tokens" else None
             self._sizes = np.ones(len(view), np.uint32) if counted is None else counted

@@ -70,6 +70,8 @@ class Context:
     #: Whether a stage above the node packs or mixes by tokens, in which case equal numbers of rows
     #: would not make the shares equal.
     by_tokens: bool = False
+    #: Whether a stage above the node may add or drop rows, and more of them in some places.
+    changes_rows: bool = False
     #: The options of the nearest shuffle above the node. If there is one, a source reads its shards
     #: and parts in random order.
     shuffle: ShuffleOptions | None = None

@@ -40,6 +40,8 @@ class Policy:
     infers_chats: bool = True
     #: A mix refuses a `size` over streams that are shares already.
     checks_size_of_mix: bool = True
+    #: A mix does not take the padding that rows are stored with for tokens.
+    minds_padding: bool = True
     #: Returns what the rows of a view count against `max_tokens`. See `token_costs`.
     costs: Callable[[object, View, Sequence[str] | None], TokenCosts] = token_costs
     #: Returns a row of a view, for the checksum by which a state recognizes its data.

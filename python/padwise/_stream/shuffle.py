@@ -10,6 +10,7 @@ from padwise import _native
 from padwise._data.project import with_columns
 from padwise._schema.metadata import unasked_columns
 from padwise._schema.names import SEQ_LENGTHS
+from padwise._stream.map import Map
 from padwise._stream.node import Context, Node, RowQueue, ShuffleOptions, Stage, Window
 from padwise._stream.pack import Pack
 from padwise._stream.policy import Policy
@@ -119,7 +120,8 @@ class Shuffle(Stage):
                     f"buffer_size={DEFAULT_ROWS})"
                 )
             most, rows = buffers * self.options.buffer_size, [part.rows for part in parts]
-            if None in rows or source.transform or any(isinstance(s, Pack) for s in stages):
+            changes_rows = source.transform or any(isinstance(s, Pack | Map) for s in stages)
+            if None in rows or changes_rows:
                 # The rows of a mix do not tell how long each of its sources is.
                 limits += [most] * (len(sources_of(self)) == 1)
             elif sum(filter(None, rows)) > most:

@@ -9,17 +9,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from padwise import _native
 from padwise._data.fragment import Fragment
-from padwise._data.inputs import arrow_batches
+from padwise._data.map import transformed
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
-from padwise._errors import escaped
-from padwise._schema.notes import notes_of, with_notes
 from padwise._schema.unify import CommonSchema
-from padwise._stream.inputs import Request, Sharded, owned, row_bytes
+from padwise._stream.inputs import Request, Sharded, row_bytes
 from padwise._stream.node import Context, Node, Window
 from padwise._stream.policy import Policy
 from padwise._stream.reading import Chunk, Readable, read_chunks
@@ -72,7 +69,7 @@ class StreamSource(Node):
         if seat:
             rows = (rows - 1) * seat.member.count + 1
         chunks = read_chunks(context.threads, readers, rows, cursor)
-        transformed = Prefetcher[tuple[Fragment, Integers | None, Any, float]](
+        made = Prefetcher[tuple[Fragment, Integers | None, Any, float]](
             context.threads,
             _own_rows(chunks, seat, context.epoch, cursor, self.transform is not None),
             lambda item: (self._transformed(item[0]), item[1], item[2], item[3]),
@@ -81,7 +78,7 @@ class StreamSource(Node):
             threads=self.num_threads,
         )
         common = CommonSchema()
-        for fragment, own, own_cursor, read in transformed:
+        for fragment, own, own_cursor, read in made:
             context.tallies[self] = read
             if fragment.rows:
                 view = SourceView.of(Source([fragment]))
@@ -98,7 +95,7 @@ class StreamSource(Node):
         shares, policy = context.share.count, context.policy
         must_be_equal = shares > 1 and context.by_rows is not None
         by_rows = shares > 1 and bool(context.by_rows) and not context.by_tokens
-        is_exact = by_rows and not self.transform
+        is_exact = by_rows and not (self.transform or context.changes_rows)
         shards = self.data.shards(Request(context.threads, shares, epoch, is_exact, policy))
         spreads = must_be_equal and policy.spreads_shares and not shards[0].is_counted
         if not (spreads and (layout := self.data.layout(context.threads, by_rows))):
@@ -116,16 +113,10 @@ class StreamSource(Node):
         """Returns the chunk's rows after the transform, named so that errors can point at them."""
         if self.transform is None:
             return Fragment([chunk.batch], chunk.name, chunk.first_row)
-        origin = chunk.origin
-        try:
-            batches = arrow_batches(owned(self.transform(chunk.batch)))
-        except Exception as error:
-            error.add_note(f"while transforming {escaped(origin)}")
-            raise
-        batches = [_with_notes(batch, chunk.batch.schema) for batch in batches]
+        batches = transformed(chunk.batch, self.transform, lambda: chunk.origin)
         if sum(map(len, batches)) == len(chunk.batch):
             return Fragment(batches, chunk.name, chunk.first_row)
-        return Fragment(batches, f"what the transform made of {origin}")
+        return Fragment(batches, f"what the transform made of {chunk.origin}")
 
 
 def _own_rows(
@@ -161,22 +152,6 @@ def _own_rows(
 def _copy_of(chunk: Chunk, rows: Integers) -> Chunk:
     whole = SourceView.of(Source([Fragment([chunk.batch], chunk.name, chunk.first_row)]))
     return replace(chunk, batch=whole.take(rows), name=f"this share of {chunk.origin}", first_row=0)
-
-
-def _with_notes(batch: pa.RecordBatch, before: pa.Schema) -> pa.RecordBatch:
-    """Returns what a transform made, in which a column that kept its name keeps its note.
-
-    The note that lines lack their breaks is taken back if the transform has put them back.
-    """
-    notes = notes_of(before) | notes_of(batch.schema)
-    notes = {name: note for name, note in notes.items() if name in batch.schema.names}
-    for name, note in notes.items():
-        is_text = batch.schema.field(name).type in (pa.string(), pa.large_string())
-        if note.lost_line_breaks and is_text and pc.all(pc.ends_with(batch[name], "\n")).as_py():
-            notes[name] = replace(note, lost_line_breaks=False)
-    if not notes:
-        return batch
-    return batch.replace_schema_metadata(with_notes(batch.schema, notes).metadata)
 
 
 def sources_of(node: Node) -> list[StreamSource]:

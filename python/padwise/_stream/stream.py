@@ -12,12 +12,14 @@ import pyarrow as pa
 
 from padwise import _files, _save, _text
 from padwise._collate.trainers import cannot_dispatch, guard_dispatcher
+from padwise._data.map import Function, MapOptions
 from padwise._data.packs import Overflow, PackOptions, Strategy
 from padwise._data.rows import row_pool
 from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._schema.unify import CommonSchema, conform
 from padwise._stream.epoch import SharedEpoch
 from padwise._stream.inputs import open_shards
+from padwise._stream.map import Map
 from padwise._stream.node import Context, Node, Share, ShuffleOptions
 from padwise._stream.pack import Pack
 from padwise._stream.shares import OneShare
@@ -48,8 +50,8 @@ class Stream(PublicObject):
 
     Args:
         source: Paths, globs or URLs of Parquet, Arrow, JSON, CSV or text files; a `Dataset`; a
-            `datasets.Dataset` or `IterableDataset`; or a function that returns an iterable of
-            Arrow batches, the same each time.
+            `datasets.Dataset` or `IterableDataset`; or a function that returns such a
+            dataset, a polars `LazyFrame` or an iterable of Arrow batches, the same each time.
         columns: The columns to read. By default, all.
         transform: Takes a `pyarrow.RecordBatch`, and returns Arrow data or a mapping of columns
             with any number of rows.
@@ -58,8 +60,7 @@ class Stream(PublicObject):
         lookahead: Reading pauses when this much output is waiting.
         storage_options: Credentials and settings for URLs.
         retries: How many times in a row a failed read is tried again.
-        read_options: How to read the files. `{"keep_linebreaks": True}` keeps the line break at
-            the end of each row of a text file.
+        read_options: How to read the files, as for `Dataset`.
 
     Example:
         >>> with open("corpus.jsonl", "w") as file:
@@ -146,6 +147,16 @@ class Stream(PublicObject):
                 "another order, and their shares would lose some rows and repeat others; give it "
                 "the same seed= on every rank"
             )
+
+    def map_batches(
+        self, function: Function, *, batch_size: int = 1000, num_threads: int = 1
+    ) -> Self:
+        """Returns a stream of what `function` makes of the rows, as in `Dataset.map_batches`.
+
+        It is called anew in each pass. A resumed pass is exact if it gives the same results again.
+        """
+        options = MapOptions.checked(function, batch_size, num_threads)
+        return self._derive(Map((self._root,), options))
 
     def tokenize(
         self,

@@ -70,10 +70,9 @@ class Encoder:
             self._engine.check(self._tokenizer, self._options, sample)
 
 
-def warn_if_slow(engine: Engine) -> None:
-    if engine.refusal:
-        warn(
-            f"padwise's engine cannot stand in for this tokenizer: {engine.refusal}. The "
-            "tokenizer itself encodes every row, which is exact but slower; to do that only once, "
-            "use cache_dir or save the result"
-        )
+def warn_of_refusal(refusal: str) -> None:
+    warn(
+        f"padwise's engine cannot stand in for this tokenizer: {refusal}. The tokenizer itself "
+        "encodes every row, which is exact but slower; to do that only once, use cache_dir or "
+        "save the result"
+    )

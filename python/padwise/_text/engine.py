@@ -33,7 +33,7 @@ _engines: dict[str, "Engine"] = {}
 
 # These texts cover what a check of single characters would miss: runs, contractions, long words,
 # and characters that combine.
-_PROBES = (
+PROBES = (
     "",
     " ",
     "  Two  spaces,   three\t\ttabs \n\n\n and\r\nlines \n",
@@ -112,7 +112,7 @@ class Engine:
             f"{token} a{token}b  {token}  {token}{token}\nc {token}"
             for token in tokenizer.added_tokens
         )
-        self.check(tokenizer, options, Texts.of([*_PROBES, *added]))
+        self.check(tokenizer, options, Texts.of([*PROBES, *added]))
 
     def _encode(
         self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts
@@ -254,7 +254,7 @@ def _without_engine(tokenizer: Tokenizer, refusal: str) -> Engine:
     the ids that it gives for the probe texts.
     """
     vocabulary = sorted(tokenizer.given.get_vocab().items())
-    ids = tokenizer.call([*_PROBES, *(f"a{token} b" for token in tokenizer.added_tokens)]).ids
+    ids = tokenizer.call([*PROBES, *(f"a{token} b" for token in tokenizer.added_tokens)]).ids
     fingerprint = _digest([type(tokenizer.given).__qualname__, vocabulary, ids])
     return Engine(fingerprint, _id_count(tokenizer), refusal)
 

@@ -9,18 +9,18 @@ from typing import Any
 import pyarrow as pa
 
 from padwise._errors import DataError, RowError
-from padwise._schema.names import (
-    in_any_case,
-)
+from padwise._schema.names import in_any_case
 from padwise._schema.notes import Note, notes_of, with_notes
 from padwise._text.chat import encoding
 from padwise._text.chat.findings import NO_TARGET, Findings, unknown_role
 from padwise._text.chat.renderer import Renderer
 from padwise._text.describe import settings_note
-from padwise._text.encoder import Encoder, warn_if_slow
+from padwise._text.encoder import Encoder, warn_of_refusal
 from padwise._text.engine import load_engine
+from padwise._text.targets import TargetEncoder
 from padwise._text.task import Task
 from padwise._text.texts import Flattened, Texts, require_text
+from padwise._text.words import WordEncoder, require_labels, require_words, token_labels
 from padwise._util.cached import cached_property
 
 
@@ -34,6 +34,13 @@ class TaskRun:
         self._task, self._engine = task, load_engine(task.tokenizer)
         self._renderer = Renderer(task.tokenizer, task.chat, infers) if task.chat else None
         self._encoder = Encoder(task.tokenizer, self._engine, task.options)
+        self._words: WordEncoder | None = None
+        self._targets: TargetEncoder | None = None
+        if task.splits_words:
+            self._words = WordEncoder(task.tokenizer, self._engine, task.options)
+        if task.target is not None:
+            options = replace(task.options, truncation=task.target_truncation)
+            self._targets = TargetEncoder(task.tokenizer, self._engine, options)
 
     @property
     def reads_clock(self) -> bool:
@@ -41,7 +48,11 @@ class TaskRun:
         return self._renderer is not None and self._renderer.reads_clock
 
     def warn_if_slow(self) -> None:
-        warn_if_slow(self._engine)
+        own = self._words or self._targets
+        if self._engine.refusal:
+            warn_of_refusal(self._engine.refusal)
+        elif own and own.frame is None:
+            warn_of_refusal("it has rules of its own for words or targets")
 
     def identity(self) -> str:
         """Returns a digest of everything in the task that affects the result.
@@ -58,13 +69,20 @@ class TaskRun:
             renderer and [renderer.sources, sorted(renderer.special_tokens.items())],
             *(task.chat.identity() if task.chat else ()),
         ]
+        if self._words:
+            spelled.append(["words", task.word_labels])
+        if self._targets:
+            cut = task.target_truncation
+            limit = cut and [cut["max_length"], cut["direction"]]
+            spelled.append([task.target, limit, self._targets.probe])
         return hashlib.sha256(json.dumps(spelled).encode()).hexdigest()[:32]
 
     def inputs(self, schema: pa.Schema) -> dict[str, str]:
         """Checks that the task fits `schema`, and returns the columns to read by what they hold."""
         task, names = self._task, self._columns(schema)
-        for name in () if self._renderer else names.values():
-            require_text(name, schema.field(name).type)
+        checks = {"words": require_words, "word_labels": require_labels}
+        for kind, name in () if self._renderer else names.items():
+            checks.get(kind, require_text)(name, schema.field(name).type)
         for name in task.outputs:
             if name in schema.names and (task.keep_text or name not in names.values()):
                 raise DataError(
@@ -76,8 +94,12 @@ class TaskRun:
     def _columns(self, schema: pa.Schema) -> dict[str, str]:
         if self._renderer:
             return self._renderer.inputs(schema.names, self._task.inputs[0])
-        found = (in_any_case(schema.names, name) for name in self._task.inputs)
-        return dict(zip(("first", "second"), found, strict=False))
+        task = self._task
+        kinds = ("words",) if task.splits_words else ("first", "second")
+        named = dict(zip(kinds, task.inputs, strict=False))
+        labels = {"word_labels": task.word_labels, "target": task.target}
+        named |= {kind: name for kind, name in labels.items() if name is not None}
+        return {kind: in_any_case(schema.names, name) for kind, name in named.items()}
 
     def encode(
         self,
@@ -92,17 +114,30 @@ class TaskRun:
         try:
             if self._renderer:
                 return self._encode_chats(self._renderer, names, columns, describe)
-            return self._encode_texts(list(names.values()), list(columns.values())), Findings()
+            if self._words:
+                return _encode_words(self._words, names, columns), Findings()
+            return self._encode_texts(names, columns), Findings()
         except RowError as error:
             raise error.named(describe) from None
 
-    def _encode_texts(self, names: Sequence[str], columns: Sequence[pa.Array]) -> list[pa.Array]:
-        flat = Flattened(names, columns)
-        try:
-            encoded = self._encoder.encode(Texts(*flat.columns))
-        except RowError as error:
-            raise flat.error(None, error.row, error.problem) from None
-        return [flat.nested(lists) for lists in encoded[: len(self._task.outputs)]]
+    def _encode_texts(
+        self, names: Mapping[str, str], columns: Mapping[str, pa.Array]
+    ) -> list[pa.Array]:
+        def encode(kinds: list[str], call: Callable[..., Sequence[pa.Array]]) -> list[pa.Array]:
+            """Applies `call` to the texts of some columns, whatever lists they are nested in."""
+            flat = Flattened([names[kind] for kind in kinds], [columns[kind] for kind in kinds])
+            try:
+                return list(map(flat.nested, call(*flat.columns)))
+            except RowError as error:
+                raise flat.error(None, error.row, error.problem) from None
+
+        targets = self._targets
+        count = len(self._task.outputs) - (targets is not None)
+        inputs = [kind for kind in names if kind != "target"]
+        made = encode(inputs, lambda *texts: self._encoder.encode(Texts(*texts))[:count])
+        if targets is not None:
+            made += encode(["target"], lambda texts: [targets.encode(texts)])
+        return made
 
     def _encode_chats(
         self,
@@ -149,6 +184,13 @@ class TaskRun:
         notes[task.outputs[0]] = replace(
             note, lost_line_breaks=text.lost_line_breaks and not is_delimited
         )
+        if self._targets and (frame := self._targets.frame):
+            notes[task.outputs[-1]] = replace(
+                note,
+                leading_ids=frozenset(frame.leading),
+                trailing_ids=frozenset(frame.trailing),
+                pair_separator=frozenset(),
+            )
         return dict(with_notes(schema, notes).metadata)
 
     @cached_property
@@ -157,3 +199,13 @@ class TaskRun:
         is_pair = len(task.inputs) > 1 and not (task.chat or options.end_of_text)
         settings = settings_note(task.tokenizer, options.add_special_tokens, is_pair)
         return self._engine.vocabulary(task.tokenizer) | settings
+
+
+def _encode_words(
+    encoder: WordEncoder, names: Mapping[str, str], columns: Mapping[str, pa.Array]
+) -> list[pa.Array]:
+    ids, word_ids = encoder.encode(names["words"], columns["words"])
+    if "word_labels" not in names:
+        return [ids, word_ids]
+    labels = token_labels(names["word_labels"], columns["word_labels"], columns["words"], word_ids)
+    return [ids, word_ids, labels]

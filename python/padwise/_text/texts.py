@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from padwise._errors import DataError, RowError
+from padwise._files import read_option
 from padwise._schema.types import Leaf, is_list, list_array, list_lengths, storage_array
 from padwise._util import Integers
 from padwise._util.pickling import Picklable, Pickled
@@ -98,7 +99,9 @@ def require_text(name: str, type: pa.DataType) -> None:
     leaf = Leaf.of((name,), type)
     if leaf.kind != "text" and not pa.types.is_null(leaf.values):
         is_chat = leaf.depth and pa.types.is_struct(leaf.values)
-        advice = "for messages, use tokenize_chat" if is_chat else "cast it to strings first"
+        as_text = read_option(column_types={name: "string"})
+        advice = f"cast it to strings first or, from CSV, read it with {as_text}"
+        advice = "for messages, use tokenize_chat" if is_chat else advice
         raise DataError(f"column {name!r} holds {type}, not text; {advice}")
 
 

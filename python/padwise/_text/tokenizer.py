@@ -197,15 +197,37 @@ class Tokenizer(Picklable):
             made = self.given(
                 first,
                 second,
-                add_special_tokens=add_special_tokens,
-                truncation=truncation is not None,
-                max_length=truncation and truncation["max_length"],
                 return_token_type_ids=is_pair,
-                return_attention_mask=False,
                 return_offsets_mapping=offsets,
-                verbose=False,
+                **_keywords(add_special_tokens, truncation),
             )
         return Result(made["input_ids"], made.get("token_type_ids"), made.get("offset_mapping"))
+
+    def call_on_words(
+        self, rows: list[list[str]], add_special_tokens: bool, truncation: dict[str, Any] | None
+    ) -> list[Any]:
+        """Returns the backend's `Encoding` of each list of words, without padding."""
+        with LOCK, self._settings_kept():
+            _ever_called.set()
+            if self.is_bare:
+                _set(self.backend, truncation, padding=None)
+                options = {"is_pretokenized": True, "add_special_tokens": add_special_tokens}
+                return list(self.backend.encode_batch(rows, **options))
+            options = _keywords(add_special_tokens, truncation)
+            return list(self.given(rows, is_split_into_words=True, **options).encodings)
+
+    def call_on_targets(
+        self, texts: list[str], add_special_tokens: bool, truncation: dict[str, Any] | None
+    ) -> list[list[int]]:
+        """Returns the ids of `text_target`, which may have another language code or vocabulary."""
+        if self.is_bare:
+            return self.call(
+                texts, add_special_tokens=add_special_tokens, truncation=truncation
+            ).ids
+        with LOCK, self._settings_kept():
+            _ever_called.set()
+            made = self.given(text_target=texts, **_keywords(add_special_tokens, truncation))
+        return list(made["input_ids"])
 
     def bare_encoding(self, text: str) -> Any:
         """Returns the backend's `Encoding` of `text`, uncut and without special tokens."""
@@ -225,6 +247,17 @@ class Tokenizer(Picklable):
             yield
         finally:
             _set(self.backend, *settings)
+
+
+def _keywords(add_special_tokens: bool, truncation: dict[str, Any] | None) -> dict[str, Any]:
+    """Returns the keywords that every call of a `transformers` tokenizer gets."""
+    return {
+        "add_special_tokens": add_special_tokens,
+        "truncation": truncation is not None,
+        "max_length": truncation and truncation["max_length"],
+        "return_attention_mask": False,
+        "verbose": False,
+    }
 
 
 def _set(backend: Any, truncation: dict[str, Any] | None, padding: dict[str, Any] | None) -> None:

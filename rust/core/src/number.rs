@@ -52,7 +52,9 @@ impl DType {
     /// option that selects a wider type, or is empty if there is none to suggest.
     pub(crate) fn advice(self, value: Number) -> &'static str {
         match self {
-            Self::Int32 if i64::exactly(value).1 => "; dtype=\"int64\" holds it",
+            Self::Int32 if i64::exactly(value).1 => {
+                "; dtype=\"int64\" holds it or, in an attention mask, mask_dtype=\"int64\""
+            }
             Self::Bool if i64::exactly(value).1 => "; mask_dtype=\"int64\" holds it",
             Self::Float32 => "; float_dtype=\"float64\" holds it",
             _ => "",

@@ -3,6 +3,7 @@
 To add one, write a module with a `Format`, and list that format here.
 """
 
+from padwise._files import filenames
 from padwise._files.formats.arrow import ArrowFile, ArrowStream
 from padwise._files.formats.csv import Csv
 from padwise._files.formats.flat_tokens import FlatTokens
@@ -18,6 +19,16 @@ _BINARY = FlatTokens(), Megatron(), Parquet(), ArrowFile(), ArrowStream()
 _ALL = *_BINARY, JsonDocument(), JsonLines(), Csv(), PlainText()
 #: The formats by name, in the order in which they are tried.
 FORMATS: dict[str, Format] = {format.name: format for format in _ALL}
+#: The formats that each value of the read option `format` stands for.
+_NAMED: dict[str, list[Format]] = {
+    "arrow": [ArrowFile(), ArrowStream()],
+    "parquet": [Parquet()],
+    "json": [JsonDocument(), JsonLines()],
+    "jsonl": [JsonLines()],
+    "csv": [Csv()],
+    "tsv": [Csv()],
+    "text": [PlainText()],
+}
 
 
 def format_of(content: Content) -> Format:
@@ -26,11 +37,18 @@ def format_of(content: Content) -> Format:
     The first bytes decide, unless the file is named as CSV, TSV or text. Such a name gives way only
     to a format that is certain, so a .txt file that merely starts with "{" is still text.
     """
-    if content.file.layout:
+    file = content.file
+    if file.layout:
         return FORMATS[FlatTokens.name]
-    found = [format for format in FORMATS.values() if format.recognizes(content)]
+    candidates = _NAMED[file.options.format] if file.options.format else FORMATS.values()
+    found = [format for format in candidates if format.recognizes(content)]
+    if file.options.format is None and filenames.is_document(file.name):
+        found = [format for format in found if format.is_certain(content)]
     if not found or is_foreign(content):
         raise unreadable(content)
-    if found[-1].goes_by_name:
-        return next(format for format in found if format.goes_by_name or format.is_certain(content))
-    return found[0]
+    if not found[-1].goes_by_name:
+        return found[0]
+    if file.options.given():
+        # The options say that the name is right, whatever the text looks like.
+        found = [format for format in found if not isinstance(format, JsonDocument | JsonLines)]
+    return next(format for format in found if format.goes_by_name or format.is_certain(content))

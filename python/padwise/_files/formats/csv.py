@@ -1,5 +1,6 @@
-"""CSV and TSV with a header. A file is read twice, first for the types of its columns."""
+"""CSV and TSV. A file is read twice, first for the types of its columns."""
 
+import bisect
 import functools
 import re
 from dataclasses import replace
@@ -10,14 +11,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from padwise._errors import DataError
-from padwise._files import filenames
-from padwise._files.file import Part, require_in_file
+from padwise._files.file import File, Part, require_in_file
 from padwise._files.formats import csv_records, csv_types
-from padwise._files.formats.csv_header import TITLE_OR_UNNAMED
+from padwise._files.formats.csv_header import title_error
 from padwise._files.formats.csv_records import BadQuote, CsvShape
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
 from padwise._files.formats.lines import BadLine, Line, naming_lines
 from padwise._files.formats.unreadable import lists_in_csv
+from padwise._files.options import TABLES, read_option
 from padwise._files.storage.content import Content
 from padwise._schema.names import INPUT_IDS, is_named_as_text, is_named_as_tokens
 
@@ -29,7 +30,7 @@ class Csv(Format):
     goes_by_name = True
 
     def recognizes(self, content: Content) -> bool:
-        return filenames.text_extension(content.file.name, content.file.url) in ("csv", "tsv")
+        return content.file.named_format in TABLES
 
     def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
         # A file is one part, because a reader that starts in the middle cannot tell whether a line
@@ -37,6 +38,7 @@ class Csv(Format):
         return [Part.whole(content.file)]
 
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
+        file = content.file
         with naming_lines(content, 0):
             layout = csv_records.shape_of(content)
             if not layout.names:
@@ -45,44 +47,62 @@ class Csv(Format):
                 types = _types(content, layout)
             except BadQuote as bad:
                 # Many programs write TSV without quoting, and a quote in it is only text.
-                if bad.is_last or not _is_tsv(content, layout):
+                if bad.is_last or not _may_lack_quoting(file, layout):
                     raise
                 layout = replace(layout, has_quotes=False)
                 types = _types(content, layout)
-            indices = _column_indices(content, layout, types, columns)
+            indices = _column_indices(file, layout, types, columns)
         schema = pa.schema([(name, types[at]) for name, at in indices.items()])
 
         def batches() -> RecordBatches:
             with naming_lines(content, 0):
                 for cells in _cells(content, layout):
-                    arrays = [csv_types.parse(cells[at], types[at]) for at in indices.values()]
+                    arrays = [
+                        _column(file, layout, cells[indices[field.name]], field) for field in schema
+                    ]
                     batch = pa.record_batch(arrays, schema=schema)
-                    _refuse_token_lists(content, layout, batch)
+                    _refuse_token_lists(file, layout, batch)
                     yield batch
 
         return schema, batches()
 
 
-def _is_tsv(content: Content, layout: CsvShape) -> bool:
-    """Returns whether tabs separate the columns or, with one column, the file is named as TSV."""
-    if len(layout.names) == 1:
-        return filenames.text_extension(content.file.name, content.file.url) == "tsv"
-    return layout.separator == "\t"
+def _may_lack_quoting(file: File, layout: CsvShape) -> bool:
+    """Returns whether the file is a TSV of which the user has not said if it has quoting."""
+    is_tsv = layout.separator == "\t" or (len(layout.names) == 1 and file.named_format == "tsv")
+    return is_tsv and file.options.quoting is None
+
+
+def _names(layout: CsvShape) -> list[str]:
+    return [name or f"Unnamed: {at}" for at, name in enumerate(layout.names)]  # as in pandas
 
 
 def _types(content: Content, layout: CsvShape) -> list[pa.DataType]:
-    """Reads the file and returns, for each column, the narrowest type that fits all its cells."""
-    candidates = [csv_types.spellings(name, layout.separator) for name in layout.names]
+    """Reads the file and returns, for each column, its given type or the narrowest that fits."""
+    file, names = content.file, _names(layout)
+    given = dict(file.options.column_types)
+    if unknown := given.keys() - set(names):
+        raise DataError(
+            f"{file.name} has no column {min(unknown)!r}; give column_types only for some of "
+            f"{names[:50]}"
+        )
+    given = dict.fromkeys(filter(is_named_as_text, names), pa.string()) | given
+    guessed = {
+        at: csv_types.Candidates(layout.separator, file.strict_csv)
+        for at, name in enumerate(names)
+        if name not in given
+    }
     has_line_breaks = False
     for cells in _cells(content, layout):
-        candidates = list(map(csv_types.fitting, candidates, cells.columns))
-        if _is_tsv(content, layout):
+        for at, candidates in guessed.items():
+            candidates.add(cells[at])
+        if _may_lack_quoting(file, layout):
             has_line_breaks = has_line_breaks or any(map(_has_line_break, cells.columns))
-        elif not any(candidates):
+        elif not any(candidates.is_open for candidates in guessed.values()):
             break
-    if has_line_breaks and len(layout.names) > 1:
+    if has_line_breaks and (len(names) > 1 or file.strict_csv):
         _refuse_stray_quotes(content, layout)
-    return [spellings[0].type if spellings else pa.string() for spellings in candidates]
+    return [given[name] if name in given else guessed[at].type for at, name in enumerate(names)]
 
 
 def _has_line_break(cells: pa.Array) -> bool:
@@ -101,24 +121,46 @@ def _refuse_stray_quotes(content: Content, layout: CsvShape) -> None:
         return
     raise DataError(
         f"{content.file.name} has {lines:,} rows if its quotes are plain text, and fewer if they "
-        "enclose texts of several lines; save it as CSV or JSON Lines, which leave no doubt"
+        f"enclose texts of several lines; pass {read_option(quoting=False)} for the first, or "
+        f"{read_option(quoting=True)} for the second"
     )
 
 
 def _column_indices(
-    content: Content, layout: CsvShape, types: list[pa.DataType], columns: ColumnChoice
+    file: File, layout: CsvShape, types: list[pa.DataType], columns: ColumnChoice
 ) -> dict[str, int]:
     """Maps the name of each column to read to its index in a record.
 
     A column that has neither a name nor any value is left out.
     """
     used = [at for at, name in enumerate(layout.names) if name or types[at] != pa.null()]
-    if len(used) > 1 and not any(layout.names[1:]):
-        raise BadLine(Line(layout.header_line), TITLE_OR_UNNAMED)
-    names = [layout.names[at] or f"Unnamed: {at}" for at in used]  # as pandas names them
-    require_in_file(content.file, columns, names)
-    indices = dict(zip(names, used, strict=True))
+    line = layout.header_line
+    if line and len(used) > 1 and not any(layout.names[1:]) and file.options.skip_rows is None:
+        raise title_error(line, layout.first_line)
+    names = _names(layout)
+    require_in_file(file, columns, [names[at] for at in used])
+    indices = {names[at]: at for at in used}
     return indices if columns is None else {name: indices[name] for name in columns}
+
+
+def _column(file: File, layout: CsvShape, cells: pa.Array, field: pa.Field) -> pa.Array:
+    """Converts cells to the type of `field`, or raises DataError for the first that is not one."""
+
+    def fails(rows: int) -> bool:
+        try:
+            csv_types.parse(cells[:rows], field.type, layout.separator)
+        except pa.ArrowInvalid:
+            return True
+        return False
+
+    try:
+        return csv_types.parse(cells, field.type, layout.separator)
+    except pa.ArrowInvalid:
+        cell = cells[bisect.bisect_left(range(1, len(cells)), True, key=fails)].as_py()
+    raise DataError(
+        f"{file.name}: column {field.name!r} holds {cell[:60]!r}, which is no {field.type}; mend "
+        f"it, or pass {read_option(column_types={field.name: 'string'})}"
+    )
 
 
 def _cells(content: Content, layout: CsvShape) -> RecordBatches:
@@ -161,24 +203,32 @@ def _parse(block: bytes, first_line: int, layout: CsvShape) -> pa.Table:
     row = uneven[0]
     found = re.search(rb"(?<![^\r\n])%b(?![^\r\n])" % re.escape(row.text[:4096].encode()), block)
     line = first_line + csv_records.count_lines(block[: found.start() if found else 0])
+    expected = f"the header in line {layout.header_line}" if layout.header_line else "column_names"
     raise BadLine(
         Line(line),
-        f"has {row.actual_columns} fields, but the header in line {layout.header_line} has "
-        f"{len(names)}; put quotes around texts that hold {layout.separator!r} or a line break, "
-        "and delete any title above the header and any note below the rows",
+        f"has {row.actual_columns} fields, but {expected} has {len(names)}; put quotes around "
+        f"texts that hold {layout.separator!r} or a line break, and delete any note below the "
+        f"rows. If a title stands above this line, pass {read_option(skip_rows=line - 1)}. The "
+        'keys "delimiter" and "quoting" say how fields are told apart',
     )
 
 
-def _refuse_token_lists(content: Content, layout: CsvShape, batch: pa.RecordBatch) -> None:
+def _refuse_token_lists(file: File, layout: CsvShape, batch: pa.RecordBatch) -> None:
     """Raises DataError if a text column seems to hold lists of token ids, such as "[1, 2]"."""
+    given = dict(file.options.column_types)
     texts = [field.name for field in batch.schema if field.type == pa.string()]
+    guessed = [name for name in texts if name not in given]
     lists = [
         name
-        for name in texts
+        for name in guessed
         if not is_named_as_text(name)
         and pc.all(pc.match_substring_regex(batch[name][:16], _LIST_OF_NUMBERS)).as_py()
     ]
-    is_all = bool(lists) and lists == texts
-    has_ids = any(name.endswith(INPUT_IDS) for name in texts)
-    if is_all or has_ids or any(map(is_named_as_tokens, lists)):
-        raise DataError(f"{content.file.name} {lists_in_csv(layout.separator.join(layout.names))}")
+    doubted = [name for name in guessed if name.endswith(INPUT_IDS)]
+    doubted += lists if lists == texts else filter(is_named_as_tokens, lists)
+    if doubted:
+        as_text = read_option(column_types=dict.fromkeys(doubted, "string"))
+        raise DataError(
+            f"{file.name} {lists_in_csv(layout.separator.join(layout.names))}. To read them as "
+            f"strings, pass {as_text}"
+        )

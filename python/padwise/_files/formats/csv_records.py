@@ -4,11 +4,13 @@ After a quote that is never closed, pyarrow alone would read all other rows as o
 """
 
 import codecs
+import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from padwise._files.formats.csv_header import separator_and_names
+from padwise._files.formats.csv_header import require_header, separator_and_rows
 from padwise._files.formats.lines import (
     BLOCK_BYTES,
     MAX_LINE_BYTES,
@@ -17,13 +19,13 @@ from padwise._files.formats.lines import (
     Line,
     decoded,
 )
+from padwise._files.options import read_option
 from padwise._files.storage.content import Content
 
 _SAMPLE_BYTES = 2**16
-#: What may precede the header: blank rows, and the `sep=` line that tells Excel the separator.
-_PREAMBLE = re.compile(
-    rb'(?:(?:"?sep=(?P<separator>[\t !#-~])"?)?[ \t,;|]*(?:\r\n|\n|\r))*', re.IGNORECASE
-)
+#: A line that may precede the header: a blank row, or the one that tells Excel the separator.
+_PREAMBLE = r'(?i)(?:"?sep=(?P<separator>[\t !#-~])"?)?[ \t,;|%s]*[\r\n]*'
+_BOM = codecs.BOM_UTF8.decode("latin-1")
 
 
 class BadQuote(BadLine):
@@ -33,8 +35,11 @@ class BadQuote(BadLine):
     """
 
     def __init__(self, line: int, is_last: bool, or_else: str = "") -> None:
-        problem = 'has a quote that is not closed, or text after one; within quotes, write " as ""'
-        super().__init__(Line(line), f"{problem}{', or is it cut off?' if is_last else or_else}")
+        problem = (
+            'has a quote that is not closed, or text after one; within quotes, write " as "", or '
+            f"if quotes are plain text in this file, pass {read_option(quoting=False)}"
+        )
+        super().__init__(Line(line), f"{problem}{'. Or is it cut off?' if is_last else or_else}")
         self.is_last = is_last
 
 
@@ -44,30 +49,66 @@ class CsvShape:
 
     separator: str
     names: list[str]
-    header_line: int
-    #: The offset in bytes of the first row below the header.
+    #: The number of the header's line, or None if the user gave the names.
+    header_line: int | None
+    #: The offset in bytes of the first row of data, and the number of its line.
     start: int
-    has_quotes: bool = True
+    first_line: int
+    has_quotes: bool
+
+
+class _Head(NamedTuple):
+    """The start of a table, after the lines that are skipped."""
+
+    start: int
+    line: int
+    #: The separator that a `sep=` line gives, if there is one.
+    declared: str
+    #: The whole first line, and a sample of what follows it.
+    text: bytes
 
 
 def shape_of(content: Content) -> CsvShape:
-    head = content.stream().read(_SAMPLE_BYTES)
-    # Only the header must be valid UTF-8 here. Other bad bytes are found when their rows are read.
-    decoded(head.partition(b"\n")[0].partition(b"\r")[0], 1)
-    preamble = _PREAMBLE.match(head, len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8))
-    assert preamble
-    line, head = 1 + count_lines(preamble[0]), head[preamble.end() :]
-    declared = (preamble["separator"] or b"").decode()
-    separator, names = separator_and_names(head.decode(errors="replace"), declared, line)
-    header = re.match(_record(separator), head + b"\n" * (len(head) < _SAMPLE_BYTES // 2))
+    options, head = content.file.options, _head(content)
+    sample, has_quotes = head.text.decode(errors="replace"), options.quoting is not False
+    separator, rows = separator_and_rows(content.file, sample, head.declared, head.line)
+    if not rows:
+        names = list(options.column_names or ())
+        return CsvShape(separator, names, None, head.start, head.line, has_quotes)
+    header = re.match(_record(separator, has_quotes), head.text + b"\n")
     if header is None:
-        too_wide = f". Or the header is longer than {_SAMPLE_BYTES >> 10} KiB; save it as Parquet"
-        raise BadQuote(line, False, too_wide if len(head) >= _SAMPLE_BYTES // 2 else "")
-    decoded(header[0], line)
-    return CsvShape(separator, names, line, preamble.end() + header.end())
+        raise BadQuote(head.line, False)
+    decoded(header[0], head.line)
+    require_header(content.file, rows)
+    start, line = head.start + header.end(), head.line + count_lines(header[0])
+    return CsvShape(separator, rows[0].cells, head.line, start, line, has_quotes)
 
 
-def _record(separator: str, has_quotes: bool = True) -> bytes:
+def _head(content: Content) -> _Head:
+    options = content.file.options
+    preamble = re.compile(_PREAMBLE % re.escape(options.delimiter or ""))
+    # In Latin-1 each character is one byte, so lengths are offsets.
+    reader = io.TextIOWrapper(content.text(), "latin-1", newline="")
+    start, declared, number = 0, "", 0
+    limit = MAX_LINE_BYTES + len(_BOM) + len("\r\n")
+    for number, stored in enumerate(iter(lambda: reader.readline(limit), ""), 1):
+        line = stored.removeprefix(_BOM) if number == 1 else stored
+        if len(line.rstrip("\r\n")) > MAX_LINE_BYTES:
+            raise BadLine(Line(number), TOO_LONG)
+        if blank := preamble.fullmatch(line):
+            declared = blank["separator"] or declared
+        elif number > (options.skip_rows or 0):
+            # Other bad bytes are found when their rows are read.
+            decoded(line.encode("latin-1"), number)
+            text = (line + reader.read(_SAMPLE_BYTES)).encode("latin-1")
+            return _Head(start + len(stored) - len(line), number, declared, text)
+        start += len(stored)
+    if options.skip_rows and number and not options.column_names:
+        raise BadLine(Line(number), f"is the last, so skip_rows={options.skip_rows} is too many")
+    return _Head(start, number + 1, declared, b"")
+
+
+def _record(separator: str, has_quotes: bool) -> bytes:
     """Returns a regular expression that matches one record with its line break."""
     return rb"%b(?:\r\n|\n|\r(?!\Z))" % _fields(separator, has_quotes)
 
@@ -92,8 +133,9 @@ def _repeated(pattern: bytes) -> bytes:
 def blocks(content: Content, layout: CsvShape) -> Iterator[tuple[int, bytes]]:
     """Yields the records below the header, about a MiB at a time, with the first line's number."""
     records = re.compile(_repeated(_record(layout.separator, layout.has_quotes)))
-    stream = content.stream()
-    line, pending = 1 + count_lines(stream.read(layout.start)), b""
+    stream, line, pending = content.text(), layout.first_line, b""
+    for at in range(0, layout.start, BLOCK_BYTES):
+        stream.read(min(BLOCK_BYTES, layout.start - at))
     while (chunk := _read_on(stream.read, pending, layout, line)) or pending:
         text = pending + (chunk or b"\n")
         found = records.match(text)

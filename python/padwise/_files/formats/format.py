@@ -45,8 +45,8 @@ class Format(Protocol):
         """Returns the schema and all rows, in batches that all have that schema."""
         return self.read(content, columns, None)
 
-    def schema(self, content: Content) -> pa.Schema:
-        return self.read(content, None, None)[0]
+    def schema(self, content: Content, columns: ColumnChoice = None) -> pa.Schema:
+        return self.read(content, columns, None)[0]
 
     def names(self, content: Content) -> list[str]:
         """Returns the names of the columns, or at least those of the first row."""

@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 
 from padwise._errors import DataError
-from padwise._files import filenames
 from padwise._files.file import Part, require_in_file
 from padwise._files.formats import json_rows, json_text
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
@@ -17,6 +16,7 @@ from padwise._files.formats.json_chats import keeping_chats
 from padwise._files.formats.json_ids import keeping_integers
 from padwise._files.formats.json_text import JsonRow, first_text
 from padwise._files.formats.lines import BadLine, byte_ranges, chunks_within, naming_lines
+from padwise._files.options import read_option
 from padwise._files.storage.content import Content
 from padwise._schema.unify import conform, unify_schemas, with_same_columns
 
@@ -81,11 +81,11 @@ class _Json(Format):
         except DataError as error:
             raise DataError(f"{content.file.name}: {error}") from None
 
-    def schema(self, content: Content) -> pa.Schema:
+    def schema(self, content: Content, columns: ColumnChoice = None) -> pa.Schema:
         """Returns a schema guessed from the first rows, with null for an unknown type."""
-        self._check_start(content, None)
+        self._check_start(content, columns)
         with naming_lines(content, 0):
-            return json_rows.guess_schema(list(next(self._blocks(content), ())))
+            return json_rows.guess_schema(list(next(self._blocks(content), ())), columns)
 
     def names(self, content: Content) -> list[str]:
         with naming_lines(content, 0):
@@ -99,7 +99,8 @@ class _Json(Format):
             if _may_be_a_table(content):
                 first = list(islice(rows, 2))
                 if len(first) == 1 and _is_keyed_by_row_number(first[0][1]):
-                    raise BadLine(first[0][0], _A_TABLE)
+                    one_row = read_option(format="jsonl")
+                    raise BadLine(first[0][0], f"{_A_TABLE}. If it is one row, pass {one_row}")
                 rows = chain(first, rows)
             if columns is None:
                 return
@@ -139,11 +140,12 @@ class JsonLines(_Json):
             return text.startswith("{")
         # A blank file can only be JSON Lines, but a failed copy of any format is empty too. So the
         # file must be named as JSON, or hold a fair amount of white space.
-        return len(content.head) >= 16 or _is_named(content, _NAMED_AS_JSON)
+        is_named = bool(content.file.options.format) or _is_named(content, _NAMED_AS_JSON)
+        return len(content.head) >= 16 or is_named
 
     def is_certain(self, content: Content) -> bool:
         # A .txt file that has only blank lines is text, in which those lines are rows.
-        is_text = filenames.text_extension(content.file.name, content.file.url) == "txt"
+        is_text = content.file.named_format == "text"
         return super().is_certain(content) and not (is_text and not any(self._blocks(content)))
 
     def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
@@ -175,6 +177,8 @@ def _may_be_a_table(content: Content) -> bool:
 
     That output holds a whole frame as one object of objects, such as `{"text":{"0":"a","1":"b"}}`.
     """
+    if content.file.options.format == "jsonl":
+        return False
     if _is_named(content, _NAMED_AS_LINES):
         # The name says that the object is a row, unless it is spelled exactly as pandas would.
         return re.fullmatch(rb'\{"[^"]*":\{"[^\n]*', content.head) is not None

@@ -69,8 +69,8 @@ def limiting_keys(
         yield batch
 
 
-def guess_schema(rows: list[JsonRow]) -> pa.Schema:
-    types = dict.fromkeys(_keys(rows), pa.null())
+def guess_schema(rows: list[JsonRow], columns: Sequence[str] | None) -> pa.Schema:
+    types = dict.fromkeys(columns or _keys(rows), pa.null())
     for name in types:
         with suppress(BadLine):
             types[name] = _column(name, rows).type

@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from padwise._errors import DataError
 from padwise._files.file import File, Part, part_size
+from padwise._files.options import read_option
 from padwise._files.storage.content import Content
 
 BLOCK_BYTES = 2**20
@@ -16,7 +19,6 @@ BLOCK_BYTES = 2**20
 MAX_LINE_BYTES = 128 * 2**20
 TOO_LONG = f"is longer than {MAX_LINE_BYTES >> 20} MiB; write one row a line, and split long ones"
 
-_NOT_UTF8 = "is not UTF-8 text; save the file with the encoding UTF-8"
 _BYTES_WORTH_COUNTING = 2**30
 
 
@@ -53,7 +55,10 @@ def byte_ranges(file: File, format: str, smallest: int) -> list[Part]:
 
 def stored_chunks(content: Content) -> Iterator[bytes]:
     """Returns the whole file in chunks, decompressed but not decoded."""
-    stream = content.stream()
+    return chunks_of(content.stream())
+
+
+def chunks_of(stream: pa.NativeFile) -> Iterator[bytes]:
     return iter(lambda: stream.read(BLOCK_BYTES), b"")
 
 
@@ -113,11 +118,19 @@ def decoded(block: bytes, first_line: int, encoding: str = "utf-8") -> str:
         text = io.TextIOWrapper(io.BytesIO(block), encoding).read()
     except UnicodeDecodeError as error:
         line = first_line + len((error.object[: error.start] + b"?").splitlines()) - 1
-        raise BadLine(Line(line), _NOT_UTF8) from None
+        raise _not_utf8(line) from None
     # UTF-16 without a byte-order mark decodes as UTF-8, with a zero beside each letter.
     if first_line == 1 and text[:4].count("\0") > 1:
-        raise BadLine(Line(1), _NOT_UTF8)
+        raise _not_utf8(1)
     return text
+
+
+def _not_utf8(line: int) -> BadLine:
+    return BadLine(
+        Line(line),
+        f"is not UTF-8 text; give the file's encoding, as in {read_option(encoding='cp1252')} "
+        'for Western text from Windows, or "utf-16" for what Windows calls Unicode',
+    )
 
 
 @contextmanager

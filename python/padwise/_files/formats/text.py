@@ -1,21 +1,24 @@
-"""Plain text, one row a line."""
+"""Plain text, with a row for each line, paragraph or file."""
 
 from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from padwise._files import filenames
 from padwise._files.file import File, Part, require_in_file
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
 from padwise._files.formats.lines import (
+    MAX_LINE_BYTES,
+    BadLine,
+    Line,
     byte_ranges,
+    chunks_of,
     chunks_within,
     decoded,
     limiting_lines,
     naming_lines,
-    stored_chunks,
 )
+from padwise._files.options import read_option
 from padwise._files.storage.content import Content
 from padwise._schema.names import TEXT
 from padwise._schema.notes import Note, with_notes
@@ -23,50 +26,97 @@ from padwise._schema.notes import Note, with_notes
 _SMALLEST_PART = 2**20
 _SCHEMA = pa.schema([(TEXT, pa.string())])
 
+#: Blocks of whole lines, each after the number of its first line.
+Texts = Iterator[tuple[int, str]]
+
 
 class PlainText(Format):
     name = "text"
     goes_by_name = True
 
     def recognizes(self, content: Content) -> bool:
-        return _is_named_as_text(content.file)
+        return content.file.named_format == self.name
 
     def parts(self, content: Content, columns: ColumnChoice) -> list[Part]:
-        require_in_file(content.file, columns, _SCHEMA.names)
-        return byte_ranges(content.file, self.name, _SMALLEST_PART)
+        file = content.file
+        require_in_file(file, columns, _SCHEMA.names)
+        if file.options.encoding or file.options.sample_by not in (None, "line"):
+            return [Part.whole(file)]
+        return byte_ranges(file, self.name, _SMALLEST_PART)
 
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
-        require_in_file(content.file, columns, _SCHEMA.names)
-        schema = with_notes(_SCHEMA, notes_of(content.file))
-        return schema, _batches(content, span, schema)
+        file, options = content.file, content.file.options
+        require_in_file(file, columns, _SCHEMA.names)
+        schema = with_notes(_SCHEMA, notes_of(file))
+
+        def batches() -> RecordBatches:
+            with naming_lines(content, span.start if span else 0):
+                texts = _texts(content, span)
+                if options.sample_by == "document":
+                    rows = _document(texts)
+                elif options.sample_by == "paragraph":
+                    rows = _paragraphs(texts)
+                else:
+                    rows = (_lines(text, options.keep_linebreaks) for _, text in texts)
+                yield from (pa.record_batch([own], schema=schema) for own in rows if len(own))
+
+        return schema, batches()
 
 
 def notes_of(file: File) -> dict[str, Note]:
-    """Returns a note that the rows lack their line breaks, if `file` is read as such lines."""
-    is_lost = _is_named_as_text(file) and not file.options.keep_linebreaks
+    """Returns a note that the rows lack the breaks between them, if `file` is read so."""
+    options = file.options
+    is_kept = {"document": True, "paragraph": False}.get(
+        options.sample_by or "line", options.keep_linebreaks
+    )
+    is_lost = file.named_format == PlainText.name and not is_kept
     return {TEXT: Note(lost_line_breaks=True)} if is_lost else {}
 
 
-def _is_named_as_text(file: File) -> bool:
-    return filenames.text_extension(file.name, file.url) == "txt"
-
-
-def _batches(content: Content, span: range | None, schema: pa.Schema) -> RecordBatches:
-    chunks = chunks_within(content, span) if span else stored_chunks(content)
+def _texts(content: Content, span: range | None) -> Texts:
+    chunks = chunks_within(content, span) if span else chunks_of(content.text())
     start, line = span.start if span else 0, 1
     chunks = limiting_lines(chunks, lambda: line)
-    with naming_lines(content, start):
-        for block in _whole_lines(chunks):
-            text = decoded(block, line, "utf-8-sig" if line == 1 and not start else "utf-8")
-            if not text:
-                continue
-            lines = pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").values
-            if content.file.options.keep_linebreaks:
-                ended = len(lines) - (not text.endswith("\n"))
-                with_breaks = pc.binary_join_element_wise(lines[:ended], "", "\n")
-                lines = pa.concat_arrays([with_breaks, lines[ended:]])
-            line += len(lines)
-            yield pa.record_batch([lines], schema=schema)
+    for block in _whole_lines(chunks):
+        if text := decoded(block, line, "utf-8-sig" if line == 1 and not start else "utf-8"):
+            yield line, text
+            line += text.count("\n")
+
+
+def _lines(text: str, keep_linebreaks: bool) -> pa.Array:
+    lines = pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").values
+    if not keep_linebreaks:
+        return lines
+    ended = len(lines) - (not text.endswith("\n"))
+    return pa.concat_arrays([pc.binary_join_element_wise(lines[:ended], "", "\n"), lines[ended:]])
+
+
+def _paragraphs(texts: Texts) -> Iterator[pa.Array]:
+    """Yields what lies between each two line breaks in a row, as `datasets` does."""
+    pending = ""
+    for line, text in texts:
+        *ended, pending = (pending + text).split("\n\n")
+        for paragraph in (*ended[:1], pending):
+            _require_short(len(paragraph.encode()), line, "paragraph")
+        yield pa.array(filter(None, ended), pa.string())
+    yield pa.array([pending] if pending else [], pa.string())
+
+
+def _document(texts: Texts) -> Iterator[pa.Array]:
+    pieces, size = [], 0
+    for line, text in texts:
+        pieces.append(text)
+        _require_short(size := size + len(text.encode()), line, "document")
+    yield pa.array(["".join(pieces)], pa.string())
+
+
+def _require_short(size: int, line: int, kind: str) -> None:
+    if size > MAX_LINE_BYTES:
+        raise BadLine(
+            Line(line),
+            f"is near a {kind} that is longer than {MAX_LINE_BYTES >> 20} MiB; split it, or pass "
+            + read_option(sample_by="line"),
+        )
 
 
 def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -6,6 +6,7 @@ from padwise._errors import DataError
 from padwise._files import filenames
 from padwise._files.file import cut_off
 from padwise._files.formats.json_text import first_text
+from padwise._files.options import TABLES, read_option
 from padwise._files.storage.content import Content
 from padwise._util.messages import option
 
@@ -26,8 +27,7 @@ def is_foreign(content: Content) -> bool:
     """Returns whether the first bytes show an unreadable format, whatever the file's name says."""
     is_binary = b"\0" in content.head and content.head.startswith(tuple(_UNREADABLE))
     # Lines of HTML may be a corpus, but they are no table.
-    is_table = filenames.text_extension(content.file.name) in ("csv", "tsv")
-    is_page = is_table and _PAGE.match(content.head) is not None
+    is_page = content.file.named_format in TABLES and _PAGE.match(content.head) is not None
     return is_binary or is_page or content.head.startswith(_LFS_POINTER)
 
 
@@ -49,6 +49,8 @@ def unreadable(content: Content) -> DataError:
                 f"; if it holds token ids, {flat}, or else {_REWRITE}" if "NumPy" in what else ""
             )
             return DataError(f"{name} is {what}{other}")
+    if (format := content.file.options.format) and content.head:
+        return DataError(f'{name} does not have the format "{format}"; give another, or none')
     if filenames.is_flat_tokens(name) and content.head:
         return DataError(
             f"{name} is not Arrow, Parquet or JSON Lines, and has no Megatron index beside it; "
@@ -61,11 +63,16 @@ def unreadable(content: Content) -> DataError:
 
 def _what_else(text: str) -> str:
     line = text.splitlines()[0]
+    as_text = read_option(format="text", sample_by="document")
     if text.startswith("<"):
-        return "is a web page or XML, not data; use the address of the raw file"
+        return (
+            "is a web page or XML, not data; use the address of the raw file or, to make a row of "
+            f"it, pass {as_text}"
+        )
     if re.search(r'[,;\t\n]"?\[\d', text):
         return lists_in_csv(line)
     return (
         f"is not Arrow, Parquet or JSON Lines (line 1 starts {line[:40]!r}); "
-        "if it is text, give it the extension .txt, .csv or .tsv, and tokenize it"
+        f"if it is a table, pass {read_option(format='csv')}, and if it is text, pass {as_text}, "
+        'or there "line" or "paragraph", and tokenize it'
     )

@@ -74,6 +74,11 @@ class Content:
             return pa.PythonFile(io.BufferedReader(_Xz(stream)), "r")
         return pa.CompressedInputStream(stream, self.codec) if self.codec else stream
 
+    def text(self) -> pa.NativeFile:
+        """Returns what `stream` does, converted to UTF-8 from the `encoding` of the options."""
+        encoding = self.file.options.encoding or "utf-8"
+        return pa.transcoding_input_stream(self.stream(), encoding, "utf-8")
+
     def seekable(self) -> pa.NativeFile:
         """Returns the decompressed bytes, to be read in any order. This may take a copy on disk."""
         return self._local(self._decompressed) if self.codec else self.stored()

@@ -24,6 +24,11 @@ def explained(file: File, error: BaseException) -> Exception:
     """Returns the error to show the user for `error`, which was raised while reading `file`."""
     detail = str(error).strip().partition("\n")[0]
     words = detail.lower()
+    if isinstance(error, UnicodeError) and file.options.encoding:
+        return DataError(
+            f"{file.name} is not {file.options.encoding} text ({detail}); give the encoding that "
+            "it was saved with"
+        )
     if "memory mapping file failed" in words:
         return _cannot_map(file, detail)
     if "frame requires too much memory" in words:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import xxhash
 
 from padwise._files.file import File
+from padwise._files.options import TABLES
 from padwise._files.storage import remote
 from padwise._files.storage.content import opened, require_unchanged
 from padwise._files.storage.retry import Retry
@@ -25,6 +26,8 @@ def stamp(file: File) -> str:
         _version(file, Retry(file.retries)),
         sidecar,
     ]
+    if file.strict_csv and file.named_format in TABLES:
+        spelled.append("strict")
     return json.dumps(spelled + list(file.options.given().items()))
 
 
