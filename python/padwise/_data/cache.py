@@ -69,7 +69,7 @@ def _write_once(entry: Path, make: Make) -> None:
     The lock only saves work. Where it fails, or holds only within one machine, several processes
     write the entry, and the first to finish keeps its copy.
     """
-    rows = _save.Savable(lambda start: _save.counted_from(start, make(start.offset)), lambda: None)
+    rows = _save.Savable(lambda start: _save.counted_from(start, make(start.offset)))
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(f"{entry}.lock"))

@@ -35,7 +35,7 @@ class Savable:
     #: Yields the rows from a position on. It is called only after all arguments have been checked.
     read: Callable[[Position], Pieces]
     #: Returns plain data that changes whenever the rows may have.
-    key: Callable[[], object]
+    key: Callable[[], object] = lambda: None
     #: Whether `key` takes no time worth mentioning. Then even a save that was not asked to be
     #: resumable can be resumed after a kill.
     has_cheap_key: bool = False

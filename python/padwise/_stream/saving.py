@@ -6,6 +6,7 @@ from typing import Any
 from padwise import _save
 from padwise._data.source_view import SourceView
 from padwise._data.view import CACHED_BATCH_BYTES
+from padwise._stream.map import Map
 from padwise._stream.node import Context, Node, Share, Window
 from padwise._stream.pack import Pack
 from padwise._stream.policy import CURRENT
@@ -36,7 +37,7 @@ def savable(root: Node, epoch: int, tallies: dict[Node, Any]) -> _save.Savable:
 def _bulk_threads(root: Node) -> int:
     """Returns the value for `Context.bulk_threads`. Only tokenizing gives many threads work."""
     nodes = list(root.walk())
-    if not all(isinstance(node, StreamSource | Tokenize | Pack) for node in nodes):
+    if not all(isinstance(node, StreamSource | Tokenize | Map | Pack) for node in nodes):
         return 0
     stages = (node for node in nodes if isinstance(node, Tokenize))
     return max((thread_count(stage.num_threads) for stage in stages), default=1)
