@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from padwise._text import engine
 TEXT_BYTES, DOCUMENT_BYTES, FILES = 160_000_000, 3000, 4
 PARQUET, JSON_LINES, LINES = "parquet", "jsonl", "txt"
 KINDS = {PARQUET: "Parquet", JSON_LINES: "JSON Lines", LINES: "short lines of text"}
-SAMPLES_A_SECOND = 200
+SAMPLES_A_SECOND = 400
 
 
 def documents() -> Iterator[str]:
@@ -66,11 +66,20 @@ def files_of(folder: Path, kind: str) -> list[str]:
     return [str(folder / f"{number}.{kind}") for number in range(FILES)]
 
 
-def job(files: list[str], tokenizer: Any, threads: int | None) -> None:
-    target = Path(files[0]).with_name("target")
+def prepared(files: list[str], tokenizer: Any, threads: int | None) -> Callable[[], None]:
+    """Returns the job. Making the stream copies the tokenizer, and loads the engine."""
     tokenized = padwise.Stream(files).tokenize(tokenizer, num_threads=threads)
     packs = tokenized.pack(BLOCK, strategy="concat", separator=tokenizer.eos_token_id)
-    packs.save(target, overwrite=True, progress=False)
+    return partial(packs.save, Path(files[0]).with_name("target"), progress=False)
+
+
+def clear(files: list[str]) -> None:
+    shutil.rmtree(Path(files[0]).with_name("target"), ignore_errors=True)
+    os.sync()
+
+
+def job(files: list[str], tokenizer: Any, threads: int | None) -> None:
+    prepared(files, tokenizer, threads)()
 
 
 def busiest_thread(files: list[str], tokenizer: Any) -> float:
@@ -83,9 +92,11 @@ def busiest_thread(files: list[str], tokenizer: Any) -> float:
         finally:
             seconds.append(time.thread_time())
 
+    save = prepared(files, tokenizer, 16)
+    clear(files)
     with patch.object(threading.Thread, "run", timed):
         process, caller = time.process_time(), time.thread_time()
-        job(files, tokenizer, 16)
+        save()
         return max(*seconds, time.thread_time() - caller) / (time.process_time() - process)
 
 
@@ -97,11 +108,12 @@ def share_with_the_gil(files: list[str], tokenizer: Any) -> float:
     samples = Path(files[0]).with_name("samples")
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
     spy += [f"--pid={os.getpid()}", f"--rate={SAMPLES_A_SECOND}", "--format=raw", "-o", samples]
+    save = prepared(files, tokenizer, 1)
+    clear(files)
     with subprocess.Popen(spy, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         start = time.process_time()
-        for _ in range(2):
-            job(files, tokenizer, 1)
+        save()
         seconds = time.process_time() - start
         process.send_signal(2)
         process.communicate()
@@ -120,12 +132,10 @@ def scaling(folder: Path, kind: str, size: int, tokenizer: Any) -> float:
     """Reports the figures for one kind of file, and returns its MB a second on two threads."""
     files = files_of(folder, kind)
 
-    def on_one_core() -> None:
-        with one_core():
-            job(files, tokenizer, 1)
-
+    one, two = (prepared(files, tokenizer, threads) for threads in (1, 2))
+    clear(files)
     job(files, tokenizer, 16)
-    seconds = in_turns({"one": on_one_core, "two": partial(job, files, tokenizer, 2)}, 3, os.sync)
+    seconds = in_turns({"one": one_core()(one), "two": two}, 5, partial(clear, files))
     heading(KINDS[kind])
     report("on two threads", size / 1e6 / seconds["two"], "MB/s")
     report("two threads over one", seconds["one"] / seconds["two"], "x", at_least=1.8)
@@ -161,10 +171,9 @@ def datatrove_job(folder: Path, tokenizer_file: str, target: Path) -> None:
 def whole_job(folder: Path, tokenizer: Any) -> None:
     files, target = files_of(folder, PARQUET), folder / "target"
 
-    def clear() -> None:
-        shutil.rmtree(target, ignore_errors=True)
+    def unload() -> None:
         engine._engines.clear()
-        os.sync()
+        clear(files)
 
     peers = {
         f"datasets, num_proc={processes}": partial(stock_job, files, tokenizer, target, processes)
@@ -176,7 +185,7 @@ def whole_job(folder: Path, tokenizer: Any) -> None:
         peers["datatrove"] = partial(datatrove_job, folder, saved, target)
     # The peers take a minute each, so they run once, between padwise's turns.
     turns = [
-        in_turns({name: run, "padwise": partial(job, files, tokenizer, None)}, 1, clear)
+        in_turns({name: run, "padwise": partial(job, files, tokenizer, None)}, 1, unload)
         for name, run in peers.items()
     ]
     own = sum(turn["padwise"] for turn in turns) / len(turns)
@@ -191,7 +200,7 @@ def whole_job(folder: Path, tokenizer: Any) -> None:
     if "datatrove" in seconds:
         report("padwise over datatrove, which does not pack", seconds["datatrove"] / own, "x")
     for times in (2, 20):
-        clear()
+        clear(files)
         peak = in_new_process(memory_with_64_threads, files * times)
         report(f"anonymous memory with 64 threads, for {times} times the text", peak / 1e6, "MB")
 

@@ -20,6 +20,9 @@ from padwise._stream.policy import CURRENT, Policy
 from padwise._util.pickling import Picklable, Pickled
 from padwise._util.threads import ThreadGroup
 
+#: The size of the windows and pieces of a save in bulk. Each hand-over between threads holds the
+#: GIL for a while, so larger ones scale to more cores.
+BULK_BYTES = 4 << 20
 #: The most rows in one view from `RowQueue.ahead`. A window can be a large shuffle buffer, of which
 #: a stage wants only the start.
 _ROWS_AHEAD_AT_ONCE = 16_384

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
+from padwise._stream.node import BULK_BYTES
 from padwise._stream.shares import PartSlice
 from padwise._util.threads import Prefetcher, ThreadGroup
 
@@ -70,6 +71,8 @@ def read_chunks(
 ) -> Generator[tuple[Chunk, Any, float], None, None]:
     """Yields a chunk of up to `rows` rows from each reader in turn.
 
+    With `bulk_threads`, as in `Context`, the chunks are large, and several parts are read at once.
+
     With each chunk come the cursor that resumes at that chunk, and roughly what fraction of the
     share has been read.
 
@@ -83,11 +86,13 @@ def read_chunks(
 
     def chunks_of(shards: Sequence[Readable], start: ReaderCursor) -> Iterator[Chunk]:
         if parts_at_once > 1:
-            return _read_parts_at_once(threads, shards, start, parts_at_once)
-        return _read_ahead(threads, shards, start, open_files)
+            chunks = _read_parts_at_once(threads, shards, start, parts_at_once)
+        else:
+            chunks = _read_ahead(threads, shards, start, open_files)
+        return _joined(chunks) if bulk_threads else _cut(chunks, rows)
 
     turns = deque(
-        (at, _cut(chunks_of(readers[at], ReaderCursor(*cursors[at])), rows))
+        (at, chunks_of(readers[at], ReaderCursor(*cursors[at])))
         for at in [*range(first, len(readers)), *range(first)]
         if cursors[at] is not None
     )
@@ -179,6 +184,32 @@ def _read_part(
             chunk = Chunk(batch, part.part.name, first_row, at, part.progress(at.row))
             yield chunk.slice(max(0, start.row - at.row))
         at = at.after(len(batch))
+
+
+def _joined(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Joins neighbouring chunks that have one part and one schema, up to `BULK_BYTES`."""
+    held: list[Chunk] = []
+    size = 0
+
+    def is_like_the_held(chunk: Chunk) -> bool:
+        schema, first = chunk.batch.schema, held[0]
+        is_same_part = chunk.start._replace(row=0) == first.start._replace(row=0)
+        return is_same_part and schema.equals(first.batch.schema, check_metadata=True)
+
+    def whole() -> Chunk:
+        if len(held) == 1:
+            return held[0]
+        table = pa.Table.from_batches([chunk.batch for chunk in held]).combine_chunks()
+        return replace(held[0], batch=table.to_batches()[0])
+
+    for chunk in chunks:
+        size += (own := chunk.batch.get_total_buffer_size())
+        if held and (size > BULK_BYTES or not is_like_the_held(chunk)):
+            yield whole()
+            held, size = [], own
+        held.append(chunk)
+    if held:
+        yield whole()
 
 
 def _cut(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:

@@ -27,8 +27,6 @@ from padwise._util.pickling import Pickled
 from padwise._util.threads import Prefetcher
 
 READERS_FOR_SHUFFLING = 8
-#: This leaves the batches of a file whole, since each hand-over between threads costs time.
-_ROWS_IN_BULK = 1 << 16
 # The bytes that a chunk counts against the look-ahead on top of its rows, so that the number of
 # empty chunks is bounded too.
 _CHUNK_OVERHEAD = 2048
@@ -73,10 +71,9 @@ class StreamSource(Node):
         readers, seat = self._share(context)
         if seat:
             rows = (rows - 1) * seat.member.count + 1
-        if context.bulk_threads and self.transform is None:
-            rows = _ROWS_IN_BULK
-        # A user's function or `IterableDataset` may not bear being read from several threads.
-        bulk_threads = context.bulk_threads if isinstance(self.data, ShardedFiles) else 0
+        # A user's code keeps the size of its batches, and a function is read by a single thread.
+        is_bulk = self.transform is None and isinstance(self.data, ShardedFiles)
+        bulk_threads = context.bulk_threads if is_bulk else 0
         chunks = read_chunks(context.threads, readers, rows, cursor, bulk_threads)
         made = Prefetcher[tuple[Fragment, Integers | None, Any, float]](
             context.threads,

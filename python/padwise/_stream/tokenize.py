@@ -12,7 +12,7 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.tokenize import PIECE_BYTES, Tokenized, tokenize_piece
 from padwise._data.view import View
-from padwise._stream.node import Context, Node, Stage, Window
+from padwise._stream.node import BULK_BYTES, Context, Node, Stage, Window
 from padwise._stream.policy import Policy
 from padwise._text import EngineDiffers, Findings, Task, TaskRun, engine_revision, thread_count
 from padwise._util.cached import cached_property
@@ -20,7 +20,7 @@ from padwise._util.messages import Warnings
 from padwise._util.pickling import Pickled
 from padwise._util.threads import Prefetcher
 
-_PIECES_AHEAD_A_THREAD = 8
+_PIECES_AHEAD_A_THREAD, _BULK_PIECES_AHEAD_A_THREAD = 8, 3
 #: A run may never reach the end of a pass, so what is amiss with chats is said after this many.
 _ROWS_BEFORE_A_REPORT = 10_000
 
@@ -98,7 +98,8 @@ class Tokenize(Stage):
                 differences.append(difference)
                 return piece, is_by_engine, None
 
-        limit, held = _PIECES_AHEAD_A_THREAD * threads, []
+        ahead = _BULK_PIECES_AHEAD_A_THREAD if context.bulk_threads else _PIECES_AHEAD_A_THREAD
+        limit, held = ahead * threads, []
         # A pass that resumes has handed out rows before it was saved.
         has_passed_rows, has_given_up = cursor is not None, False
         pieces = self._pieces(context, cursor)
@@ -134,7 +135,9 @@ class Tokenize(Stage):
 
     def _pieces(self, context: Context, cursor: Any) -> Generator[_Piece, None, None]:
         for window in self.inputs[0].windows(context, cursor):
-            for positions in window.view.pieces(PIECE_BYTES):
+            for positions in window.view.pieces(
+                BULK_BYTES if context.bulk_threads else PIECE_BYTES
+            ):
                 yield _Piece(window, positions)
 
 

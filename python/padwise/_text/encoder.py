@@ -14,10 +14,11 @@ from padwise._text.tokenizer import Tokenizer
 from padwise._util.messages import warn
 
 # The check covers 32 rows at the start, then one row for every 512 KiB of text, and only the start
-# of each row. The tokenizer is up to 50 times slower than the engine, so this sample costs a few
-# percent.
+# of each row. The tokenizer is up to 50 times slower than the engine, and only one thread can call
+# it. So once it has agreed on 128 rows, the sample thins out to one row for every 8 MiB.
 _ROWS_CHECKED_FIRST = 32
 _BYTES_A_CHECKED_ROW = 2**19
+_ROWS_CHECKED_DENSELY, _THINNING = 128, 16
 _CHARACTERS_CHECKED = 1024
 
 
@@ -42,6 +43,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, engine: Engine, options: EncodeOptions) -> None:
         self._tokenizer, self._engine, self._options = tokenizer, engine, options
         self._unchecked_bytes = _ROWS_CHECKED_FIRST * _BYTES_A_CHECKED_ROW
+        self._checked_rows = 0
         self._random = random.Random(0)
         self._uses_engine = not engine.refusal
 
@@ -63,9 +65,11 @@ class Encoder:
 
     def _check_sample(self, rows: Texts) -> None:
         """Compares as many random rows as are due. A mismatch sets the engine's refusal."""
-        due = self._unchecked_bytes + rows.nbytes
+        is_thin = self._checked_rows >= _ROWS_CHECKED_DENSELY
+        due = self._unchecked_bytes + rows.nbytes // (_THINNING if is_thin else 1)
         count = min(due // _BYTES_A_CHECKED_ROW, len(rows))
         self._unchecked_bytes = due - count * _BYTES_A_CHECKED_ROW
+        self._checked_rows += count
         if count:
             sample = rows.take(self._random.sample(range(len(rows)), count), _CHARACTERS_CHECKED)
             self._engine.check(self._tokenizer, self._options, sample)

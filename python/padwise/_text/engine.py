@@ -220,6 +220,8 @@ def _is_switched_off() -> bool:
 def load_engine(tokenizer: Tokenizer) -> Engine:
     """Returns the engine for the tokenizer's current state, from the cache if it is there."""
     with LOCK:
+        if tokenizer.fingerprint in _engines and not _is_switched_off():
+            return _engines[tokenizer.fingerprint]
         try:
             serialized = tokenizer.serialized()
         except ValueError as obstacle:
@@ -228,6 +230,7 @@ def load_engine(tokenizer: Tokenizer) -> Engine:
         # tokenizer may change them. In the JSON, they come before the added tokens.
         steps = serialized[serialized.index('"added_tokens":') :]
         fingerprint = _digest([tokenizer.splits_special_tokens], steps)
+        tokenizer.fingerprint = fingerprint if tokenizer.is_private else None
         if _is_switched_off():
             return Engine(fingerprint, _id_count(tokenizer), f"{NO_ENGINE} is set")
         engine = _engines.pop(fingerprint, None) or _new_engine(tokenizer, serialized, fingerprint)

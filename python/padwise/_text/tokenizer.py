@@ -56,8 +56,12 @@ class Tokenizer(Picklable):
 
     _pickled = Pickled("tokenizer", "given", "splits_special_tokens")
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, is_private: bool = False) -> None:
         self.given = given
+        #: Whether only padwise holds `given`, so that it never changes.
+        self.is_private = is_private
+        #: The fingerprint of its engine. Only a private tokenizer keeps it.
+        self.fingerprint: str | None = None
         #: Whether it is a `tokenizers.Tokenizer`, with nothing of `transformers` around it.
         self.is_bare = is_a(given, "tokenizers", "Tokenizer")
         base = "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"
@@ -94,14 +98,16 @@ class Tokenizer(Picklable):
         with LOCK:
             twin = _twin(self.backend)
             if self.is_bare:
-                return Tokenizer(twin)
+                return Tokenizer(twin, is_private=True)
             # The transformers object still holds the vocabulary and merges that it was made from. A
             # deep copy of those is slow, so large tables get a shallow copy.
             tables = (
                 value for value in vars(self.given).values() if isinstance(value, list | dict)
             )
             copies = {id(table): table.copy() for table in tables if len(table) > _LARGE_TABLE}
-            return Tokenizer(copy.deepcopy(self.given, {**copies, id(self.backend): twin}))
+            return Tokenizer(
+                copy.deepcopy(self.given, {**copies, id(self.backend): twin}), is_private=True
+            )
 
     @property
     def splits_special_tokens(self) -> bool:

@@ -157,7 +157,7 @@ class JsonLines(_Json):
 
     def _blocks(self, content: Content) -> Iterator[Iterable[JsonRow]]:
         for first, lines in json_text.blocks(json_text.chunks(content)):
-            if any(map(bytes.strip, lines)):
+            if any(map(bytes.strip, json_text.each_line(lines))):
                 yield json_text.parse_lines(first, lines)
 
     def _batches(

@@ -11,11 +11,12 @@ from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from padwise._errors import DataError
 from padwise._files.formats.json_ids import has_inexact_floats, with_integer_ids
-from padwise._files.formats.json_text import MAX_DEPTH, TOO_DEEP, JsonRow, parse_lines
+from padwise._files.formats.json_text import MAX_DEPTH, TOO_DEEP, JsonRow, each_line, parse_lines
 from padwise._files.formats.lines import BadLine
 from padwise._schema.chats import are_chat_values, chat_array, is_always_exact, is_chat_struct
 from padwise._schema.keys import MAX_KEYS, TOO_MANY_KEYS, KeyCount, keys_within
@@ -30,7 +31,7 @@ class _Unfit(Exception):
     """Raised when values cannot form one Arrow column. The message says why."""
 
 
-def from_lines(first: int, lines: list[bytes], columns: Sequence[str] | None) -> pa.RecordBatch:
+def from_lines(first: int, lines: pa.Array, columns: Sequence[str] | None) -> pa.RecordBatch:
     """Returns the batch for a block of JSON Lines. `first` is the number of its first line."""
     rows = parse_lines(first, lines)
     sample = list(islice(rows, _SAMPLE_ROWS))
@@ -77,7 +78,7 @@ def guess_schema(rows: list[JsonRow], columns: Sequence[str] | None) -> pa.Schem
     return pa.schema(types)
 
 
-def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordBatch | None:
+def _parse_as(schema: pa.Schema, lines: pa.Array, chosen: bool) -> pa.RecordBatch | None:
     """Parses `lines` with pyarrow, or returns None if Python's parser might give another result.
 
     `chosen` says that the user chose the columns, so that other keys may be ignored.
@@ -88,7 +89,7 @@ def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordB
     has_struct = any(
         pa.types.is_struct(kind) for field in schema for kind, _ in inner_types(field.type)
     )
-    text = b"\n".join(lines)
+    text = lines.buffers()[2]
     try:
         table = pyarrow.json.read_json(
             pa.BufferReader(text),
@@ -103,7 +104,9 @@ def _parse_as(schema: pa.Schema, lines: list[bytes], chosen: bool) -> pa.RecordB
         return None
     # pyarrow also accepts several objects on a line, and its older versions accept a bare null.
     # Each row must come from a line of its own that starts an object.
-    starts = b"".join(line.lstrip()[:1] for line in lines)
+    starts = pc.binary_slice(lines, 0, 1).buffers()[2].to_pybytes()
+    if starts.strip(b"{"):
+        starts = b"".join(line.lstrip()[:1] for line in each_line(lines))
     if starts != b"{" * table.num_rows:
         return None
     batch = table.combine_chunks().to_batches()[0]

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import pyarrow as pa
+
 from padwise._files.formats.lines import (
     BLOCK_BYTES,
     MAX_LINE_BYTES,
@@ -14,6 +16,7 @@ from padwise._files.formats.lines import (
     BadLine,
     Line,
     limiting_lines,
+    split_lines,
     stored_chunks,
 )
 from padwise._files.storage.content import Content
@@ -21,6 +24,7 @@ from padwise._files.storage.content import Content
 MAX_DEPTH = 32
 
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it"
+_FIRST_LINES = 16
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -53,28 +57,34 @@ def chunks(content: Content) -> Iterator[bytes]:
     return (piece.encode("utf-8", "surrogatepass") for piece in text)
 
 
-def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
-    """Yields whole lines, about a chunk at a time, each list with the number of its first line."""
+def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, pa.Array]]:
+    """Yields whole lines with their breaks, about a chunk at a time, after the first's number."""
     number = 1
     pending = bytearray()
     text = limiting_lines(text, lambda: number)
     for chunk in text:
-        head, newline, tail = chunk.rpartition(b"\n")
+        end = chunk.rfind(b"\n") + 1
         # A bare carriage return ends a line but no block, so many such lines count as one.
         if len(pending) > MAX_LINE_BYTES + BLOCK_BYTES:
             raise BadLine(Line(number), TOO_LONG)
-        if newline:
-            lines = b"".join((pending, head, newline)).splitlines()
+        if end:
+            lines = split_lines(b"".join((pending, memoryview(chunk)[:end])), keep_breaks=True)
             pending.clear()
             yield number, lines
             number += len(lines)
-        pending += tail
+        pending += chunk[end:]
     if pending:
-        yield number, bytes(pending).splitlines()
+        yield number, split_lines(bytes(pending), keep_breaks=True)
 
 
-def parse_lines(first: int, lines: list[bytes]) -> Iterator[JsonRow]:
-    for number, line in enumerate(lines, first):
+def each_line(lines: pa.Array) -> Iterator[bytes]:
+    """Yields the lines without their breaks. A caller may want only the first few."""
+    for part in lines[:_FIRST_LINES], lines[_FIRST_LINES:]:
+        yield from (line.removesuffix(b"\n") for line in part.to_pylist())
+
+
+def parse_lines(first: int, lines: pa.Array) -> Iterator[JsonRow]:
+    for number, line in enumerate(each_line(lines), first):
         # Concatenated files have byte-order marks in the middle. Bytes that are not UTF-8 are kept
         # as surrogates, because they matter only in a column that is read.
         text = line.decode("utf-8", "surrogateescape").lstrip("\ufeff")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from padwise import _native
 from padwise._errors import DataError
 from padwise._files.file import File, Part, part_size
 from padwise._files.options import read_option
@@ -112,17 +113,37 @@ def limiting_lines(chunks: Iterator[bytes], line: Callable[[], int]) -> Iterator
         yield chunk
 
 
+def split_lines(block: bytes, keep_breaks: bool) -> pa.Array:
+    """Returns the lines of a block as bytes, without the GIL. A break that is kept becomes LF."""
+    offsets, values = _native.split_lines(block, keep_breaks)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+
+
+def decoded_lines(block: bytes, first_line: int, keep_breaks: bool) -> pa.Array:
+    """Returns the lines of what `decoded` would, as Arrow strings."""
+    _refuse_utf16(block, first_line)
+    try:
+        return split_lines(block, keep_breaks).cast(pa.string())
+    except pa.ArrowInvalid:
+        decoded(block, first_line)  # Its error names the line.
+        raise
+
+
 def decoded(block: bytes, first_line: int, encoding: str = "utf-8") -> str:
     """Returns the text of a block, in which every kind of line break has become a line feed."""
+    _refuse_utf16(block, first_line)
     try:
-        text = io.TextIOWrapper(io.BytesIO(block), encoding).read()
+        return io.TextIOWrapper(io.BytesIO(block), encoding).read()
     except UnicodeDecodeError as error:
         line = first_line + len((error.object[: error.start] + b"?").splitlines()) - 1
         raise _not_utf8(line) from None
-    # UTF-16 without a byte-order mark decodes as UTF-8, with a zero beside each letter.
-    if first_line == 1 and text[:4].count("\0") > 1:
+
+
+def _refuse_utf16(block: bytes, first_line: int) -> None:
+    """UTF-16 without a byte-order mark decodes as UTF-8, with a zero beside each letter."""
+    if first_line == 1 and block[:4].count(0) > 1:
         raise _not_utf8(1)
-    return text
 
 
 def _not_utf8(line: int) -> BadLine:

@@ -1,9 +1,9 @@
 """Plain text, with a row for each line, paragraph or file."""
 
+import codecs
 from collections.abc import Iterator
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from padwise._files.file import File, Part, require_in_file
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
@@ -14,7 +14,7 @@ from padwise._files.formats.lines import (
     byte_ranges,
     chunks_of,
     chunks_within,
-    decoded,
+    decoded_lines,
     limiting_lines,
     naming_lines,
 )
@@ -51,13 +51,12 @@ class PlainText(Format):
 
         def batches() -> RecordBatches:
             with naming_lines(content, span.start if span else 0):
-                texts = _texts(content, span)
                 if options.sample_by == "document":
-                    rows = _document(texts)
+                    rows = _document(_texts(content))
                 elif options.sample_by == "paragraph":
-                    rows = _paragraphs(texts)
+                    rows = _paragraphs(_texts(content))
                 else:
-                    rows = (_lines(text, options.keep_linebreaks) for _, text in texts)
+                    rows = (lines for _, lines in _lines(content, span, options.keep_linebreaks))
                 yield from (pa.record_batch([own], schema=schema) for own in rows if len(own))
 
         return schema, batches()
@@ -73,22 +72,23 @@ def notes_of(file: File) -> dict[str, Note]:
     return {TEXT: Note(lost_line_breaks=True)} if is_lost else {}
 
 
-def _texts(content: Content, span: range | None) -> Texts:
+def _lines(
+    content: Content, span: range | None, keep_breaks: bool
+) -> Iterator[tuple[int, pa.Array]]:
+    """Yields the lines of each block, after the number of the first."""
     chunks = chunks_within(content, span) if span else chunks_of(content.text())
     start, line = span.start if span else 0, 1
     chunks = limiting_lines(chunks, lambda: line)
     for block in _whole_lines(chunks):
-        if text := decoded(block, line, "utf-8-sig" if line == 1 and not start else "utf-8"):
-            yield line, text
-            line += text.count("\n")
+        if line == 1 and not start:
+            block = block.removeprefix(codecs.BOM_UTF8)
+        yield line, (lines := decoded_lines(block, line, keep_breaks))
+        line += len(lines)
 
 
-def _lines(text: str, keep_linebreaks: bool) -> pa.Array:
-    lines = pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").values
-    if not keep_linebreaks:
-        return lines
-    ended = len(lines) - (not text.endswith("\n"))
-    return pa.concat_arrays([pc.binary_join_element_wise(lines[:ended], "", "\n"), lines[ended:]])
+def _texts(content: Content) -> Texts:
+    blocks = _lines(content, None, keep_breaks=True)
+    return ((line, "".join(lines.to_pylist())) for line, lines in blocks if len(lines))
 
 
 def _paragraphs(texts: Texts) -> Iterator[pa.Array]:
@@ -127,9 +127,10 @@ def _whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     pending = bytearray()
     for chunk in chunks:
         # A carriage return at the very end of a chunk may be the first half of a CRLF.
-        end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
+        end = chunk.rfind(b"\n") + 1
+        end = max(end, chunk.rfind(b"\r", end, -1) + 1)
         if end:
-            yield b"".join((pending, chunk[:end]))
+            yield b"".join((pending, memoryview(chunk)[:end]))
             pending.clear()
         pending += chunk[end:]
     yield bytes(pending)
