@@ -1,5 +1,6 @@
 """Ray Data on a local instance that talks to nothing but loopback."""
 
+import json
 import re
 import tempfile
 from pathlib import Path
@@ -212,6 +213,21 @@ def test_the_page_of_the_docs_runs():
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(block, namespace)
     assert namespace["batch"]["input_ids"].shape[1] == 16
+
+
+def test_the_example_goes_from_text_files_to_a_folder_of_packs(tmp_path, texts, gpt2):
+    import prepare_on_ray
+
+    files = [tmp_path / f"{number}.jsonl" for number in range(3)]
+    for number, file in enumerate(files):
+        file.write_text("\n".join(json.dumps({"text": text}) for text in texts[number:90:3]))
+    # Ray's workers do not have the examples on their path.
+    ray.cloudpickle.register_pickle_by_value(prepare_on_ray)
+    packs = prepare_on_ray.prepare(files, tmp_path / "packs", gpt2.name_or_path, 128)
+    rows = gpt2(texts[:90])["input_ids"]
+    expected = [id for row in rows for id in (*row, gpt2.eos_token_id)]
+    assert sorted(id for row in packs for id in row["input_ids"]) == sorted(expected)
+    assert "cu_seq_lens_q" in padwise.Collator(objective="causal")(packs.select([0]))
 
 
 def test_the_instance_stays_on_loopback():

@@ -228,6 +228,18 @@ def s3(tmp_path_factory):
             process.kill()
 
 
+def test_a_hit_in_the_cache_fetches_nothing_from_s3(s3, tmp_path, monkeypatch):
+    def opened(text):
+        with pyarrow.fs.S3FileSystem(**s3).open_output_stream("corpus/cached/a.txt") as upload:
+            upload.write(text)
+        data = Dataset("s3://corpus/cached/a.txt", cache_dir=tmp_path, storage_options=s3)
+        return data["text"].to_pylist()
+
+    assert (opened(b"first"), opened(b"other")) == (["first"], ["other"])
+    monkeypatch.setattr("padwise._files.storage.remote.Connection._fetch", None)
+    assert opened(b"first") == ["first"]
+
+
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".jsonl"])
 def test_s3_streams_and_resumes(s3, suffix):
     stream = Stream(f"s3://corpus/*{suffix}", storage_options=s3)
