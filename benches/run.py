@@ -27,6 +27,7 @@ BENCHMARKS = (
     "ranks",
     "files",
     "tokenizing",
+    "tasks",
 )
 HERE = Path(__file__).resolve().parent
 #: This option makes the script the process of one benchmark.

@@ -163,9 +163,11 @@ def test_stray_quotes_in_one_column(read, tmp_path):
         ('a,b\n"c" d,1\n', "quoting", [{"a": '"c" d', "b": 1}]),
         ("a, net;b\n1,5;2\n", "delimiter", [{"a, net": 1.5, "b": 2}]),
         (CLEAN.encode("cp1252"), "encoding", ROWS),
+        (CLEAN.encode("utf-16"), "encoding", ROWS),
+        (CLEAN.encode("utf-16-be"), "encoding", ROWS),
         ('input_ids\n"[1, 2]"\n', "column_types", [{"input_ids": "[1, 2]"}]),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_other_remedies_work(read, tmp_path, content, key, rows):
     path = write(tmp_path / "a.csv", content)
@@ -282,6 +284,9 @@ def test_text_that_is_json_too(read, tmp_path):
     path = write(tmp_path / "a.txt", '{"x": 1}\n')
     for options in ({"format": "text"}, {"sample_by": "line"}):
         assert read.rows(path, read_options=options) == [{"text": '{"x": 1}'}]
+    path = write(tmp_path / "a.log", "[note] hello\n")
+    [offer] = refused(read, path, "format")
+    assert read.rows(path, read_options=offer) == [{"text": "[note] hello"}]
     path = write(tmp_path / "a.json", '{"x":{"0":1}}')
     [offer] = refused(read, path, "format")
     assert read.rows(path, read_options=offer) == [{"x": {"0": 1}}]

@@ -197,9 +197,10 @@ def test_a_question_mark_is_still_a_wildcard_in_a_bucket(memory, source):
 def test_a_dataset_takes_storage_options(guarded):
     url, options, named = SOURCES["header"]
     with pytest.raises(PermissionError):
-        padwise.Dataset(guarded(url))
-    data = padwise.Dataset(guarded(url), storage_options=options)
+        Dataset(guarded(url))
+    data = Dataset(guarded(url), storage_options=options)
     assert list(data) == ROWS
-    assert SECRET.encode() not in (stored := pickle.dumps(data))
+    stored = pickle.dumps(data)
+    assert SECRET.encode() not in stored
     with pytest.raises(PermissionError, match=named):
         len(pickle.loads(stored))

@@ -47,6 +47,7 @@ SAVED = {
     "a byte-order mark": "\ufeff" + as_csv(),
     "no last line break": as_csv().rstrip(),
     "empty rows": ",,,,\n\n" + as_csv(lineterminator="\r\n,,,,\r\n\r\n") + " \n,,\n",
+    "quoted empty rows": '"","","","",""\r\n' + as_csv(quoting=csv.QUOTE_ALL),
     "empty columns": as_csv(lineterminator=",,\r\n"),
     "a line for Excel": "sep=;\r\n" + as_csv(delimiter=";"),
     "spaces in the header": as_csv().replace("text,label", "text, label "),

@@ -4,6 +4,7 @@ A `.ds` file holds bare ids. The `.ds.index` beside it has the end of each docum
 """
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -18,15 +19,16 @@ _DOCUMENTS_SAMPLED = 64
 def refuse_datatrove(store: Store, source: str, entries: Iterable[Entry]) -> None:
     """Raises DataError if `entries`, which were found under `source`, are datatrove's."""
     names = (entry.name for entry in entries if entry.name.endswith(".ds"))
-    paired = [name for name in names if store.entry(f"{name}.index")]
-    if not paired:
+    paired = (name for name in names if store.entry(f"{name}.index"))
+    if (first := next(paired, None)) is None:
         return
     if is_url(source):
         raise DataError(
             f"{source} holds the token files of datatrove, which are mapped; download them, and "
             "open that folder to see the call that reads them"
         )
-    dtype, separator = next(filter(None, map(_layout, paired)), ("uint16", None))
+    layouts = filter(None, map(_layout, chain([first], paired)))
+    dtype, separator = next(layouts, ("uint16", None))
     keyword, flag, number = (
         ("length", "--row-length", 2048)
         if separator is None

@@ -212,7 +212,8 @@ def _heads_values(rows: Sample) -> bool:
 def _starts_with_data(rows: Sample) -> bool:
     """Returns whether some cell of the first row is like those below it, and none is a name."""
     columns = _columns(rows)
-    if _heads_values(rows) or _is_numbered(columns):
+    names_text = any(top.lower() == TEXT and top not in cells for top, cells in columns)
+    if names_text or _heads_values(rows) or _is_numbered(columns):
         return False
     return any(_is_like(top, cells) for top, cells in columns if top)
 
@@ -226,7 +227,7 @@ def _is_like(top: str, cells: list[str]) -> bool:
         # A survey has questions for names, but no questions below them.
         sentences = filter(_SENTENCE.fullmatch, cells)
         return any(top[-1] != "?" or cell[-1] == "?" for cell in sentences)
-    return top in cells and not is_named_as_text(top)
+    return top in cells
 
 
 def _is_numbered(columns: list[tuple[str, list[str]]]) -> bool:

@@ -24,7 +24,7 @@ from padwise._files.storage.content import Content
 
 _SAMPLE_BYTES = 2**16
 #: A line that may precede the header: a blank row, or the one that tells Excel the separator.
-_PREAMBLE = r'(?i)(?:"?sep=(?P<separator>[\t !#-~])"?)?[ \t,;|%s]*[\r\n]*'
+_PREAMBLE = r'(?i)(?:"?sep=(?P<separator>[\t !#-~])"?|""(?:[\t,;|]"")+)?[ \t,;|%s]*[\r\n]*'
 _BOM = codecs.BOM_UTF8.decode("latin-1")
 
 
@@ -77,7 +77,8 @@ def shape_of(content: Content) -> CsvShape:
         return CsvShape(separator, names, None, head.start, head.line, has_quotes)
     header = re.match(_record(separator, has_quotes), head.text + b"\n")
     if header is None:
-        raise BadQuote(head.line, False)
+        too_long = f". Or a name has line breaks and over {_SAMPLE_BYTES >> 10} KiB; shorten it"
+        raise BadQuote(head.line, False, too_long if len(head.text) > _SAMPLE_BYTES else "")
     decoded(header[0], head.line)
     require_header(content.file, rows)
     start, line = head.start + header.end(), head.line + count_lines(header[0])

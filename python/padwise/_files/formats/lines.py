@@ -2,6 +2,8 @@
 
 import codecs
 import io
+import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -10,6 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from padwise._errors import DataError
+from padwise._files import filenames
 from padwise._files.file import File, Part, part_size
 from padwise._files.options import read_option
 from padwise._files.storage.content import Content
@@ -118,19 +121,18 @@ def decoded(block: bytes, first_line: int, encoding: str = "utf-8") -> str:
         text = io.TextIOWrapper(io.BytesIO(block), encoding).read()
     except UnicodeDecodeError as error:
         line = first_line + len((error.object[: error.start] + b"?").splitlines()) - 1
-        raise _not_utf8(line) from None
+        raise _not_utf8(line, block) from None
     # UTF-16 without a byte-order mark decodes as UTF-8, with a zero beside each letter.
     if first_line == 1 and text[:4].count("\0") > 1:
-        raise _not_utf8(1)
+        raise _not_utf8(1, block)
     return text
 
 
-def _not_utf8(line: int) -> BadLine:
-    return BadLine(
-        Line(line),
-        f"is not UTF-8 text; give the file's encoding, as in {read_option(encoding='cp1252')} "
-        'for Western text from Windows, or "utf-16" for what Windows calls Unicode',
-    )
+def _not_utf8(line: int, block: bytes) -> BadLine:
+    # The example is UTF-16 or UTF-32 if the bytes show that, and else that of Western Windows.
+    shown = json.detect_encoding(block)
+    example = read_option(encoding="cp1252" if shown.startswith("utf-8") else shown)
+    return BadLine(Line(line), f"is not UTF-8 text; give the file's encoding, such as {example}")
 
 
 @contextmanager
@@ -150,7 +152,14 @@ def naming_lines(content: Content, start: int) -> Iterator[None]:
             where = f"line {line} of those from byte {start}"
         else:
             where = f"line {line + _lines_starting_before(content, start)}"
-        raise DataError(f"{content.file.name}, {where}: {bad.problem}") from None
+        raise DataError(f"{content.file.name}, {where}: {bad.problem}{_or_text(content)}") from None
+
+
+def _or_text(content: Content) -> str:
+    """Returns the remedy for a file that only its first bytes have made out to be JSON."""
+    if content.file.named_format or filenames.is_data(os.path.basename(content.file.name)):
+        return ""
+    return f". If the file is plain text, pass {read_option(format='text')}"
 
 
 def _lines_starting_before(content: Content, start: int) -> int:
