@@ -28,6 +28,7 @@ BENCHMARKS = (
     "ranks",
     "files",
     "tokenizing",
+    "tasks",
     "preparing",
 )
 HERE = Path(__file__).resolve().parent

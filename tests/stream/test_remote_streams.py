@@ -31,7 +31,7 @@ from loading_samples import (
     threads_end,
     write_files,
 )
-from padwise import Loader, Stream, _files
+from padwise import Dataset, Loader, Stream, _files
 from padwise._files.storage import retry
 from padwise._files.storage.filesystems import locate
 from web_server import in_worker
