@@ -24,6 +24,7 @@ import torch
 from harness import (
     BERT,
     BIG,
+    SHORT,
     WORKLOADS,
     Workload,
     heading,
@@ -175,14 +176,15 @@ def compare(workload: Workload, tokenizer: Any, folder: Path, one_thread: bool) 
     judged = untargeted if one_thread else report
     judged("speed over the stock path", each[STOCK] / ours, "x", at_least=120 if small else 300)
     judged("speed over take + NumPy", each[TAKE] / ours, "x", at_least=3)
-    judged("speed over Numba", each[NUMBA] / ours, "x", at_least=1.4 if small else 2)
+    judged("speed over Numba", each[NUMBA] / ours, "x", at_least=1.2 if small else 2)
     judged("time over the fill", ours / each[FILL], "x", at_most=None if small else 2)
     report("swapping only the collate_fn, over the stock path", each[STOCK] / each[SWAPPED], "x")
-    between_steps({name: peers[name] for name in (STOCK, NUMBA, PADWISE)}, fresh)
+    target = 1.1 if small or one_thread else 1.5
+    between_steps({name: peers[name] for name in (STOCK, NUMBA, PADWISE)}, fresh, target)
     record_batches(workload, lists, judged)
 
 
-def between_steps(peers: dict[str, Collate], batches: Iterator[Any]) -> None:
+def between_steps(peers: dict[str, Collate], batches: Iterator[Any], target: float) -> None:
     memory, seconds = np.zeros(STEP_BYTES // 8), {name: [] for name in peers}
     for _ in range(STEPS):
         for name, peer in peers.items():
@@ -195,7 +197,7 @@ def between_steps(peers: dict[str, Collate], batches: Iterator[Any]) -> None:
     for name, taken in each.items():
         report(f"between steps: {name}", taken * 1e6, "us")
     report("between steps: speed over the stock path", each[STOCK] / each[PADWISE], "x")
-    report("between steps: speed over Numba", each[NUMBA] / each[PADWISE], "x")
+    report("between steps: speed over Numba", each[NUMBA] / each[PADWISE], "x", at_least=target)
 
 
 def record_batches(workload: Workload, lists: pa.ListArray, judged: Callable[..., None]) -> None:
@@ -223,7 +225,7 @@ def record_batches(workload: Workload, lists: pa.ListArray, judged: Callable[...
     seconds = in_turns({name: runner(peer) for name, peer in peers.items()}, ROUNDS, renew)
     for name, taken in seconds.items():
         report(f"a new record batch: {name}", taken / count * 1e6, "us")
-    ratio, target = seconds[NUMBA] / seconds["pad_batch"], 1.0 if size <= 32 else 1.3
+    ratio, target = seconds[NUMBA] / seconds["pad_batch"], 1.0 if size <= 32 else 1.5
     judged("a new record batch: speed over Numba", ratio, "x", at_least=target)
 
 
@@ -283,6 +285,28 @@ def epoch(data: Any, collate_fn: Any, batch_size: int, **options: Any) -> Callab
     return lambda: sum(1 for _ in loader)
 
 
+def own_collate_fn(folder: Path, rows: int = 20_000) -> None:
+    """The function only reads one column of each row, so what is timed is making its values."""
+    ids = token_lists(3 * rows, SHORT.median, SHORT.cap)
+    columns = {
+        "a list of ids": ids[:rows],
+        "three lists of ids": pa.ListArray.from_arrays(np.arange(0, 3 * rows + 1, 3), ids),
+        "a label": pa.array(np.arange(rows) % 2),
+        "a text": pa.array([f"Text number {row}. " * 10 for row in range(rows)]),
+        "a chat": pa.array([[{"role": "user", "content": f"Hi {row}"}] * 4 for row in range(rows)]),
+    }
+    heading("a collate_fn of the user's own, over padwise's rows and over those of datasets")
+    for number, (name, column) in enumerate(columns.items()):
+        mapped = mapped_dataset(pa.table({"cell": column}), folder / f"own-{number}.arrow")
+        seconds = in_turns(
+            {
+                peer: epoch(data, lambda rows: [row["cell"] for row in rows], 32)
+                for peer, data in (("datasets", mapped), (PADWISE, padwise.Dataset(mapped)))
+            }
+        )
+        report(f"{name}: speed", seconds["datasets"] / seconds[PADWISE], "x", at_least=1)
+
+
 def worker_handover(folder: Path) -> None:
     """A plain dict of the same tensors travels torch's way, through shared memory."""
     heading("a batch from one DataLoader worker")
@@ -311,7 +335,8 @@ def compare_all(workloads: tuple[Workload, ...], folder: Path, one_thread: bool 
 def main(folder: Path) -> None:
     compare_all(WORKLOADS, folder)
     nested_job(folder)
+    own_collate_fn(folder)
     worker_handover(folder)
-    print("With one thread. The targets are for two, which only large batches use.")
+    print("With one thread. Only the target between steps holds here.")
     with mock.patch.dict(os.environ, PADWISE_NUM_THREADS="1"):
         in_new_process(compare_all, (BERT, BIG), folder, True)

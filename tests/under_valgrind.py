@@ -25,6 +25,7 @@ def exercise():
         rows = [{"input_ids": [7] * rng.randint(0, 300)} for _ in range(rng.randint(1, 8))]
         options = {"objective": "causal", "padding_free": seed % 2 == 0, "return_tensors": "np"}
         data = padwise.Dataset(random_table(rng, rows))
+        assert data.__getitems__([0])[0]["input_ids"] == rows[0]["input_ids"]
         data.__getitems__([0])  # leaves a row to be reused
         batch = padwise.Collator(**options)(data.__getitems__(range(len(rows))))
         exported = data.shuffle(seed).pack(64, overflow="split", separator=1).to_arrow()

@@ -23,6 +23,14 @@ class Column:
     def has_nulls(self) -> bool: ...
 
 @final
+class Objects:
+    """Makes Python objects of the cells of one Arrow array."""
+
+    def __new__(cls, array: pa.Array, name: str) -> Self: ...
+    def get(self, row: int) -> Any:
+        """Returns NotImplemented for a cell that is corrupt, or whose type is not known here."""
+
+@final
 class Recipe:
     """The core's instructions for making a batch.
 
@@ -96,8 +104,6 @@ class View:
         `spec` has the shape of the core's `Export`.
         """
 
-    def numbers(self, column: Column, floats: bool, position: int) -> list[Any]:
-        """Returns the values of one row as a flat list of Python floats or ints."""
     def lengths(self, column: Column, depth: int, allow_nulls: bool) -> _Integers: ...
 
 class Handle:

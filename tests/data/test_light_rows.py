@@ -1,12 +1,14 @@
 """Light rows read only what is asked for, notice every change, and are collected."""
 
 import gc
+import random
 import weakref
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from layouts import random_column
 from padwise import Collator, Dataset, Stream
 from padwise._data import cells, export
 
@@ -29,6 +31,32 @@ def test_each_value_is_what_pyarrow_makes_of_it():
     table = table.append_column("huge", pa.array([2**64 - 1, 0, 0], pa.uint64()))
     rows = Dataset(table).select([2, 0, 1]).__getitems__([1, 2, 0])
     read = [{name: row[name] for name in table.column_names} for row in rows]
+    assert repr(read) == repr(table.to_pylist())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_cells_in_any_layout_with_nulls_and_slices(seed):
+    rng = random.Random(seed)
+
+    def value(depth):
+        if rng.random() < 0.1:
+            return None
+        return [value(depth - 1) for _ in range(rng.randint(0, 3))] if depth else rng.randint(0, 90)
+
+    def message():
+        members = {"n": value(0), "is": rng.choice([True, False, None]), "text": f"é{value(1)}"}
+        return rng.choice([members, members, None])
+
+    rows = 12
+    columns = {
+        f"depth {depth}": random_column(rng, [value(depth) for _ in range(rows)], depth)
+        for depth in range(1, 4)
+    }
+    columns["struct"] = pa.array([message() for _ in range(rows + 3)])[3:]
+    columns["chat"] = pa.array([[message(), message()] for _ in range(rows + 9)])[9:]
+    columns["date"] = pa.array(range(rows), pa.timestamp("s"))
+    table = pa.table(columns)
+    read = [dict(row) for row in Dataset(table).__getitems__(range(rows))]
     assert repr(read) == repr(table.to_pylist())
 
 

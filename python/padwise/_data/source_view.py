@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from padwise import _native
 from padwise._data import export
+from padwise._data.cell_reader import CellReader
 from padwise._data.packs import PackedColumn, Packs, packed_columns, packed_schema
 from padwise._data.source import Source, member
 from padwise._data.view import View
@@ -45,7 +46,7 @@ class SourceView(View):
             separators = source.by_chunk(packs.separators_of(len(source.fragments)))
             arrays = offsets, rows, starts, _share(packs.sizes), separators
         super().__init__(_native.View(source.chunk_lens, _share(order), arrays))
-        self._readers: dict[str, Callable[[int], list[Any]]] = {}
+        self._readers: dict[str, CellReader] = {}
 
     def _from_data(self, data: dict[str, Any]) -> None:
         SourceView.__init__(self, **data)
@@ -120,17 +121,11 @@ class SourceView(View):
         return {name: self.python_values(leaf, [index])[0] for name, leaf in self.fields.items()}
 
     def value(self, position: int, name: str) -> Any:
-        """Returns one cell. Plain numbers are read by the core, which is faster than pyarrow."""
-        leaf = self.fields[name]
         if self.packs:
             return self.row(position)[name]
         if name not in self._readers:
-            if leaf.values in (pa.bool_(), pa.uint64()) or not self._core_reads(leaf, rows=0):
-                return self.python_values(leaf, [position])[0]
-            column, floats = self.stored(leaf), leaf.kind == "float"
-            self._readers[name] = functools.partial(self.native.numbers, column, floats)
-        numbers = self._call(self._readers[name], position)
-        return numbers if leaf.sizes else numbers[0]
+            self._readers[name] = CellReader(self.source, self.order, self.fields[name])
+        return self._readers[name](position)
 
     def _core_reads(self, leaf: Leaf, rows: int) -> bool:
         """Returns whether the core, and not pyarrow, should copy `rows` rows of this column."""

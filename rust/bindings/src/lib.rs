@@ -8,6 +8,7 @@ mod cells;
 mod error;
 mod indices;
 mod known;
+mod objects;
 mod output;
 mod planning;
 mod rows;
@@ -22,6 +23,7 @@ mod _native {
         arrow::Column,
         cells::read_cells,
         known::{KnownSchema, collate_known},
+        objects::Objects,
         planning::{
             best_fit, concat, cut_batches, gather_runs, group_by_length, interleave, line_widths,
             mix, permutation, prefix_tree, shuffled_by_size, shuffled_passes, take_in_turn,

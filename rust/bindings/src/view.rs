@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1};
-use padwise_core::recipe::Separator;
-use padwise_core::{self as core, DType, Export, Packs, Value};
+use padwise_core::{self as core, Export, Packs, Value};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
 use pythonize::depythonize;
 
 use crate::arrow::{Column, integers};
@@ -141,30 +140,6 @@ impl View {
             lists.piece_lens.into_pyarray(py),
             lists.piece_offsets.into_pyarray(py),
         ))
-    }
-
-    /// Returns one row of `column` as a list of Python numbers. This keeps the GIL, since making
-    /// the numbers is nearly all of the work.
-    fn numbers<'py>(
-        &self,
-        py: Python<'py>,
-        column: &Column,
-        floats: bool,
-        position: usize,
-    ) -> PyResult<Bound<'py, PyList>> {
-        let how = Export {
-            dtype: if floats { DType::Float64 } else { DType::Int64 },
-            features: Vec::new(),
-            separator: Separator::default(),
-            null: None,
-        };
-        let row = core::export(&[&column.0], &how, &self.0, &[position]);
-        let values = row.map_err(raise)?.values;
-        if floats {
-            PyList::new(py, values.elements::<f64>())
-        } else {
-            PyList::new(py, values.elements::<i64>())
-        }
     }
 
     fn lengths<'py>(
