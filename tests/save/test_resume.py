@@ -167,6 +167,57 @@ def test_anything_else_starts_afresh_and_says_so(files, out, change, stop_after)
     assert sorted(os.listdir(out.parent)) == ["saved", "unbroken"]
 
 
+def columns_of(name, ending, rows=None):
+    return lambda batch: {
+        "input_ids": batch[0][:rows],
+        name: ["x" * 200 + ending] * len(batch[0][:rows]),
+    }
+
+
+@pytest.mark.parametrize("changed", [("other", "z"), ("text", "y"), ("text", "z", 3)], ids=str)
+def test_a_changed_function_shows_in_the_last_row(files, out, changed, stop_after):
+    def stream(*options):
+        rows = Stream(files / "0.parquet", transform=columns_of(*options))
+        return rows.map_batches(lambda batch: batch, batch_size=70)
+
+    stop_after(2)
+    with pytest.raises(InterruptedError):
+        stream("text", "z").save(out, resume=True, **SMALL)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        stream(*changed).save(out, resume=True, **SMALL)
+    expected = pa.Table.from_batches(stream(*changed).batches())
+    assert Dataset(out).to_arrow().to_pydict() == expected.to_pydict()
+
+
+def test_a_destination_that_is_refused_at_the_end_costs_no_shard(files, out):
+    class Logging(Counting):
+        def __call__(self, batch):
+            if logs:
+                out.mkdir(exist_ok=True)
+                (out / "log.txt").touch()
+            return super().__call__(batch)
+
+    logs = True
+    with pytest.raises(FileExistsError, match=r"log\.txt"):
+        Stream(files, transform=Logging()).save(out, resume=True, **SMALL)
+    (out / "log.txt").unlink()
+    logs = False
+    Stream(files, transform=(read := Logging())).save(out, resume=True, **SMALL)
+    assert ids_at(out) == ROWS
+    assert read.rows <= 500
+
+
+def test_dictionaries_that_cannot_be_joined(tmp_path, out):
+    words, kind = [f"word {row}" for row in range(600)], pa.dictionary(pa.int8(), pa.string())
+    schema, path = pa.schema({"word": kind}), str(tmp_path / "words.arrow")
+    with pa.ipc.new_stream(path, schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as file:
+        for start in range(0, len(words), 100):
+            file.write(pa.record_batch([pa.array(words[start : start + 100], kind)], schema))
+    Stream(path).save(out, **SMALL)
+    assert Dataset(out).to_arrow()["word"].to_pylist() == words
+    assert Dataset(path, cache_dir=tmp_path / "cache").to_arrow()["word"].to_pylist() == words
+
+
 @pytest.mark.parametrize(("resume", "error"), [(False, InterruptedError), (True, WrongSoFar)])
 def test_shards_are_not_kept_unasked_or_if_they_may_be_wrong(files, out, resume, error, stop_after):
     stop_after(2, error)

@@ -111,9 +111,16 @@ def _chained(first: Piece, rest: Pieces) -> Pieces:
 
 
 def _row_digest(batch: pa.RecordBatch) -> str:
-    """Returns a digest of the values in the first row, whatever their layout."""
-    cells = (column.slice(0, 1) for column in batch.columns)
-    return _digest("".join(cell.to_string(window=_ALL, container_window=_ALL) for cell in cells))
+    """Returns a digest of the names and values in the first row, whatever their layout."""
+    cells = [_in_full(column.slice(0, 1)) for column in batch.columns]
+    return _digest(json.dumps([batch.schema.names, cells]))
+
+
+def _in_full(cell: pa.Array) -> str:
+    try:
+        return str(cell.to_string(window=_ALL, container_window=_ALL, element_size_limit=_ALL))
+    except TypeError:  # Older pyarrow shortens no string.
+        return str(cell.to_string(window=_ALL, container_window=_ALL))
 
 
 def _digest(text: str) -> str:

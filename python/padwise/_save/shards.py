@@ -116,7 +116,7 @@ class ShardWriter:
 
     def _flush(self) -> None:
         if self._pending:
-            table = pa.Table.from_batches(self._pending).combine_chunks()
+            table = pa.Table.from_batches(combined(self._pending), self._pending[0].schema)
             self._writing.result()
             self._writing = self._threads.submit(self._writer.write_table, table)
         self._pending, self._pending_bytes = [], 0
@@ -125,6 +125,14 @@ class ShardWriter:
             self._syncing.result()
             self._synced_bytes = self.bytes
             self._syncing = self._threads.submit(sync, self.path)
+
+
+def combined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """Returns `batches` as one, unless their dictionaries together outgrow their type of index."""
+    try:
+        return list(pa.Table.from_batches(batches).combine_chunks().to_batches())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return batches
 
 
 def _tokens_in(batch: pa.RecordBatch) -> int:

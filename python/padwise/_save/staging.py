@@ -107,11 +107,13 @@ def staged(path: str | os.PathLike[str], overwrite: bool, keeps_shards: bool) ->
             yield stage
             for path in [*stage.new.iterdir(), stage.new]:
                 sync(path)
+            # The destination is checked again, since hours may have passed.
+            _require_replaceable(destination, overwrite)
         except BaseException as error:
-            is_kept = keeps_shards and stage.is_unfinished and not isinstance(error, WrongSoFar)
+            was_second = not overwrite and os.path.exists(destination / manifest.MANIFEST)
+            is_useless = was_second or isinstance(error, WrongSoFar)
+            is_kept = keeps_shards and stage.is_unfinished and not is_useless
             raise
-        # The destination is checked again, since hours may have passed.
-        _require_replaceable(destination, overwrite)
         _publish(folder, destination, overwrite)
     finally:
         _own_stages.discard(folder)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
+from padwise._save import combined
 from padwise._stream.node import BULK_BYTES
 from padwise._stream.shares import PartSlice
 from padwise._util.threads import Prefetcher, ThreadGroup
@@ -196,20 +197,17 @@ def _joined(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         is_same_part = chunk.start._replace(row=0) == first.start._replace(row=0)
         return is_same_part and schema.equals(first.batch.schema, check_metadata=True)
 
-    def whole() -> Chunk:
-        if len(held) == 1:
-            return held[0]
-        table = pa.Table.from_batches([chunk.batch for chunk in held]).combine_chunks()
-        return replace(held[0], batch=table.to_batches()[0])
+    def joined() -> list[Chunk]:
+        batches = combined([chunk.batch for chunk in held]) if len(held) > 1 else []
+        return [replace(held[0], batch=batches[0])] if len(batches) == 1 else held
 
     for chunk in chunks:
         size += (own := chunk.batch.get_total_buffer_size())
         if held and (size > BULK_BYTES or not is_like_the_held(chunk)):
-            yield whole()
+            yield from joined()
             held, size = [], own
         held.append(chunk)
-    if held:
-        yield whole()
+    yield from joined()
 
 
 def _cut(chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:

@@ -1,6 +1,7 @@
 """A stream as `save` takes it: rows that can be read again from any one, and a key for them."""
 
 from collections.abc import Generator, Iterator
+from itertools import islice
 from typing import Any
 
 from padwise import _save
@@ -23,7 +24,7 @@ def savable(root: Node, epoch: int, tallies: dict[Node, Any]) -> _save.Savable:
             context = Context(
                 threads, epoch, Share(), tallies, is_saving=True, bulk_threads=bulk_threads
             )
-            for window in root.windows(context, start.cursor):
+            for window in _windows_from(root, context, start.cursor):
                 yield from _pieces(window, skip, is_copy=isinstance(root, Pack))
                 skip = 0
 
@@ -32,6 +33,23 @@ def savable(root: Node, epoch: int, tallies: dict[Node, Any]) -> _save.Savable:
 
     is_cheap = all(source.data.has_cheap_stamp for source in sources_of(root))
     return _save.Savable(read, key, is_cheap)
+
+
+def _windows_from(root: Node, context: Context, cursor: Any) -> Iterator[Window]:
+    """Yields nothing if a function has changed so that the cursor points at no row.
+
+    The save then starts afresh. Any other error may pass, and must not cost the finished shards.
+    """
+    try:
+        windows = root.windows(context, cursor)
+        first = list(islice(windows, 1))
+    except ValueError as error:
+        if cursor is None or not str(error).startswith("cannot resume:"):
+            raise
+        return
+    while first:
+        yield first.pop()
+    yield from windows
 
 
 def _bulk_threads(root: Node) -> int:
