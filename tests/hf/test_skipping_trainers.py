@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 import types
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 import transformers
 from hf_support import trl
-from skipping_support import gradient_error, model_of
+from skipping_support import gradient_error, model_of, places_seen
 from trainer_support import (
     BATCH_SIZE,
     answers,
@@ -136,6 +137,41 @@ def test_a_loss_of_the_trainer_that_reads_padding_never_sees_zeros(tokenizer, tm
     with pytest.warns(UserWarning, match="the trainer's loss reads") as warned:
         assert assert_trains_alike(stock, changed) == 1
     assert sum("padwise" in str(it.message) for it in warned) == 1
+
+
+def test_a_copy_of_such_a_trainer_never_sees_zeros_either(tokenizer, tmp_path):
+    stock, changed = (language_model(tokenizer, tmp_path, Weighted, max_steps=1) for _ in range(2))
+    stock.ignores_padding = changed.ignores_padding = False
+    with pytest.warns(UserWarning, match="the trainer's loss reads"):
+        assert assert_trains_alike(stock, copy.deepcopy(fast(changed))) == 1
+
+
+class Caching(transformers.Trainer):
+    """Calls the model without gradients and then again with the same dropout, as GradCache does."""
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        def scores(half, seed):
+            torch.manual_seed(seed)
+            output = model(inputs["input_ids"][half], inputs["attention_mask"][half])
+            return output.logits if output.logits.dim() == 2 else output.logits[:, 1]
+
+        model.train()
+        halves = slice(0, None, 2), slice(1, None, 2)
+        with torch.no_grad():
+            cached = [scores(half, seed) for seed, half in enumerate(halves)]
+        for seed, half in enumerate(halves):
+            (again := scores(half, seed)).sum().backward()
+            torch.testing.assert_close(again, cached[seed])
+        return cached[0].sum()
+
+
+@pytest.mark.parametrize("build", [classifier, functools.partial(language_model, mlm=True)])
+def test_the_calls_of_one_step_draw_the_same_dropout(build, tokenizer, tmp_path):
+    trainer = build(tokenizer, tmp_path, Caching, max_steps=2)
+    trainer.model.base_model.embeddings.dropout.p = 0.5
+    with places_seen(trainer.model) as shapes:
+        fast(trainer).train()
+    assert shapes[0][0] == BATCH_SIZE // 2 > min(shape[0] for shape in shapes)
 
 
 def test_label_smoothing(tokenizer, tmp_path):

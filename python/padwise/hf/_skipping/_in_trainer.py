@@ -88,11 +88,23 @@ class _Patcher(TrainerCallback):  # type: ignore[misc]
     _is_remade: bool
     _share_prefixes: bool | None
     _speaker: "_Speaker"
+    _trial: Trial | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The copies of the models are on no trial, so `train` begins another."""
+        return vars(self) | {"_trial": None}
 
     def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
         is_new = self._is_remade and not patches_in(model)
-        if is_new or _install.has_lost_a_patch(model):
+        is_copy = self._is_on_trial and self._trial is None and patches_in(model)
+        if is_new or is_copy or _install.has_lost_a_patch(model):
             self.patch(model)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self._trial is not None:
+            self._trial.end_step()
+
+    on_substep_end = on_step_end
 
     def patch(self, model: Any) -> None:
         def explain() -> None:
@@ -102,6 +114,7 @@ class _Patcher(TrainerCallback):  # type: ignore[misc]
 
         explain_trial = explain if self._is_on_trial else None
         own, *_ = patch_all([model, *self._others], self._share_prefixes, explain_trial)
+        self._trial = own[0].trial
         for patch in own:
             if isinstance(patch, Backbone):
                 patch.listener = self._speaker.announce

@@ -92,6 +92,20 @@ class Trial:
     #: It is called if a model is used without gradients while the trial is open.
     explain: Callable[[], None]
     is_open: bool = True
+    has_seen_gradient: bool = False
+    #: The patches of the models whose outputs have turned out to have no padded places.
+    cleared: set["Patch"] = field(default_factory=set)
+
+    def end_step(self) -> bool:
+        """Lets the models skip that this step has cleared, and returns whether there are any.
+
+        Not sooner, since a cached loss repeats its calls within a step and needs the same dropout.
+        """
+        closes, cleared = self.is_open and self.has_seen_gradient, self.cleared
+        self.is_open, self.cleared = self.is_open and not closes, set()
+        for patch in cleared:
+            patch.trial = None
+        return closes or bool(cleared)
 
 
 class Patch:
@@ -256,14 +270,17 @@ class Patch:
         shows_padding = [on_padded_gradient(output, rows.mask, judge) for rows in batches]
         if not any(shows_padding):
             # Other models, whose outputs do have padded places, stay on trial.
-            for patch in patches_in(module):
-                patch.trial = None
+            if module.training:
+                trial.cleared.update(patches_in(module))
+            else:
+                for patch in patches_in(module):
+                    patch.trial = None
             return
         if not torch.is_grad_enabled():
             trial.explain()
         for tensor in tensors_in(output):
             if tensor.requires_grad:
-                tensor.register_hook(lambda _: setattr(trial, "is_open", False))
+                tensor.register_hook(lambda _: setattr(trial, "has_seen_gradient", True))
 
 
 class Bound(functools.partial[Any]):
@@ -295,6 +312,23 @@ def _layers_of(forward: Callable[..., Any] | None) -> Iterator[Any]:
     while forward is not None:
         yield forward.__func__ if inspect.ismethod(forward) else forward
         forward = getattr(forward, "__wrapped__", None)
+
+
+@contextlib.contextmanager
+def unpatched(patches: Collection[Patch]) -> Iterator[None]:
+    """Has no patch do anything in this thread, and `patches` do nothing in any other either.
+
+    An accelerator's backward pass has threads of its own, in which a loss may call a model again.
+    """
+    attached = [patch for patch in patches if patch._is_attached]
+    for patch in attached:
+        patch._is_attached = False
+    try:
+        with scope(is_unpatched=True):
+            yield
+    finally:
+        for patch in attached:
+            patch._is_attached = True
 
 
 def patch_of(module: nn.Module) -> Patch | None:
