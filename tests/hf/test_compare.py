@@ -4,13 +4,14 @@ import copy
 import pickle
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from hf_support import IS_VERSION_4, needs_version_5, tiny
-from skipping_support import DEVICE, batch_of, gradients, model_of
+from skipping_support import DEVICE, batch_of, gradients, model_of, places_seen
 from trainer_support import (
     answers,
     classifier,
@@ -27,7 +28,7 @@ from trainer_support import (
 import padwise
 from padwise.hf import compare
 from padwise.hf._compare import measuring
-from padwise.hf._skipping import _patch, _probe
+from padwise.hf._skipping import _patch, _planner, _probe
 
 pytestmark = pytest.mark.filterwarnings("error:padwise")
 
@@ -63,12 +64,43 @@ def test_the_times_are_warm_and_in_turns(monkeypatch):
     def loss(model, batch):
         is_stock = _patch.current_scope().is_unpatched
         calls.append(is_stock)
-        spent.append(100 if len(calls) <= 4 else 3 if is_stock else 1)
+        spent.append(100 if len(calls) <= 5 else 3 if is_stock else 1)
         return model(**batch).loss
 
     comparison = compare(model, [batch_of(model)] * 2, loss=loss)
-    assert calls[4:8] == [False, True, True, False]
+    assert calls[5:9] == [False, True, True, False]
     assert (comparison.stock_seconds, comparison.seconds) == (6, 2)
+
+
+def test_no_check_is_timed_under_a_loss_of_ones_own(monkeypatch):
+    events, model = [], model_of("llama")
+    for owner, name in (measuring.Meter, "start"), (_planner.Planner, "_check"):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, n=name, f=real: (events.append(n), f(*a))[1])
+    compare(model, [batch_of(model)], loss=lambda model, batch: model(**batch).loss)
+    assert events == ["_check"] * (len(events) - 2) + ["start"] * 2
+    assert "_check" in events
+
+
+def test_stock_is_stock_in_the_threads_of_a_backward_pass_too():
+    model, shapes = model_of("llama"), {True: set(), False: set()}
+
+    def loss(model, batch):
+        with places_seen(model) as seen, ThreadPoolExecutor(1) as thread:
+            output = thread.submit(model, **batch).result()
+        shapes[_patch.current_scope().is_unpatched].update(seen)
+        return output.loss
+
+    compare(model, [batch := batch_of(model)], loss=loss)
+    assert shapes[True] == {batch["input_ids"].shape} != shapes[False]
+
+
+def test_weights_that_only_the_loss_holds_keep_their_gradients():
+    model, head = model_of("llama", "AutoModel"), torch.nn.Linear(16, 1, device=DEVICE)
+    head.bias.grad = torch.ones_like(head.bias)
+    batch = batch_of(model, labels=None)
+    compare(model, [batch], loss=lambda model, batch: head(model(**batch)[0][:, 0]).sum())
+    assert (head.weight.grad, head.bias.grad.item()) == (None, 1)
 
 
 def test_the_clock_waits_for_every_device(monkeypatch):
@@ -91,7 +123,7 @@ def test_the_clock_waits_for_every_device(monkeypatch):
 
 def test_the_gradient_error_is_without_dropout_and_shows_a_difference():
     model = tiny("bert", "AutoModelForMaskedLM").to(DEVICE)
-    batches, weights = [batch_of(model)], iter([1, 1, 1, 1, 1, 1.5])
+    batches, weights = [batch_of(model)], iter([1] * 6 + [1.5])
     assert compare(model, batches).gradient_error < 1e-4
     assert model.bert.embeddings.dropout.p == model.config.hidden_dropout_prob == 0.1
     differing = compare(model, batches, loss=lambda own, batch: own(**batch).loss * next(weights))

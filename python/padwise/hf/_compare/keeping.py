@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,11 +32,13 @@ _STATEFUL = (
 
 
 @contextlib.contextmanager
-def kept(objects: Iterable[Any], devices: Iterable[torch.device]) -> Iterator[None]:
+def kept(
+    objects: Iterable[Any], devices: Iterable[torch.device]
+) -> Iterator[Callable[[Tensor], None]]:
     """Restores the attributes of `objects` and all random generators when the block is left.
 
     The values of weights are not kept, since only an optimizer changes them. Their gradients are
-    set aside.
+    set aside. It yields a function that does the same for all weights that a loss depends on.
     """
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
@@ -48,14 +50,31 @@ def kept(objects: Iterable[Any], devices: Iterable[torch.device]) -> Iterator[No
         seen: dict[int, Any] = {}
         for owner in objects:
             _keep(getattr(owner, "__dict__", None), undo, seen)
-        yield
+
+        def keep_weights_of(loss: Tensor) -> None:
+            for weight in _leaves_of(loss):
+                _keep(weight, undo, seen)
+
+        yield keep_weights_of
+
+
+def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    waiting: list[Any] = [loss.grad_fn]
+    visited = {None}
+    while waiting:
+        if (node := waiting.pop()) not in visited:
+            visited.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), Tensor):
+                yield leaf
 
 
 def _keep(value: Any, undo: contextlib.ExitStack, seen: dict[int, Any]) -> None:
     if id(value) in seen:
         return
     seen[id(value)] = value
-    if isinstance(value, nn.Parameter):
+    is_leaf = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+    if is_leaf or isinstance(value, nn.Parameter):
         undo.callback(setattr, value, "grad", value.grad)
         value.grad = None
     elif type(value) is Tensor and not value.is_meta:

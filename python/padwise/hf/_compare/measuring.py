@@ -1,11 +1,12 @@
 """Runs the steps of a job with and without skipping, and measures them."""
 
+import contextlib
 import gc
 import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -19,7 +20,7 @@ from padwise.hf._compare.keeping import kept
 from padwise.hf._skipping import _in_trainer, _install
 from padwise.hf._skipping._backbone import Backbone
 from padwise.hf._skipping._outcome import LAYOUTS, SHARING, STOCK, Outcome
-from padwise.hf._skipping._patch import Patch, patches_in, scope
+from padwise.hf._skipping._patch import Patch, patches_in, unpatched
 from padwise.hf._skipping._routing import attention_of
 
 _LIBRARIES = ("padwise", "torch", "transformers", "trl", "peft", "sentence_transformers")
@@ -28,19 +29,22 @@ _NO_GAIN = "it would not save a tenth of these batches on this device"
 
 def measure(job: Job, count: int) -> Comparison:
     meter = Meter(job.models)
-    with kept([*job.models, *job.involved], meter.devices), warnings.catch_warnings():
+    with kept([*job.models, *job.involved], meter.devices) as keep, warnings.catch_warnings():
         # The result gives these reasons.
         warnings.filterwarnings("ignore", "padwise lets")
         patches = _patch_anew(job)
-        with scope(is_unpatched=True):
+        with unpatched(patches):
             steps = job.prepare(count)
         if not steps:
             raise ValueError("compare got no batches")
 
         # This warms up the kernels of each shape, and makes the one-time checks.
+        trial = patches[0].trial
         for step in steps:
-            _run(job, step, skips=False)
-            _run(job, step, skips=True)
+            _run(job, step, patches, skips=False, notice=keep)
+            _run(job, step, patches, skips=True)
+            if trial is not None and trial.end_step():
+                _run(job, step, patches, skips=True)
 
         outcomes: list[Outcome] = []
         _listen(patches, outcomes.append)
@@ -50,14 +54,14 @@ def measure(job: Job, count: int) -> Comparison:
             # The two take turns at going first, so that neither always finds the caches warm.
             for skips in (False, True) if number % 2 else (True, False):
                 meter.start()
-                _run(job, step, skips)
+                _run(job, step, patches, skips)
                 seconds[skips] += meter.seconds()
                 peaks[skips] = max(peaks[skips], meter.peak_bytes())
         _listen(patches, None)
         layout, reasons = _layout_and_reasons(outcomes, patches)
 
         _turn_dropout_off(job.models)
-        errors = torch.tensor([_gradient_error(job, step, meter) for step in steps])
+        errors = torch.tensor([_gradient_error(job, step, patches, meter) for step in steps])
         return Comparison(
             places=sum(outcome.places for outcome in outcomes),
             real_tokens=sum(len(outcome.rows.places) for outcome in outcomes),
@@ -131,16 +135,23 @@ def _listen(patches: Iterable[Patch], listener: Any) -> None:
             patch.listener = listener
 
 
-def _run(job: Job, step: Any, skips: bool) -> None:
+def _run(
+    job: Job,
+    step: Any,
+    patches: Sequence[Patch],
+    skips: bool,
+    notice: Callable[[Tensor], None] = lambda loss: None,
+) -> None:
     for model in job.models:
         model.zero_grad()
-    with scope(is_unpatched=not skips), torch.enable_grad():
+    with contextlib.nullcontext() if skips else unpatched(patches), torch.enable_grad():
         loss = job.loss(step)
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             raise ValueError(
                 "compare needs a loss that has a gradient; give the batches labels and the model "
                 "weights that train, or pass loss="
             )
+        notice(loss)
         loss.backward()
 
 
@@ -172,7 +183,7 @@ def _turn_dropout_off(models: Iterable[nn.Module]) -> None:
                     attributes[name] = 0.0
 
 
-def _gradient_error(job: Job, step: Any, meter: Meter) -> float:
+def _gradient_error(job: Job, step: Any, patches: Sequence[Patch], meter: Meter) -> float:
     """Returns the norm of the difference of the two gradients, over that of the stock one."""
     weights = [weight for weight in job.models[0].parameters() if weight.requires_grad]
 
@@ -181,9 +192,9 @@ def _gradient_error(job: Job, step: Any, meter: Meter) -> float:
         return torch.zeros(()) if weight.grad is None else weight.grad.cpu()
 
     with kept([], meter.devices):
-        _run(job, step, skips=False)
+        _run(job, step, patches, skips=False)
     expected = [gradient_of(weight) for weight in weights]
-    _run(job, step, skips=True)
+    _run(job, step, patches, skips=True)
     pairs = zip(map(gradient_of, weights), expected, strict=True)
     difference = _norm(got.float() - stock.float() for got, stock in pairs)
     return float(difference / _norm(expected)) if difference != 0 else 0.0
