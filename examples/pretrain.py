@@ -36,7 +36,7 @@ def train(given: argparse.Namespace) -> None:
     tokenizer = AutoTokenizer.from_pretrained(given.tokenizer)
     packs = mixed_packs(weights, tokenizer, given)
     collator = padwise.Collator(tokenizer, objective="causal")
-    loader = padwise.Loader(packs, collator, batch_size=1, shuffle=True)
+    loader = padwise.Loader(packs, collator, batch_size=2, shuffle=True)
 
     torch.manual_seed(0)
     small = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}

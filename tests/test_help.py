@@ -30,6 +30,7 @@ WITHOUT_OWN_ARGUMENTS = {
     "padwise.Dataset.tokenize_chat",
     "padwise.MixReport",
     "padwise.ShownBatch",
+    "padwise.hf.Comparison",
 }
 
 

@@ -20,7 +20,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, texts):
     pq.write_table(pa.table({"text": texts[90:120]}), tmp_path / "code" / "0.parquet")
 
     def steps(output, kill_at=None):
-        arguments = f"web=6 books=3 code=1 --output {output} --tokens 3000 --length 32".split()
+        arguments = f"web=6 books=3 code=1 --output {output} --tokens 3000 --length 16".split()
         options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
         with torchrun(pretrain.__file__, *arguments, **options) as process:
             printed = []

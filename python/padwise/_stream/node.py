@@ -28,6 +28,10 @@ BULK_BYTES = 4 << 20
 _ROWS_AHEAD_AT_ONCE = 16_384
 
 
+class CannotResume(ValueError):
+    """A cursor points at no row, so the source or a function of the user's has changed."""
+
+
 @dataclass(frozen=True)
 class Window:
     """The rows that a node passes on at one time."""
@@ -160,7 +164,7 @@ class RowQueue:
         #: How many rows of the first window in `_held` have been consumed.
         self._offset = offset
         if cursor and not (self._hold_next() and self._is_in(window_cursor)):
-            raise ValueError("cannot resume: the stream no longer gives the rows that it did")
+            raise CannotResume("cannot resume: the stream no longer gives the rows that it did")
 
     def _is_in(self, cursor: Any) -> bool:
         """Returns whether the first window has this cursor, and has a row at the offset."""

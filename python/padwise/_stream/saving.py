@@ -1,14 +1,14 @@
 """A stream as `save` takes it: rows that can be read again from any one, and a key for them."""
 
 from collections.abc import Generator, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from padwise import _save
 from padwise._data.source_view import SourceView
 from padwise._data.view import CACHED_BATCH_BYTES
 from padwise._stream.map import Map
-from padwise._stream.node import Context, Node, Share, Window
+from padwise._stream.node import CannotResume, Context, Node, Share, Window
 from padwise._stream.pack import Pack
 from padwise._stream.policy import CURRENT
 from padwise._stream.source import StreamSource, sources_of
@@ -43,13 +43,9 @@ def _windows_from(root: Node, context: Context, cursor: Any) -> Iterator[Window]
     try:
         windows = root.windows(context, cursor)
         first = list(islice(windows, 1))
-    except ValueError as error:
-        if cursor is None or not str(error).startswith("cannot resume:"):
-            raise
+    except CannotResume:
         return
-    while first:
-        yield first.pop()
-    yield from windows
+    yield from chain(first, windows)
 
 
 def _bulk_threads(root: Node) -> int:

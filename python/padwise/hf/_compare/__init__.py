@@ -24,7 +24,7 @@ def compare(
         model: A `Trainer`, which brings its own batches and loss, or a model.
         batches: The batches for a model. They are moved to its device.
         loss: Takes the model and a batch, and returns the loss. By default, `model(**batch).loss`.
-        steps: How many batches to take. Each is run three times in each way.
+        steps: How many batches to take. Each is run about three times in each way.
 
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel

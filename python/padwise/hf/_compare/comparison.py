@@ -24,7 +24,7 @@ class Comparison:
 
     Example:
         >>> from transformers import BloomConfig, BloomForCausalLM
-        >>> model = BloomForCausalLM(BloomConfig(100, hidden_size=8, n_layer=1, n_head=1))
+        >>> model = BloomForCausalLM(BloomConfig(vocab_size=99, hidden_size=8, n_head=1))
         >>> batch = padwise.pad_batch({"input_ids": [[5] * 100, [6, 7], [8]]}, objective="causal")
         >>> comparison = padwise.hf.compare(model, [batch])
         >>> comparison.layout, list(comparison.reasons)
