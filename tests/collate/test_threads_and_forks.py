@@ -2,7 +2,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from loading_samples import run_python
-from padwise import Collator, DataError, Dataset, pad_batch
+from padwise import Collator, DataError, Dataset
 
 LENGTHS = np.random.default_rng(0).integers(1, 400, 5000)
 #: From one row to several megabytes, which the core shares with its second thread.
@@ -108,23 +107,3 @@ print(names.count("padwise-fill\\n"))
 def test_the_environment_limits_the_threads(omp, own, expected):
     output = run_python(THREADS_AFTER_A_LARGE_BATCH, OMP_NUM_THREADS=omp, PADWISE_NUM_THREADS=own)
     assert output.strip() == expected
-
-
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize(("rows", "longest"), [(701, 333), (5, 40_001)])
-def test_a_large_batch_after_a_pause_is_streamed_out_alike(rows, longest, side):
-    rng = np.random.default_rng(0)
-    ids = [rng.integers(1, 999, length) for length in [longest, *rng.integers(0, longest, rows)]]
-    expected = np.full((len(ids), longest), -7)
-    for line, row in zip(expected, ids, strict=True):
-        line[slice(len(row)) if side == "right" else slice(longest - len(row), None)] = row
-    data = Dataset({"input_ids": ids})
-    options = {"padding_side": side, "pad_value": -7, "mask_dtype": "bool", "return_tensors": "np"}
-    for _ in range(3):
-        batch = pad_batch(data, **options)
-        assert np.array_equal(batch["input_ids"], expected)
-        assert np.array_equal(batch["attention_mask"], expected > 0)
-        for array in batch.values():
-            array.fill(3)  # The next batch reuses this memory.
-        del batch, array
-        time.sleep(0.02)

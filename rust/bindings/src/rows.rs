@@ -93,8 +93,10 @@ fn snapshot<'py>(value: &Any<'py>) -> PyResult<Any<'py>> {
     let py = value.py();
     if let Ok(list) = value.cast_exact::<PyList>() {
         let copy = list.get_slice(0, list.len());
-        for (index, item) in list.iter().enumerate() {
-            if !is_number(&item) {
+        // A list that starts with a number rarely holds containers. If it does, `is_intact` takes
+        // the shared ones for changed.
+        if list.get_item(0).is_ok_and(|first| !is_number(&first)) {
+            for (index, item) in list.iter().enumerate() {
                 copy.set_item(index, snapshot(&item)?)?;
             }
         }

@@ -3,15 +3,13 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytemuck::{Zeroable, bytes_of, cast_slice, cast_slice_mut, fill_zeroes};
+use bytemuck::{bytes_of, cast_slice_mut, fill_zeroes};
 use multiversion::multiversion;
 
 use crate::number::{Element, with_element};
 use crate::plan::{Origin, Plan, Span};
-use crate::pool::CacheLine;
 use crate::prefetch::{CACHE_LINE, prefetch};
 use crate::second_thread::share;
-use crate::streaming::{Streamer, timing_large_fill};
 use crate::values::{Values, with_numbers};
 use crate::{Fault, Number, Result, Tensor};
 
@@ -30,8 +28,6 @@ const MEMSET_BYTES: usize = 1024;
 const SHARED_BYTES: usize = 1 << 20;
 /// How many bytes of a shared batch a thread takes at a time.
 const TASK_BYTES: usize = 128 << 10;
-/// The size of the buffer from which a task is streamed out.
-const STAGED_BYTES: usize = 64 << 10;
 
 /// A stretch of one output, which starts at element `start`, and the spans in it.
 struct Task<'a> {
@@ -59,20 +55,17 @@ pub(crate) fn fill(plans: &[Plan]) -> Result<Vec<Tensor>> {
     if plans.iter().map(Plan::bytes).sum::<usize>() < SHARED_BYTES {
         wholes.try_for_each(Task::write)?;
     } else {
-        let tasks = wholes.flat_map(|whole| whole.split(TASK_BYTES)).collect();
-        timing_large_fill(|streams| {
-            share(tasks, if streams { Task::stream } else { Task::write })
-        })?;
+        share(wholes.flat_map(Task::split).collect(), Task::write)?;
     }
     Ok(tensors)
 }
 
 impl<'a> Task<'a> {
-    /// Splits the task into tasks of about `bytes`, cutting only between spans.
-    fn split(mut self, bytes: usize) -> Vec<Self> {
+    /// Splits the task into tasks of about `TASK_BYTES`, cutting only between spans.
+    fn split(mut self) -> Vec<Self> {
         let (size, mut tasks) = (self.plan.dtype.size(), Vec::new());
         loop {
-            let count = (self.spans).partition_point(|it| it.at < self.start + bytes / size);
+            let count = (self.spans).partition_point(|it| it.at < self.start + TASK_BYTES / size);
             let Some(next) = self.spans.get(count) else {
                 tasks.push(self);
                 return tasks;
@@ -82,23 +75,6 @@ impl<'a> Task<'a> {
             tasks.push(Self { spans, out, ..self });
             (self.spans, self.start, self.out) = (later, next.at, rest);
         }
-    }
-
-    /// Writes each stretch to a buffer that stays in the cache, and streams it out from there.
-    #[allow(unsafe_code)]
-    fn stream(self) -> Result<()> {
-        let (mut staging, streamer) = ([CacheLine::zeroed(); STAGED_BYTES / CACHE_LINE], Streamer);
-        for task in self.split(STAGED_BYTES / 2) {
-            let Some(out) = cast_slice_mut(&mut staging).get_mut(..task.out.len()) else {
-                task.write()?;
-                continue;
-            };
-            Task { out, ..task }.write()?;
-            // SAFETY: the tasks do not overlap, and their output stays borrowed until this function
-            // returns, which drops `streamer`.
-            unsafe { streamer.copy(&cast_slice(&staging)[..task.out.len()], task.out) };
-        }
-        Ok(())
     }
 
     fn write(self) -> Result<()> {

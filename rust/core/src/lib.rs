@@ -34,7 +34,6 @@ mod random;
 pub mod recipe;
 mod second_thread;
 mod sorting;
-mod streaming;
 mod tensor;
 mod values;
 mod view;

@@ -29,7 +29,7 @@ enum Block {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub(crate) struct CacheLine([u8; crate::prefetch::CACHE_LINE]);
+struct CacheLine([u8; crate::prefetch::CACHE_LINE]);
 
 impl Buffer {
     pub fn new(len: usize) -> Result<Self> {
