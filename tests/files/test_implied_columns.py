@@ -13,7 +13,7 @@ from file_samples import arrow_bytes, both_readers, json_lines, parquet_bytes, w
 
 import padwise
 from padwise import Dataset, Stream
-from padwise._cli import prepare
+from padwise._cli import tokenizing
 from padwise._cli.main import main
 from web_server import rows_at
 
@@ -105,7 +105,7 @@ def test_a_stored_column_comes_before_the_folders_name(read, tmp_path):
 
 
 def test_partitions_on_the_command_line(tmp_path, capsys, monkeypatch, gpt2):
-    monkeypatch.setattr(prepare, "_load", lambda name: gpt2)
+    monkeypatch.setattr(tokenizing, "_load", lambda name: gpt2)
     source, saved = partitioned(tmp_path / "rows"), tmp_path / "saved/part=1"
     assert main(["tokenize", str(source), str(saved), "--tokenizer", "gpt2"]) == 0
     assert list(Dataset(saved, columns=["lang", "label"])) == only(LABELLED, ["lang", "label"])

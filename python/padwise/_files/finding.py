@@ -101,7 +101,7 @@ def _search(
 
 
 def find_tokens(sources: Sequence[str | os.PathLike[str]], layout: TokenLayout) -> list[File]:
-    """Returns the flat token files of the sources. A folder gives its .bin, .npy and .ds."""
+    """Returns the flat token files of the sources. In a folder, they are known by extension."""
     store, files, found_by = Store({}, Retry(RETRIES)), [], []
     if not sources:
         raise ValueError("path is an empty list; give at least one")
