@@ -31,14 +31,17 @@ WHOLE_JOBS = {
     "training a BERT classifier\nover Trainer; 4 layers, 79% padding": Source(
         "skipping", "classifier, on the CPU", "padwise, over stock"
     ),
-    "fine-tuning a Llama\nover SFTTrainer; 4 layers, 79% padding": Source(
-        "skipping", "SFT, on the CPU", "padwise, over stock"
+    "fine-tuning a Llama\nover SFTTrainer; 4 layers, 40% padding": Source(
+        "trainers", "SFT on rows of 200", "padwise, over stock"
+    ),
+    "preference pairs\nover DPOTrainer; 4 layers, prompts of 200": Source(
+        "trainers", "DPO", "padwise, over stock"
     ),
     "text to embeddings\nover SentenceTransformer.encode; MiniLM": Source(
         "inference", "all-MiniLM-L6-v2", "speed over encode"
     ),
-    "text files to saved blocks\nover map and save_to_disk; GPT-2, 24 MB": Source(
-        "tokenizing", "From text files to saved blocks", "padwise over the best of them"
+    "Parquet to saved blocks\nover map and save_to_disk; GPT-2, 160 MB": Source(
+        "preparing", "the whole job", "padwise over datasets at its best"
     ),
 }
 COLLATING = {
@@ -72,8 +75,9 @@ def read_speeds() -> dict[Source, float | None]:
 
 def main() -> None:
     speeds = read_speeds()
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    panels = figure.subplots(len(PANELS), sharex=True)
+    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    heights = [len(sources) for _, sources, _ in PANELS]
+    panels = figure.subplots(len(PANELS), sharex=True, height_ratios=heights)
     for axes, (title, sources, color) in zip(panels, PANELS, strict=True):
         widths = [speeds[source] for source in sources.values()]
         bars = axes.barh(list(sources), widths, height=0.6, color=color, log=True)

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,7 +24,7 @@ from unittest.mock import patch
 import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import anonymous_growth, heading, in_new_process, in_turns, report
-from tokenizing import BLOCK, GPT2, group_texts, ids_of, load, one_core
+from tokenizing import GPT2, ids_of, load, one_core
 
 import padwise
 from padwise._text import engine
@@ -32,6 +33,7 @@ TEXT_BYTES, DOCUMENT_BYTES, FILES = 160_000_000, 3000, 4
 PARQUET, JSON_LINES, LINES = "parquet", "jsonl", "txt"
 KINDS = {PARQUET: "Parquet", JSON_LINES: "JSON Lines", LINES: "short lines of text"}
 SAMPLES_A_SECOND = 400
+BLOCK = 384
 
 
 def documents() -> Iterator[str]:
@@ -145,6 +147,11 @@ def scaling(folder: Path, kind: str, size: int, tokenizer: Any) -> float:
     return size / 1e6 / seconds["two"]
 
 
+def group_texts(rows: dict[str, list[list[int]]]) -> dict[str, list[list[int]]]:
+    ids = list(chain(*rows["input_ids"]))
+    return {"input_ids": [ids[at : at + BLOCK] for at in range(0, len(ids) - BLOCK + 1, BLOCK)]}
+
+
 def stock_job(files: list[str], tokenizer: Any, target: Path, processes: int | None) -> None:
     import datasets
 
@@ -190,6 +197,13 @@ def whole_job(folder: Path, tokenizer: Any) -> None:
     ]
     own = sum(turn["padwise"] for turn in turns) / len(turns)
     seconds = {name: turn[name] for name, turn in zip(peers, turns, strict=True)}
+
+    first = pq.read_table(files[0])["text"][:200].to_pylist()
+    ids = [id for row in tokenizer(first)["input_ids"] for id in (*row, tokenizer.eos_token_id)]
+    blocks = padwise.Dataset(target).select(range(len(ids) // BLOCK))
+    assert [block["input_ids"] for block in blocks] == group_texts({"input_ids": [ids]})[
+        "input_ids"
+    ]
 
     heading("the whole job from Parquet, on all cores, with loading the engine")
     for name, value in {**seconds, "padwise": own}.items():

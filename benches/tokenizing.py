@@ -7,24 +7,20 @@ run of padwise loads and checks its engine anew. Loading the tokenizer itself is
 import inspect
 import os
 import re
-import shutil
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-from harness import anonymous_growth, heading, in_new_process, in_turns, report
+from harness import heading, in_turns, report
 
 import padwise
 from padwise import _native
 from padwise._text import engine as engine_module
 
 TEXT_BYTES = 24_000_000
-BLOCK = 384
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = {
     GPT2: 20,
@@ -100,7 +96,7 @@ def plain_texts(texts: Any, name: str) -> None:
         engine = _native.Engine(serialized)
         engine.record("".join(map(chr, range(128))), "")
         options = {"add_special_tokens": True, "split_special_tokens": False}
-        engine.encode(options, strings, None, None, False)
+        engine.encode(options, strings, None, None, False, lambda _: None)
 
     def stock() -> Any:
         with one_core():
@@ -150,70 +146,6 @@ def chats(texts: list[str]) -> None:
     report("padwise over it, with masks", seconds["stock"] / seconds["padwise"], "x", at_least=10)
 
 
-def group_texts(rows: dict[str, list[list[int]]]) -> dict[str, list[list[int]]]:
-    ids = list(chain(*rows["input_ids"]))
-    return {"input_ids": [ids[at : at + BLOCK] for at in range(0, len(ids) - BLOCK + 1, BLOCK)]}
-
-
-def stock_job(files: list[str], tokenizer: Any, target: Path, processes: int | None) -> None:
-    import datasets
-
-    cache = str(target / "cache")
-    lines = datasets.Dataset.from_text(files, cache_dir=cache)
-    how = {"batched": True, "num_proc": processes}
-    ids = lines.map(partial(ids_of, tokenizer), remove_columns="text", **how)
-    ids.map(group_texts, **how).save_to_disk(target / "saved")
-
-
-def padwise_job(files: list[str], tokenizer: Any, target: Path) -> None:
-    blocks = (
-        padwise.Stream(files).tokenize(tokenizer).pack(BLOCK, strategy="concat", drop_last=True)
-    )
-    blocks.save(target, progress=False)
-
-
-def memory_of_job(files: list[str], target: Path) -> int:
-    tokenizer = load(GPT2)
-    with anonymous_growth() as growth:
-        padwise_job(files, tokenizer, target)
-    return growth.peak
-
-
-def whole_job(texts: list[str], folder: Path) -> None:
-    files = [str(folder / f"{number}.txt") for number in range(4)]
-    for number, file in enumerate(files):
-        lines = (text.replace("\n", " ") + "\n" for text in texts[number :: len(files)])
-        Path(file).write_text("".join(lines))
-    tokenizer, target = load(GPT2), folder / "target"
-
-    def clear() -> None:
-        shutil.rmtree(target, ignore_errors=True)
-        engine_module._engines.clear()
-        os.sync()
-
-    peers = {
-        f"num_proc={processes}": partial(stock_job, files, tokenizer, target, processes)
-        for processes in (None, 2)
-    }
-    seconds = in_turns(
-        peers | {"padwise": partial(padwise_job, files, tokenizer, target)}, 3, clear
-    )
-    saved = padwise.Dataset(target).to_arrow()["input_ids"].combine_chunks().values
-    rows = [line for file in files for line in Path(file).read_text().split("\n")]
-    expected = pa.array(chain(*ids_of(tokenizer, {"text": rows})["input_ids"]), saved.type)
-    assert saved.equals(expected[: len(expected) // BLOCK * BLOCK])
-
-    heading(f"From text files to saved blocks of {BLOCK}, with GPT-2, on all cores")
-    for name in peers:
-        report(f"map, map and save_to_disk, {name}", seconds[name], "s")
-    best = min(seconds[name] for name in peers)
-    report("padwise over the best of them", best / seconds["padwise"], "x", at_least=15)
-    for times in (1, 10, 100):
-        clear()
-        peak = in_new_process(memory_of_job, files * times, target)
-        report(f"anonymous memory added, for {times} times the text", peak / 1e6, "MB")
-
-
 def main(folder: Path) -> None:
     import datasets
 
@@ -223,4 +155,3 @@ def main(folder: Path) -> None:
     for name in TARGETS:
         plain_texts(source, name)
     chats(texts)
-    whole_job(texts, folder)

@@ -150,10 +150,9 @@ def test_packed_documents_stay_apart(model_type):
         )
         (batch,) = packs.iter_torch_batches(collate_fn=padwise.ray.Collator())
         assert batch["input_ids"].tolist() == [[first, 5, 6, 7, 21, 22, 23]]
-        # The control is the same batch without the key that turns the cache off. A call would
-        # refuse it, so it goes straight to `forward`.
-        control = {key: batch[key] for key in batch if key != "use_cache"}
-        return model(**batch).logits[0, 4:], model.forward(**control).logits[0, 4:]
+        # The control is the same batch without the keys that keep the documents apart.
+        control = {key: batch[key] for key in ("input_ids", "position_ids")}
+        return model(**batch).logits[0, 4:], model(**control).logits[0, 4:]
 
     (before, control_before), (after, control_after) = logits_of_next(3), logits_of_next(4)
     assert torch.equal(before, after)

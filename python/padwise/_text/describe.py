@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any, TypeVar
 
+import numpy as np
+
 from padwise._schema.notes import Note
 from padwise._text.tokenizer import LOCK, Tokenizer
 
@@ -21,13 +23,16 @@ def vocabulary_note(tokenizer: Tokenizer) -> Note:
     digest when tokens are added to it.
     """
     with LOCK:
-        tokens = sorted((id, token) for token, id in tokenizer.given.get_vocab().items())
-        added = set(tokenizer.added_tokens)
-    size = tokens[-1][0] + 1 if tokens else 0
-    while tokens and tokens[-1][1] in added:
+        vocabulary, added = tokenizer.given.get_vocab(), set(tokenizer.added_tokens)
+    ids = np.sort(np.fromiter(vocabulary.values(), "<i8"))
+    size = int(ids[-1]) + 1 if len(ids) else 0
+    # The order of the dict changes from run to run, so tokens that share an id go by their text.
+    has_ties = bool((np.diff(ids) == 0).any())
+    tokens = sorted(sorted(vocabulary) if has_ties else vocabulary, key=vocabulary.__getitem__)
+    while tokens and tokens[-1] in added:
         tokens.pop()
-    digest = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
-    return Note(vocabulary=frozenset([digest]), vocabulary_size=frozenset([size]))
+    digest = hashlib.sha256(json.dumps(tokens).encode() + ids[: len(tokens)].tobytes())
+    return Note(vocabulary=frozenset([digest.hexdigest()[:16]]), vocabulary_size=frozenset([size]))
 
 
 def settings_note(tokenizer: Tokenizer, adds_special_tokens: bool, is_pair: bool) -> Note:
