@@ -37,9 +37,6 @@ WHOLE_JOBS = {
     "preference pairs\nover DPOTrainer; 4 layers, prompts of 200": Source(
         "trainers", "DPO", "padwise, over stock"
     ),
-    "text to embeddings\nover SentenceTransformer.encode; MiniLM": Source(
-        "inference", "all-MiniLM-L6-v2", "speed over encode"
-    ),
     "Parquet to saved blocks\nover map and save_to_disk; GPT-2, 160 MB": Source(
         "preparing", "the whole job", "padwise over datasets at its best"
     ),

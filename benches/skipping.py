@@ -2,8 +2,8 @@
 
 The text is the standard library's docstrings, in a vocabulary of 4,096 learned from them, cut to
 256 tokens. Models have four layers of width 256, and batches 32 rows. Each peer is a new trainer
-with the same seed. What is timed is `speed_up`, its checks included, and then `train()` or
-`predict()`. Dropout is off, so that the losses can be compared.
+with the same seed. What is timed is `speed_up` or `skip_padding`, its checks included, and then
+`train()` or `predict()`. Dropout is off, so that the losses can be compared.
 
 The limit is a stock run on as many real tokens in as many rows, all of one length. The peers that
 change the batches get what they need to work: `group_by_length` an epoch four times as long, since
@@ -188,12 +188,21 @@ def predict(trainer: Any) -> float:
     return trainer.predict(trainer.train_dataset).metrics["test_loss"]
 
 
+def speed_up(trainer: Any) -> None:
+    padwise.hf.speed_up(trainer, skip_padding=True)
+
+
+def skip_padding(trainer: Any) -> None:
+    padwise.hf.skip_padding(trainer.model)
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
     build: Callable[[Setup], Any]
     target: float | None
     run: Callable[[Any], float] = train
+    change: Callable[[Any], None] = speed_up
     #: Whether to run the trainer's ways of sampling by length too.
     has_samplers: bool = False
 
@@ -204,7 +213,8 @@ CASES = (
     Case("classifier with dropout", partial(classifier, dropout=True), 3),
     Case("causal", causal, 2.8, has_samplers=True),
     Case("SFT", sft, 2.8),
-    Case("contrastive", contrastive, 3),
+    Case("contrastive", contrastive, 3, change=skip_padding),
+    Case("contrastive, under speed_up", contrastive, None),
     Case("DPO", dpo, 2),
     Case("masked", masked, 1.5),
     Case("pretrained DistilBERT", pretrained, None),
@@ -231,7 +241,7 @@ class Peer:
         start = time.perf_counter()
         with quiet():
             if self.changed:
-                padwise.hf.speed_up(self.trainer, skip_padding=True)
+                self.case.change(self.trainer)
             self.loss = self.case.run(self.trainer)
         self.seconds = time.perf_counter() - start
 

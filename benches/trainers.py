@@ -123,11 +123,6 @@ def grpo(setup: Setup) -> Any:
 CASES = {
     "DPO": Case("DPO, with prompts of 200 and answers of 60", dpo, 2),
     "SFT": Case("SFT on answers, after a system prompt of 200, with 32,000 ids", system_prompt, 3),
-    "all tokens": Case(
-        "the same with every token as a target",
-        partial(system_prompt, completion_only_loss=False),
-        None,
-    ),
     "Reward": Case("Reward, on DPO's pairs", reward, None),
     "GRPO": Case("GRPO, with 8 completions of 80 for a prompt of 300", grpo, None),
     "ordinary": Case("SFT on rows of 200 that share nothing", ordinary, None),

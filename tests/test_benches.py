@@ -31,7 +31,6 @@ CHARTED = {
         ("DPO, with prompts", "padwise, over stock", 3.4),
         ("SFT on rows of 200", "padwise, over stock", 1.6),
     ],
-    "inference": [("all-MiniLM-L6-v2 on 5 docstrings", "speed over encode", 4.5)],
     "preparing": [("the whole job from Parquet", "padwise over datasets at its best", 56.2)],
     "collating": [
         ("bert, one thread: 256 rows", BACK_TO_BACK, 999),
@@ -132,13 +131,13 @@ def test_the_chart_shows_the_figures_of_a_run(benches):
     chart = (benches.parent / "docs" / "speed.svg").read_text()
     numbers = re.findall(r">([\d.]+)</text>", chart)
     bars = [number for number in numbers if number not in ("1", "10", "100", "1000")]
-    assert bars == ["2.3", "1.6", "3.4", "4.5", "56", "67", "78", "189", "291"]
+    assert bars == ["2.3", "1.6", "3.4", "56", "67", "78", "189", "291"]
 
 
 def test_the_chart_names_the_benchmarks_whose_figures_it_lacks(benches):
     partly = reporting(CHARTED["skipping"][:1])
-    run(benches, skipping=partly, inference=reporting(CHARTED["inference"]))
+    run(benches, skipping=partly, trainers=reporting(CHARTED["trainers"]))
     drawn = python(benches / "chart.py")
     assert drawn.returncode == 1
-    assert drawn.stderr.endswith('Run: make bench ONLY="skipping trainers preparing collating"\n')
+    assert drawn.stderr.endswith('Run: make bench ONLY="skipping preparing collating"\n')
     assert not (benches.parent / "docs" / "speed.svg").exists()
