@@ -31,7 +31,7 @@ def vocabulary_note(tokenizer: Tokenizer) -> Note:
     tokens = sorted(sorted(vocabulary) if has_ties else vocabulary, key=vocabulary.__getitem__)
     while tokens and tokens[-1] in added:
         tokens.pop()
-    digest = hashlib.sha256(json.dumps(tokens).encode() + ids[: len(tokens)].tobytes())
+    digest = hashlib.sha256(json.dumps(list(zip(ids.tolist(), tokens, strict=False))).encode())
     return Note(vocabulary=frozenset([digest.hexdigest()[:16]]), vocabulary_size=frozenset([size]))
 
 
