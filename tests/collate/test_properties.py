@@ -67,6 +67,7 @@ def check(rng, rows, options):
 
 @pytest.mark.parametrize("nulls", ["raise", "pad"])
 @pytest.mark.parametrize("objective", [None, "causal"])
+@pytest.mark.slow
 def test_padded_batches(objective, nulls):
     for seed in range(CASES):
         rng = random.Random(seed)
@@ -77,6 +78,7 @@ def test_padded_batches(objective, nulls):
 
 
 @pytest.mark.parametrize(("listed", "padding_free"), [(True, False), (False, True), (True, True)])
+@pytest.mark.slow
 def test_packed_batches(listed, padding_free):
     for seed in range(CASES):
         rng = random.Random(seed)

@@ -19,6 +19,7 @@ KEEP = {"max_length": 5, "truncation": True, "keep_special_tokens": True}
 @pytest.mark.parametrize(
     "name", ["google-bert/bert-base-uncased", "google-t5/t5-small", "openai-community/gpt2"]
 )
+@pytest.mark.slow
 def test_the_batch_is_the_tokenizers_own(name, side):
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.truncation_side, tokenizer.pad_token = (
@@ -52,6 +53,7 @@ def test_stored_padding_is_not_kept_in_place_of_tokens(bert, padded, cut):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 @pytest.mark.parametrize("padding", [False, "max_length"])
+@pytest.mark.slow
 def test_a_pair_is_cut_as_the_tokenizer_would_cut_it_or_refused(name, side, padding):
     tokenizer = AutoTokenizer.from_pretrained(name, truncation_side=side, padding_side=side)
     collator, refused = Collator(tokenizer, max_length=12, truncation=True), set()
@@ -111,6 +113,7 @@ def test_a_pack_gains_no_document(bert):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.slow
 def test_a_pair_without_an_opening_token_is_cut_as_its_tokenizer_does_or_refused(side):
     t5 = AutoTokenizer.from_pretrained("google-t5/t5-small", truncation_side=side)
     outcomes = set()

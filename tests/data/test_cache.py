@@ -81,6 +81,7 @@ def test_a_changed_file_is_decoded_again_whatever_its_time_says(tmp_path, cache,
         time.sleep(0.02)  # the kernel's clock for files is coarse
 
 
+@pytest.mark.slow
 def test_tokens_are_reused_only_for_the_same_rows_tokenizer_and_options(source, cache, gpt2, bert):
     data = Dataset(source, cache_dir=cache)
     calls = [

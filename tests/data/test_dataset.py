@@ -131,6 +131,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.slow
 def test_the_same_tensors_as_the_stock_collator(tokenized, bert, view):
     data = VIEWS[view](tokenized)
     stock = DataLoader(data, 64, collate_fn=DataCollatorWithPadding(bert))

@@ -130,6 +130,7 @@ def test_different_vocabularies_are_not_joined(join, gpt2, bert, tmp_path):
 
 
 @pytest.mark.parametrize("join", JOINS)
+@pytest.mark.slow
 def test_added_tokens_are_no_conflict(join, gpt2, tmp_path):
     extended = copy.deepcopy(gpt2)
     extended.add_special_tokens({"pad_token": "<pad>"})

@@ -66,6 +66,7 @@ def check_report_and_views(rng, packed, documents, length):
 
 @pytest.mark.filterwarnings("ignore:truncation left a row")
 @pytest.mark.parametrize("overflow", ["split", "truncate", "drop"])
+@pytest.mark.slow
 def test_best_fit_against_the_reference(overflow):
     for seed in range(100):
         rng = random.Random(seed)
@@ -80,6 +81,7 @@ def test_best_fit_against_the_reference(overflow):
 
 @pytest.mark.filterwarnings("ignore:truncation left a row")
 @pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.slow
 def test_concat_against_the_reference(drop_last):
     for seed in range(100):
         rng = random.Random(seed)

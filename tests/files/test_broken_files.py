@@ -46,6 +46,7 @@ def in_parts(file):
 
 @pytest.mark.parametrize("reader", [whole, in_parts])
 @pytest.mark.parametrize("kind", WHOLE)
+@pytest.mark.slow
 def test_a_file_cut_at_any_byte(tmp_path, kind, reader):
     path = write(tmp_path / "rows.data", WHOLE[kind])
     assert reader(*_files.find([path]))

@@ -91,6 +91,7 @@ def test_exactly_32_nested_lists_are_read(read, tmp_path, inmost):
 
 @both_readers
 @pytest.mark.parametrize("place", [lambda keyed: {"meta": keyed}, lambda keyed: {"meta": [keyed]}])
+@pytest.mark.slow
 def test_the_keys_of_a_column_count_over_all_blocks_and_files(read, tmp_path, place):
     whole = write(tmp_path / "a.jsonl", json_lines(new_keys(2002, 0, 2, place)))
     halves = [

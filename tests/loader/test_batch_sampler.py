@@ -150,6 +150,7 @@ def test_a_data_loader_goes_through_the_epochs_in_turn(workers, persistent):
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (1, True)])
+@pytest.mark.slow
 def test_a_stateful_data_loader_resumes_after_any_batch(workers, persistent):
     def loader():
         return loader_of(StatefulDataLoader, workers=workers, persistent=persistent)

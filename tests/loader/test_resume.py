@@ -84,6 +84,7 @@ STAGES = {
         {"max_tokens": 24, "rank": 1, "world_size": 2, "even_batches": False},
     ],
 )
+@pytest.mark.slow
 def test_a_stream_through_shuffling_packing_and_masking(
     tmp_path, monkeypatch, bert, stages, options
 ):

@@ -32,6 +32,7 @@ def test_each_shard_has_the_checksum_of_its_bytes(tmp_path, capsys, format, opti
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
+@pytest.mark.slow
 def test_every_flipped_bit_is_found(tmp_path, capsys, format):
     shard = tmp_path / save(tmp_path, format=format, num_shards=2)["shards"][1]["name"]
     sound = shard.read_bytes()

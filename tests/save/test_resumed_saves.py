@@ -92,6 +92,7 @@ OPTIONS = [{}, {"format": "parquet"}, {"format": "megatron"}, {"num_shards": 3}]
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+@pytest.mark.slow
 def test_a_stream_goes_on_without_reading_again(
     files, out, chain, options, stop_after, monkeypatch
 ):
@@ -148,6 +149,7 @@ def plus(amount):
 
 
 @pytest.mark.parametrize("change", ["file", "option", "stage", "epoch", "name", "function"])
+@pytest.mark.slow
 def test_anything_else_starts_afresh_and_says_so(files, out, change, stop_after):
     def save(path, change=None, **options):
         transform = Counting() if change == "name" else plus(change == "function")

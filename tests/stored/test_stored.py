@@ -47,6 +47,7 @@ def runs(folder, bert):
 
 
 @pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_a_stored_pickle_gives_what_it_gave(path, folder, bert):
     expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
     with path.open("rb") as file:

@@ -45,6 +45,7 @@ def test_a_file_that_is_rewritten_gives_no_new_row(tmp_path, kind):
     assert seen <= {"old" * 40}
 
 
+@pytest.mark.slow
 def test_an_arrow_file_that_is_cut_raises(tmp_path):
     code = """
         import os, sys, padwise

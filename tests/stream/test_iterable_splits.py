@@ -47,6 +47,7 @@ def read(stream, epoch, **options):
 
 
 @pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
+@pytest.mark.slow
 def test_no_row_crosses_a_split(split):
     for side in split():
         own, stream = sorted(int(row["n"]) for row in side), Stream(side, columns=["input_ids"])

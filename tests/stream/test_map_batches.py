@@ -129,6 +129,7 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.slow
 def test_a_pass_resumes_at_every_step(chain):
     def loader():
         stream = CHAINS[chain](Stream(DATA, batch_size=9))

@@ -83,6 +83,7 @@ def test_many_ranks_share_a_small_file(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet", None])
 @pytest.mark.parametrize("lengths", [STEP * 2, [100, 10] * 600, sorted(STEP * 2)])
+@pytest.mark.slow
 def test_tokens_are_shared_evenly(tmp_path, suffix, lengths):
     rows = [[row] * length for row, length in enumerate(lengths)]
     stream = write(tmp_path, suffix, [lengths]) if suffix else Stream(table(rows))
@@ -108,6 +109,7 @@ def test_each_epoch_leaves_other_rows_over(tmp_path, files):
         (".csv", [[50] * 125, [5] * 125] * 40, 3),
     ],
 )
+@pytest.mark.slow
 def test_large_files_are_shared_without_reading_all(tmp_path, monkeypatch, suffix, files, ranks):
     monkeypatch.setattr(spread, "_STRIPES_A_TEAM", 100)
     stream, read_part, sizes = write(tmp_path, suffix, files), _files.read_part, []
@@ -140,6 +142,7 @@ def test_rows_of_very_unequal_sizes_are_dealt_by_larger_teams(tmp_path, monkeypa
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("ranks", [2, 8])
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"max_tokens": 2000}])
+@pytest.mark.slow
 def test_a_share_resumes_exactly(tmp_path, ranks, options):
     write(tmp_path, ".jsonl", [STEP, [100] * 100, STEP[::-1]])
     stream = Stream(tmp_path, batch_size=7)

@@ -56,6 +56,7 @@ def by_rank(stream, ranks, **options):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.slow
 def test_every_source_gives_its_rows_in_order_and_once_over_ranks(tmp_path, kind):
     stream = Stream(SOURCES[kind](tmp_path), columns=["input_ids"], batch_size=8)
     assert streamed(stream) == ROWS
@@ -165,6 +166,7 @@ def test_saving_does_not_import_torch_and_a_later_torch_takes_it_as_iterable(tmp
     assert run_python(code, tmp_path / "out").splitlines() == ["set()", "[[[1, 0], [2, 3]]]"]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_as_the_transform(tmp_path, texts, bert):
     pq.write_table(pa.table({"text": texts[:50], "n": range(50)}), tmp_path / "a.parquet")
     given = []

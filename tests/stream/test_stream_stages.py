@@ -68,6 +68,7 @@ def random_documents(rng):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_concat_has_one_remainder_for_the_whole_stream(small_windows, seed):
     rng = random.Random(seed)
     rows, length = random_documents(rng), rng.randrange(1, 9)
