@@ -1,4 +1,7 @@
 import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,6 +29,19 @@ def packs_meet_no_model(request, monkeypatch):
     """On the oldest versions, each packed batch is rightly refused. tests/hf has that test."""
     if request.path.parent.name != "hf":
         monkeypatch.setattr("padwise._collate.trainers.check_versions", lambda recipe: None)
+
+
+@pytest.fixture
+def run_on_small_disk(tmp_path):
+    """Runs Python code whose argument is a folder with room for 1 MiB."""
+    # In a mount namespace of its own, so that the small file system goes with the process.
+    script = 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"'
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:
+        pytest.skip("cannot mount a small file system here")
+    return lambda code: subprocess.run(
+        [*mounted, sys.executable, "-c", code, tmp_path], capture_output=True, text=True
+    )
 
 
 @pytest.fixture(scope="session")

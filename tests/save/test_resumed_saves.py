@@ -6,10 +6,8 @@ import json
 import multiprocessing
 import os
 import random
-import shutil
 import signal
 import socket
-import subprocess
 import sys
 from itertools import count
 
@@ -288,13 +286,8 @@ print(len(kept & shards), padwise.Dataset(path)[89] == data[89], os.listdir(sys.
 
 
 @pytest.mark.slow
-def test_a_full_disk(tmp_path):
-    script = 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"'
-    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
-    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode:
-        pytest.skip("cannot mount a small file system here")
-    command = [*on_small_disk, sys.executable, "-c", FULL, tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True)
+def test_a_full_disk(run_on_small_disk):
+    result = run_on_small_disk(FULL)
     assert (result.stdout, result.stderr) == ("ENOSPC False\n4 True ['saved']\n", "")
 
 

@@ -3,7 +3,6 @@
 import errno
 import itertools
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -231,14 +230,8 @@ for format in ("arrow", "parquet"):
 """
 
 
-def test_a_full_disk(tmp_path):
-    # In a mount namespace of its own, so that the small file system goes with the process.
-    script = 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"'
-    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
-    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode:
-        pytest.skip("cannot mount a small file system here")
-    command = [*on_small_disk, sys.executable, "-c", FULL, tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True)
+def test_a_full_disk(run_on_small_disk):
+    result = run_on_small_disk(FULL)
     assert (result.stdout, result.stderr) == (f"ENOSPC ['saved'] {OLD}\n" * 4, "")
 
 

@@ -13,7 +13,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -25,6 +25,7 @@ from padwise._save.rows import Piece, Pieces, Position, Savable
 from padwise._save.shards import Written
 from padwise._save.staging import RECORD, sync
 
+#: With this limit, pyarrow prints a cell without shortening it.
 _ALL = 2**24
 
 
@@ -103,11 +104,9 @@ class Journal:
 
 
 def _chained(first: Piece, rest: Pieces) -> Pieces:
-    try:
+    with closing(rest):
         yield first
         yield from rest
-    finally:
-        rest.close()
 
 
 def _row_digest(batch: pa.RecordBatch) -> str:

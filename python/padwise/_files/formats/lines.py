@@ -133,11 +133,11 @@ def decoded_lines(block: bytes, first_line: int, keep_breaks: bool) -> pa.Array:
         raise
 
 
-def decoded(block: bytes, first_line: int, encoding: str = "utf-8") -> str:
+def decoded(block: bytes, first_line: int) -> str:
     """Returns the text of a block, in which every kind of line break has become a line feed."""
     _refuse_utf16(block, first_line)
     try:
-        return io.TextIOWrapper(io.BytesIO(block), encoding).read()
+        return io.TextIOWrapper(io.BytesIO(block), "utf-8").read()
     except UnicodeDecodeError as error:
         line = first_line + len((error.object[: error.start] + b"?").splitlines()) - 1
         raise _not_utf8(line, block) from None
