@@ -207,7 +207,7 @@ def record_batches(workload: Workload, lists: pa.ListArray, judged: Callable[...
     starts = itertools.cycle(range(0, len(lists) - size, size))
     batches: list[pa.RecordBatch] = []
 
-    def renew() -> None:
+    def renew(_peer: str = "") -> None:
         slices = (lists.slice(start, size) for start in itertools.islice(starts, count))
         batches[:] = (pa.record_batch({"input_ids": it}) for it in slices)
 

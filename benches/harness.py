@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 CHUNK_ROWS = 1000
+ENOUGH_SECONDS = 15
 RESULTS = Path(__file__).resolve().parent / "results"
 
 
@@ -81,13 +82,20 @@ def mapped_dataset(table: pa.Table, path: Path) -> Any:
 def in_turns(
     peers: Mapping[str, Callable[[], object]],
     rounds: int = 5,
-    before: Callable[[], object] = gc.collect,
+    before: Callable[[str], object] = lambda _: gc.collect(),
+    enough: float = ENOUGH_SECONDS,
 ) -> dict[str, float]:
-    """The median seconds of each peer. They take turns, so that drift hits all alike."""
+    """The median seconds of each peer. They take turns, so that drift hits all alike.
+
+    `before` gets the name of the peer that is next. A peer that has run for `enough` seconds takes
+    no more turns, since so long a time averages its own noise.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in peers}
     for _ in range(rounds):
         for name, run in peers.items():
-            before()
+            if sum(seconds[name]) >= enough:
+                continue
+            before(name)
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)

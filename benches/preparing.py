@@ -137,7 +137,7 @@ def scaling(folder: Path, kind: str, size: int, tokenizer: Any) -> float:
     one, two = (prepared(files, tokenizer, threads) for threads in (1, 2))
     clear(files)
     job(files, tokenizer, 16)
-    seconds = in_turns({"one": one_core()(one), "two": two}, 5, partial(clear, files))
+    seconds = in_turns({"one": one_core()(one), "two": two}, 5, lambda _: clear(files))
     heading(KINDS[kind])
     report("on two threads", size / 1e6 / seconds["two"], "MB/s")
     report("two threads over one", seconds["one"] / seconds["two"], "x", at_least=1.8)
@@ -178,7 +178,7 @@ def datatrove_job(folder: Path, tokenizer_file: str, target: Path) -> None:
 def whole_job(folder: Path, tokenizer: Any) -> None:
     files, target = files_of(folder, PARQUET), folder / "target"
 
-    def unload() -> None:
+    def unload(_peer: str) -> None:
         engine._engines.clear()
         clear(files)
 

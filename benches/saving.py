@@ -94,7 +94,7 @@ def main(folder: Path) -> None:
             "stock": lambda: stock_view.save_to_disk(target),
         },
         rounds=3,
-        before=clear,
+        before=lambda _: clear(),
     )
     heading(f"Saving a shuffled view of {len(view):,} rows, {size / 1e9:.1f} GB")
     for name, label in [

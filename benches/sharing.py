@@ -6,6 +6,7 @@ pass. The limit is a stock step on as many distinct tokens, in equal rows of abo
 """
 
 import copy
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -108,7 +109,8 @@ def measure(name: str, make: Callable[[np.random.Generator], Batch], target: flo
         "the limit": partial(steps, stock, short),
     }
     in_turns(peers, rounds=1)
-    seconds = in_turns(peers, rounds=9 if target < 1 else 5)
+    # Telling two peers apart that are nearly level takes more turns.
+    seconds = in_turns(peers, rounds=9, enough=math.inf) if target < 1 else in_turns(peers)
     heading(f"{name}, on {DEVICE}")
     report("a stock step", seconds["stock"] / BATCHES, "s")
     report("padwise, over stock", seconds["stock"] / seconds["padwise"], "x", at_least=target)

@@ -13,6 +13,7 @@ Their times are scaled to the same number of real tokens.
 
 import contextlib
 import io
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -246,9 +247,8 @@ class Peer:
         self.seconds = time.perf_counter() - start
 
 
-def race(peers: dict[str, Peer], rounds: int = 3) -> dict[str, float]:
-    turns = iter([*peers.values()] * rounds)
-    return in_turns(peers, rounds, before=lambda: next(turns).prepare())
+def race(peers: dict[str, Peer], rounds: int = 3, **options: float) -> dict[str, float]:
+    return in_turns(peers, rounds, before=lambda name: peers[name].prepare(), **options)
 
 
 def peak_bytes(case: Case, setup: Setup, changed: bool) -> int:
@@ -306,7 +306,8 @@ def nothing_to_save(setup: Setup) -> None:
     heading(f"rows of equal length, on {DEVICE}")
     for case in (it for it in CASES if it.name in ("classifier", "causal")):
         build = partial(case.build, replace(setup, equal_rows=True, rows=2 * ROWS))
-        seconds = race({"stock": Peer(case, build), "padwise": Peer(case, build, True)}, rounds=7)
+        peers = {"stock": Peer(case, build), "padwise": Peer(case, build, changed=True)}
+        seconds = race(peers, rounds=5, enough=math.inf)
         report(
             f"{case.name}, over stock", seconds["stock"] / seconds["padwise"], "x", at_least=0.97
         )
