@@ -66,13 +66,13 @@ def test_hadoops_folder_markers_are_passed_over(tmp_path):
     assert list(padwise.Dataset(tmp_path)) == list(padwise.Dataset(tmp_path / "*")) == ROWS
 
 
-def test_a_file_uri_is_decoded_unless_only_its_spelling_exists(tmp_path):
+def test_a_file_uri_is_decoded(tmp_path):
     path = write(tmp_path / "a b=é.parquet", ROWS)
     spark = write(tmp_path / "city=New%20York/a.parquet", ROWS)
     uri = path.as_uri()
     for source in (uri, uri.replace("//", "//localhost"), uri.replace("//", ""), spark.as_uri()):
         assert list(padwise.Dataset(source)) == ROWS
-    assert list(padwise.Dataset(f"file://{spark.parent}/*.parquet")) == ROWS
+    assert list(padwise.Dataset(f"{spark.parent.as_uri()}/*.parquet")) == ROWS
 
 
 def test_a_long_zstd_window_is_named(tmp_path):

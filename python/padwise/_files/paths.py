@@ -1,6 +1,5 @@
 """Puts local paths in the form that the readers expect: absolute, with "/" on every system."""
 
-import glob
 import os
 import re
 from urllib.request import url2pathname
@@ -16,7 +15,7 @@ def resolved(source: str | os.PathLike[str]) -> str:
     """Returns a path or a file URI as an absolute path with "/". Other URLs stay as they are."""
     name = os.fsdecode(source)
     if scheme := _FILE_URI.match(name):
-        name = _from_uri(name[scheme.end() :])
+        name = url2pathname(name[scheme.end() :])
     elif is_url(name):
         return name
     elif not isinstance(source, str) and re.match(r"https?:/", _with_slashes(name)):
@@ -42,15 +41,3 @@ def pieces(name: str) -> list[str]:
 
 def _with_slashes(name: str) -> str:
     return name.replace(os.path.sep, "/")
-
-
-def _from_uri(path: str) -> str:
-    """Returns the path of a file URI, with its escapes undone unless only the raw path exists."""
-    decoded = url2pathname(path)
-    # People also put "file://" before a path without escaping it, and the names of Spark's folders
-    # hold literal escapes such as "%3A".
-    return path if decoded != path and not _matches(decoded) and _matches(path) else decoded
-
-
-def _matches(path: str) -> bool:
-    return os.path.lexists(path) or any(glob.iglob(path, recursive=True))
