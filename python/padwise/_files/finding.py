@@ -18,7 +18,7 @@ from padwise._files.file import RETRIES, File, MissingFiles, TokenLayout, cut_of
 from padwise._files.globs import WILDCARD, matching
 from padwise._files.manifest import INFO, MANIFEST, SPLITS, STATE, SavedShard
 from padwise._files.options import ReadOptions, read_option
-from padwise._files.pairs import is_megatrons, paired
+from padwise._files.pairs import is_megatrons, merged_pairs, pair_of
 from padwise._files.partitions import with_partitions
 from padwise._files.paths import is_url
 from padwise._files.route import is_http, routed
@@ -91,9 +91,10 @@ def _search(
     files = _map(lambda found: _checked(*found), list(chain(*groups)), remote)
     found_by = [name for (_, name), group in zip(located, groups, strict=True) for _ in group]
     files = with_partitions(files, found_by)
-    files = paired(base.retry, files, lambda function, items: _map(function, items, remote))
+    if any(filenames.partner(file.name) for file in files):
+        files = merged_pairs(files, _map(pair_of, files, remote))
     if remote and len(files) <= _MOST_VERSIONS_ASKED:
-        _map(lambda file: note_version(file, base.retry), files, remote)
+        _map(note_version, files, remote)
     # Some shards may be empty, but if all of them are, an export has probably failed.
     if files and all(file.is_local and not file.size for file in files):
         raise cut_off(files[0], "it is empty")
@@ -341,7 +342,7 @@ def _require_one_kind(store: Store, source: str, found: list[Found], format: str
     named = (file for file in found if format is None or "." in file[0].base)
     data = {entry.name for entry, shard in named if shard or filenames.is_data(entry.base)}
     index = next((entry for entry, _ in found if filenames.is_index(entry.name)), None)
-    if not data and index and is_megatrons(store, store.file(index)):
+    if not data and index and is_megatrons(store.file(index)):
         names = {entry.name for entry, _ in found}
         data = {name for name in names if filenames.partner(name) in names}
     if data and (other := next((entry for entry, _ in found if entry.name not in data), None)):

@@ -25,7 +25,7 @@ def read(file: File, columns: Sequence[str] | None) -> list[pa.RecordBatch]:
 
     A file that has columns gives at least one batch, even if it has no rows.
     """
-    with opened(file, Retry(file.retries)) as content:
+    with opened(file) as content:
         format = format_of(content)
         schema, stream = with_stored_columns(
             lambda stored: format.read_all(content, stored), format, content, columns
@@ -58,7 +58,7 @@ def _first_rows(file: File) -> tuple[dict[range | None, int], int]:
     """Returns the first row of each part of a file by the part's span, and the number of rows."""
 
     def count(part: Part) -> int:
-        with opened(file, Retry(file.retries)) as content:
+        with opened(file) as content:
             return sum(map(len, format_of(content).read(content, None, part.span)[1]))
 
     listed = parts(file, None)
@@ -90,7 +90,7 @@ def counted_parts(
     listed = parts(file, columns, cancelled=cancelled)
     if not (file.is_local and listed and listed[0].rows is None and listed[0].format):
         return listed
-    with opened(file, Retry()) as content:
+    with opened(file) as content:
         return FORMATS[listed[0].format].counted(content, listed)
 
 
@@ -149,7 +149,7 @@ def _with_earlier_columns(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Reco
 
 def schema_of(file: File, columns: Sequence[str] | None = None) -> pa.Schema:
     """Returns a file's schema for display. It is a guess if the format stores no types."""
-    with opened(file, Retry(file.retries)) as content:
+    with opened(file) as content:
         format = format_of(content)
         schema = with_stored_columns(
             lambda stored: format.schema(content, stored), format, content, columns
@@ -164,7 +164,7 @@ def can_map(file: File) -> bool:
     """Returns whether `read` maps the rows without a copy, judging by the first batch."""
     if not file.is_local:
         return False
-    with opened(file, Retry()) as content:
+    with opened(file) as content:
         format = format_of(content)
         if content.codec or not format.may_be_mapped:
             return False

@@ -183,16 +183,16 @@ def require_unchanged(file: File) -> None:
 
 
 @contextmanager
-def opened(file: File, retry: Retry, copies: bool = False) -> Iterator[Content]:
+def opened(file: File, retry: Retry | None = None, copies: bool = False) -> Iterator[Content]:
     """Opens a file for the length of a `with` block, and translates the errors raised there.
 
     A failure to decode becomes a DataError, and a failure to read is an OSError.
 
-    With `copies`, nothing is mapped. Mapped rows change with their file, and end the process with
-    SIGBUS if that is cut.
+    A caller that may cancel the reads passes its own `retry`. With `copies`, nothing is mapped,
+    since mapped rows change with their file, and end the process with SIGBUS if it is truncated.
     """
     with ExitStack() as stack:
-        content = Content(file, retry, stack, copies)
+        content = Content(file, retry or Retry(file.retries), stack, copies)
         try:
             yield content
         except _FAILURES as error:

@@ -88,13 +88,13 @@ def _needs_asking(file: File) -> bool:
     return not (file.is_local or is_http(file.name) or file.route.is_pinned)
 
 
-def note_version(file: File, retry: Retry) -> None:
+def note_version(file: File) -> None:
     """Records the file's version in its route, so that all workers expect the same one.
 
     Over HTTP there is nothing to do, because `serves_ranges` has already recorded it.
     """
     if _needs_asking(file):
-        retry.run(file.name, lambda: _check_store(file))
+        Retry(file.retries).run(file.name, lambda: _check_store(file))
 
 
 def _check_store(file: File) -> None:

@@ -22,28 +22,24 @@ def stamp(file: File, may_read: bool = True) -> str:
     A remote file whose store has no digest of it is read, or without `may_read` known by its size.
     """
     sidecar = file.sidecar and stamp(file.sidecar, may_read)
-    spelled = [
-        file.name + file.route.query,
-        file.size,
-        _version(file, Retry(file.retries), may_read),
-        sidecar,
-    ]
+    spelled = [file.name + file.route.query, file.size, _version(file, may_read), sidecar]
     if file.strict_csv and file.named_format in TABLES:
         spelled.append("strict")
     return json.dumps(spelled + list(file.options.given().items()))
 
 
-def _version(file: File, retry: Retry, may_read: bool) -> object:
+def _version(file: File, may_read: bool) -> object:
     """Returns a local file's times, or else the store's digests, or else a hash of the bytes."""
     if file.is_local:
         require_unchanged(file)
         # `cp -p`, rsync and archives set the modification time, but cannot set the change time
         # (ctime).
         return file.modified, os.stat(file.name).st_ctime_ns
-    if (digests := retry.run(file.name, lambda: remote.described(file))[1]) or not may_read:
+    _, digests = Retry(file.retries).run(file.name, lambda: remote.described(file))
+    if digests or not may_read:
         return digests
     digest = hashlib.sha256()
-    for block in _stored_blocks(file, retry):
+    for block in _stored_blocks(file):
         digest.update(block)
     return digest.hexdigest()
 
@@ -51,13 +47,13 @@ def _version(file: File, retry: Retry, may_read: bool) -> object:
 def checksum(file: File) -> str:
     """Returns the hash of the stored bytes that a manifest records for a shard."""
     digest = xxhash.xxh3_64()
-    for block in _stored_blocks(file, Retry(file.retries)):
+    for block in _stored_blocks(file):
         digest.update(block)
     return digest.hexdigest()
 
 
-def _stored_blocks(file: File, retry: Retry) -> Iterator[bytes]:
-    with opened(file, retry) as content:
+def _stored_blocks(file: File) -> Iterator[bytes]:
+    with opened(file) as content:
         stored = content.stored()
         while block := stored.read(_BYTES_HASHED_AT_ONCE):
             yield block

@@ -59,8 +59,8 @@ class Store:
             object.__setattr__(self, "options", StorageOptions(self.options))
 
     @classmethod
-    def of(cls, file: File, retry: Retry) -> "Store":
-        return cls(file.storage_options, retry, file.route)
+    def of(cls, file: File) -> "Store":
+        return cls(file.storage_options, Retry(file.retries), file.route)
 
     def entry(self, name: str) -> Entry | None:
         """Returns the file or folder at `name`, or None if there is none."""
