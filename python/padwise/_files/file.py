@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from padwise._errors import DataError
 from padwise._files import filenames
 from padwise._files.options import ReadOptions
 from padwise._files.paths import is_url
-from padwise._files.route import Route, is_http
+from padwise._files.route import Route
 from padwise._util import arguments
 from padwise._util.messages import columns_option
 from padwise._util.pickling import Picklable, Pickled, PublicObject
@@ -162,14 +161,6 @@ class MissingFiles(PublicObject, DataError, FileNotFoundError):  # type: ignore[
     """A set of files is incomplete or empty. That is both bad data and a missing file."""
 
     _pickled = Pickled("missing files", "args")
-
-
-def readable(name: str, piece: str) -> str:
-    """Returns `piece`, which is cut from `name`, with any URL escapes undone.
-
-    Only HTTP URLs escape names, so "a%20b" becomes "a b" there and stays as it is elsewhere.
-    """
-    return unquote(piece) if is_http(name) else piece
 
 
 def part_size(file: File) -> int:

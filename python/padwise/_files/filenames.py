@@ -76,6 +76,11 @@ def partner(name: str) -> str | None:
     return other and f"{stem}.{other}"
 
 
+def has_data_extension(name: str) -> bool:
+    """Returns whether the name has the extension of a format that `find` reads."""
+    return "." in name and bool(is_data(name) or text_extension(name) or partner(name))
+
+
 def is_beside_data(name: str, source: str) -> bool:
     """Returns whether the name is that of a file that accompanies data, such as a README.
 

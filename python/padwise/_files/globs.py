@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from padwise._files import filenames, paths
-from padwise._files.file import MissingFiles, readable
-from padwise._files.route import is_http
+from padwise._files.file import MissingFiles
+from padwise._files.route import is_http, unquoted
 from padwise._files.storage.store import Entry, Store
 
 WILDCARD = re.compile(r"[*?[]")
@@ -23,7 +23,7 @@ def matching(store: Store, pattern: str) -> tuple[str, list[Entry]]:
     # "[" starts an IPv6 address.
     first = 3 if is_http(pattern) else 1
     fixed = next((at for at in range(first, len(pieces)) if WILDCARD.search(pieces[at])), None)
-    root, rest = "/".join(pieces[:fixed]), [readable(pattern, piece) for piece in pieces[fixed:]]
+    root, rest = "/".join(pieces[:fixed]), [unquoted(pattern, piece) for piece in pieces[fixed:]]
     exists = fixed is not None and (not root or store.entry(root) is not None)
     matches = dict.fromkeys(_glob(store, root, rest) if exists else ())
     if not matches:

@@ -9,7 +9,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from padwise._errors import DataError
-from padwise._files.file import File, Partition, readable
+from padwise._files.file import File, Partition
+from padwise._files.route import unquoted
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -49,7 +50,7 @@ def with_partitions(files: Sequence[File], sources: Sequence[str]) -> list[File]
 
 def _keys_and_values(path: str) -> dict[str, str]:
     """Returns the keys and the still escaped values in `path`."""
-    pieces = (readable(path, piece).partition("=") for piece in path.split("/"))
+    pieces = (unquoted(path, piece).partition("=") for piece in path.split("/"))
     return {unquote(key): value for key, equals, value in pieces if key and equals}
 
 

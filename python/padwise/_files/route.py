@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import unquote
 
 from padwise._files.secrets import SECRET_KEY, USER, missing, secret_of_query
 from padwise._util.pickling import HoldsSecrets, Picklable, Pickled
@@ -75,6 +76,14 @@ class Route(HoldsSecrets, Picklable):
 
 def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
+
+
+def unquoted(name: str, piece: str) -> str:
+    """Returns `piece`, which is cut from `name`, with any URL escapes undone.
+
+    Only HTTP URLs escape names, so "a%20b" becomes "a b" there and stays as it is elsewhere.
+    """
+    return unquote(piece) if is_http(name) else piece
 
 
 def routed(url: str, is_glob: bool = False) -> tuple[str, Route]:

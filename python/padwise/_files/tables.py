@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from padwise._errors import DataError
-from padwise._files.file import readable
+from padwise._files.route import unquoted
 from padwise._files.storage.retry import Retry
 from padwise._files.storage.store import Entry, Store
 
@@ -49,7 +49,7 @@ def _possible_tops(folder: str, root: str) -> Iterator[str]:
     while True:
         yield folder
         above, _, base = folder.rpartition("/")
-        is_within = len(folder) > len(root) or _WITHIN_A_TABLE.fullmatch(readable(folder, base))
+        is_within = len(folder) > len(root) or _WITHIN_A_TABLE.fullmatch(unquoted(folder, base))
         if not is_within or not above or above.endswith("/"):
             return
         folder = above

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from padwise._errors import DataError
 from padwise._files.file import File, Part, TokenLayout, cut_off, require_in_file
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
+from padwise._files.formats.megatron import MAGIC as MEGATRON_MAGIC
+from padwise._files.formats.unreadable import LFS_POINTER
 from padwise._files.storage.content import Content
 from padwise._schema.names import INPUT_IDS
 from padwise._util import Integers
@@ -24,10 +26,10 @@ _LLM_C = {struct.pack("<ii", 20240520, 1): "uint16", struct.pack("<ii", 20240801
 _LLM_C_HEADER = 1024
 #: The first bytes of other formats. Each is too long to occur in token ids by chance.
 _NOT_TOKENS = {
-    b"MMIDIDX\0\0": "Megatron's index",
+    MEGATRON_MAGIC: "Megatron's index",
     b"ARROW1": "an Arrow file",
     b"PAR1\x15": "Parquet",
-    b"version https://git-lfs": "a Git LFS pointer",
+    LFS_POINTER: "a Git LFS pointer",
 }
 _SEARCHED_AT_ONCE = 2**20
 

@@ -15,9 +15,9 @@ from padwise._files.formats.lines import (
     TOO_LONG,
     BadLine,
     Line,
+    chunks_of,
     limiting_lines,
     split_lines,
-    stored_chunks,
 )
 from padwise._files.storage.content import Content
 
@@ -50,10 +50,10 @@ def is_utf8(content: Content) -> bool:
 
 def chunks(content: Content) -> Iterator[bytes]:
     """Returns the whole text in chunks, converted to UTF-8 if it has another encoding."""
-    stored = stored_chunks(content)
+    encoded = chunks_of(content.stream())
     if is_utf8(content):
-        return stored
-    text = codecs.iterdecode(stored, _encoding(content), "surrogatepass")
+        return encoded
+    text = codecs.iterdecode(encoded, _encoding(content), "surrogatepass")
     return (piece.encode("utf-8", "surrogatepass") for piece in text)
 
 

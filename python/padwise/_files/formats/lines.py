@@ -57,11 +57,6 @@ def byte_ranges(file: File, format: str, smallest: int) -> list[Part]:
     ]
 
 
-def stored_chunks(content: Content) -> Iterator[bytes]:
-    """Returns the whole file in chunks, decompressed but not decoded."""
-    return chunks_of(content.stream())
-
-
 def chunks_of(stream: pa.NativeFile) -> Iterator[bytes]:
     return iter(lambda: stream.read(BLOCK_BYTES), b"")
 

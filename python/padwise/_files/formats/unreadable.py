@@ -8,13 +8,13 @@ from padwise._files.file import cut_off
 from padwise._files.formats.json_text import first_text
 from padwise._files.options import TABLES, read_option
 from padwise._files.storage.content import Content
+from padwise._files.storage.web import HTML_PAGE
 from padwise._util.messages import option
 
 _REWRITE = "save the rows as Parquet, Arrow or JSON Lines"
-_LFS_POINTER = b"version https://git-lfs"
-_PAGE = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>])")
+LFS_POINTER = b"version https://git-lfs"
 _UNREADABLE = {
-    _LFS_POINTER: "a Git LFS pointer, not the data; run `git lfs pull`",
+    LFS_POINTER: "a Git LFS pointer, not the data; run `git lfs pull`",
     b"PK\x03\x04": f"a zip archive; unpack it or, if it is not one of data files, {_REWRITE}",
     b"PARE": "encrypted Parquet; decrypt it with pyarrow and pass the table",
     b"FEA1": f"Feather version 1, which cannot hold lists; {_REWRITE}",
@@ -27,8 +27,8 @@ def is_foreign(content: Content) -> bool:
     """Returns whether the first bytes show an unreadable format, whatever the file's name says."""
     is_binary = b"\0" in content.head and content.head.startswith(tuple(_UNREADABLE))
     # Lines of HTML may be a corpus, but they are no table.
-    is_page = content.file.named_format in TABLES and _PAGE.match(content.head) is not None
-    return is_binary or is_page or content.head.startswith(_LFS_POINTER)
+    is_page = content.file.named_format in TABLES and HTML_PAGE.match(content.head) is not None
+    return is_binary or is_page or content.head.startswith(LFS_POINTER)
 
 
 def lists_in_csv(line: str) -> str:
@@ -57,7 +57,7 @@ def unreadable(content: Content) -> DataError:
             f"if it holds bare token ids, {flat}"
         )
     if text := first_text(content):
-        return DataError(f"{content.file.name} {_what_else(text)}")
+        return DataError(f"{name} {_what_else(text)}")
     return cut_off(content.file, "it is empty")
 
 

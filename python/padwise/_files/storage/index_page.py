@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
-from padwise._files import filenames
+from padwise._files.filenames import has_data_extension
 
 #: The query keys that select another page of an index. Other links from a page to itself only sort
 #: it or change its look.
@@ -68,11 +68,6 @@ def parse_index(folder: str, page: bytes) -> Index:
             children[below[0]] = Child(spelled, link.path.endswith("/"), link.query)
     is_partial |= not subfolders <= children.keys()
     return Index(list(children.values()), is_partial, links.has_password_field)
-
-
-def has_data_extension(name: str) -> bool:
-    is_known = filenames.is_data(name) or filenames.text_extension(name) or filenames.partner(name)
-    return "." in name and bool(is_known)
 
 
 def _is_first_page(key: str, value: str) -> bool:

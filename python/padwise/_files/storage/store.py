@@ -13,13 +13,13 @@ from typing import Any
 
 from padwise._errors import DataError
 from padwise._files import filenames
-from padwise._files.file import File, MissingFiles, readable
+from padwise._files.file import File, MissingFiles
 from padwise._files.paths import is_url
-from padwise._files.route import Route, is_http
+from padwise._files.route import Route, is_http, unquoted
 from padwise._files.secrets import StorageOptions
 from padwise._files.storage import remote, web
 from padwise._files.storage.filesystems import locate
-from padwise._files.storage.index_page import Index, has_data_extension, parse_index
+from padwise._files.storage.index_page import Index, parse_index
 from padwise._files.storage.retry import Retry
 
 
@@ -34,7 +34,7 @@ class Entry:
 
     @property
     def base(self) -> str:
-        return readable(self.name, self.name.rpartition("/")[2])
+        return unquoted(self.name, self.name.rpartition("/")[2])
 
     @property
     def parent(self) -> str:
@@ -42,7 +42,7 @@ class Entry:
 
     def below(self, folder: str) -> str:
         """Returns the entry's path relative to `folder`, with any URL escapes undone."""
-        return readable(self.name, self.name.removeprefix(f"{folder}/"))
+        return unquoted(self.name, self.name.removeprefix(f"{folder}/"))
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Store:
         # A data file that redirects to a page such as "/login/" is no folder.
         is_renamed = Entry(reached[:-1], True).base != entry.base
         if info["type"] == "directory" or (
-            is_index and not (is_renamed and has_data_extension(entry.base))
+            is_index and not (is_renamed and filenames.has_data_extension(entry.base))
         ):
             return Entry(name.rstrip("/"), True)
         return entry

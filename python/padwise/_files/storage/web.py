@@ -17,7 +17,7 @@ from padwise._files.storage.retry import NotTheFile
 #: pyarrow's codec for each Content-Encoding.
 _CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "gzip", "br": "brotli", "zstd": "zstd"}
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
-_DOCUMENT = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>])")
+HTML_PAGE = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>])")
 _MARKUP = re.compile(
     rb"(?i)(\xef\xbb\xbf)?\s*<(!|\?xml|(html|head|body|meta|link|title|script|style|iframe|form"
     rb"|div|span|center|table|font|h[1-6]|a|b|br|p)[\s/>])"
@@ -100,7 +100,7 @@ class Reply:
             is_page = bool(_MARKUP.match(start)) or (self.is_renamed and is_text)
         else:
             is_in_doubt = self.is_renamed or "Content-Type" not in self.headers
-            is_page = is_in_doubt and bool(_DOCUMENT.match(start))
+            is_page = is_in_doubt and bool(HTML_PAGE.match(start))
         if is_page or (self.is_renamed and _SIGN_IN.fullmatch(self._reached)):
             raise web_page()
 
