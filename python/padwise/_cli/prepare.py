@@ -53,7 +53,7 @@ def pack_files(options: Namespace) -> None:
         "tokens dropped": f"{report.tokens_dropped:,}",
         "fill": f"{report.fill:.2%}",
     }
-    print_saved(destination, figures)
+    _print_saved(destination, figures)
 
 
 def _eos_id(schema: pa.Schema) -> int:
@@ -132,7 +132,7 @@ def tokenize_files(options: Namespace) -> None:
                 raise DataError(f"{files[0].name} has no rows to tokenize")
 
     saved = _save.save(replace(ids, read=at_least_one_row), destination, saving, "Tokenizing")
-    print_saved(destination, {label: f"{count:,}" for label, count in saved._asdict().items()})
+    _print_saved(destination, {label: f"{count:,}" for label, count in saved._asdict().items()})
 
 
 def _save_options(options: Namespace) -> _save.SaveOptions:
@@ -141,7 +141,7 @@ def _save_options(options: Namespace) -> _save.SaveOptions:
     return _save.SaveOptions(**given)
 
 
-def print_saved(destination: Path, figures: Mapping[str, str]) -> None:
+def _print_saved(destination: Path, figures: Mapping[str, str]) -> None:
     print(f"Saved to {escaped(str(destination))}")
     for label, value in figures.items():
         print(f"  {label:<15}{value:>18}")

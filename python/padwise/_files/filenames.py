@@ -59,7 +59,7 @@ def is_flat_tokens(name: str) -> bool:
     return name.lower().endswith((".bin", ".npy", ".ds"))
 
 
-def is_packed_tokens(name: str) -> bool:
+def is_unmappable_tokens(name: str) -> bool:
     """Returns whether the name is that of a token file which is compressed or still arriving."""
     return re.search(rf"(?i)\.(bin|npy|ds)({_CODEC}|\.part)$", name) is not None
 

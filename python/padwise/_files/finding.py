@@ -3,7 +3,7 @@
 import errno
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -139,7 +139,7 @@ def _token_entries(store: Store, name: str) -> list[Entry]:
         entries = [file for file in below if filenames.is_flat_tokens(file.base)] or below
     names = {file.name for file in entries}
     for file in below:
-        if filenames.is_packed_tokens(file.base) and file.name.rpartition(".")[0] not in names:
+        if filenames.is_unmappable_tokens(file.base) and file.name.rpartition(".")[0] not in names:
             raise DataError(
                 f"{file.name} is compressed or incomplete, so its tokens cannot be mapped; unpack "
                 "it, or pass the other files as a list"
@@ -204,7 +204,7 @@ def _from_folder(store: Store, folder: str, split: str | None, format: str | Non
         if not any(child.base == chosen for child in children):
             raise MissingFiles(f"{listing} lists the split {chosen!r}, whose folder is missing")
         return _from_folder(store, f"{folder}/{chosen}", None, format)
-    found = _data(store, folder, folder, _walk(store, folder, children), format)
+    found = _data_files(store, folder, folder, list(_walk(store, folder, children)), format)
     found = of_split(folder, folder, found, split)
     _require_one_kind(store, folder, found, format)
     _refuse_copies(folder, found)
@@ -226,7 +226,7 @@ def _from_glob(store: Store, pattern: str, split: str | None, format: str | None
                 found += _walk(store, entry.name, store.children(entry.name))
             elif entry.base != STATE or store.entry(f"{folder}/{INFO}") is None:
                 found.append((entry, None))
-    found = _data(store, pattern, root, dict(found).items(), format)
+    found = _data_files(store, pattern, root, dict(found).items(), format)
     if split is not None:
         found = of_split(pattern, root, found, split)
     _require_one_kind(store, pattern, found, format)
@@ -301,25 +301,24 @@ def _refuse_stale_shards(store: Store, pattern: str, folder: str, matches: list[
             )
 
 
-def _data(
-    store: Store, source: str, root: str, found: Iterable[Found], format: str | None
+def _data_files(
+    store: Store, source: str, root: str, found: Collection[Found], format: str | None
 ) -> list[Found]:
     """Returns the files among `found` that may hold rows, in order. All lie below `root`.
 
     With a `format`, a glob that names an extension, such as "*.md", keeps all that it matches.
     """
-    data = list(found)
     extension = os.path.splitext(source)[1] if format and source != root else None
 
-    def is_data(name: str) -> bool:
+    def may_hold_rows(name: str) -> bool:
         if extension and fnmatchcase(name, f"*{extension}") and extension != ".*":
             return True
         is_other = filenames.is_beside_data(name, source) or filenames.holds_no_rows(name)
         return not is_other and (format == "text" or not filenames.is_document(name))
 
-    has_documents = any(filenames.is_document(entry.base) for entry, _ in data)
-    data = [(entry, shard) for entry, shard in data if shard or is_data(entry.base)]
+    data = [(entry, shard) for entry, shard in found if shard or may_hold_rows(entry.base)]
     if not data:
+        has_documents = any(filenames.is_document(entry.base) for entry, _ in found)
         as_text = read_option(format="text", sample_by="document")
         raise MissingFiles(
             f"{source} holds no data; expected Arrow, Parquet, JSON, CSV or text"

@@ -42,7 +42,7 @@ def without_secrets(text: str) -> str:
     return _USER_OF_PATH.sub("", _QUERY.sub(r"\1", USER.sub("", text)))
 
 
-def may_be_secret(key: str, value: object) -> bool:
+def _may_be_secret(key: str, value: object) -> bool:
     """Returns whether an option or a query's pair is not known to be harmless.
 
     A secret can go by any name, so "download=true" and "page=2" are harmless, but "k=abc" is not.
@@ -65,7 +65,7 @@ def secret_of_query(query: str) -> str | None:
             # Text without a value may itself be a secret, so the words must not quote it.
             if not _PLAIN_KEY.fullmatch(key):
                 return "the signature or token in its query"
-        elif may_be_secret(key, value):
+        elif _may_be_secret(key, value):
             return f"the signature or token {key!r} in its query"
     return None
 
@@ -100,5 +100,5 @@ def _secret_keys(options: Mapping[str, Any]) -> Iterator[str]:
     for key, value in options.items():
         if isinstance(value, Mapping) and not SECRET_KEY.search(str(key)):
             yield from _secret_keys(value)
-        elif may_be_secret(str(key), value):
+        elif _may_be_secret(str(key), value):
             yield str(key)

@@ -40,46 +40,46 @@ class Csv(Format):
     def read(self, content: Content, columns: ColumnChoice, span: range | None) -> SchemaAndBatches:
         file = content.file
         with naming_lines(content, 0):
-            layout = csv_records.shape_of(content)
-            if not layout.names:
+            shape = csv_records.shape_of(content)
+            if not shape.names:
                 return pa.schema([]), iter(())
             try:
-                types = _types(content, layout)
+                types = _types(content, shape)
             except BadQuote as bad:
                 # Many programs write TSV without quoting, and a quote in it is only text.
-                if bad.is_last or not _may_lack_quoting(file, layout):
+                if bad.is_last or not _may_lack_quoting(file, shape):
                     raise
-                layout = replace(layout, has_quotes=False)
-                types = _types(content, layout)
-            indices = _column_indices(file, layout, types, columns)
+                shape = replace(shape, has_quotes=False)
+                types = _types(content, shape)
+            indices = _column_indices(file, shape, types, columns)
         schema = pa.schema([(name, types[at]) for name, at in indices.items()])
 
         def batches() -> RecordBatches:
             with naming_lines(content, 0):
-                for cells in _cells(content, layout):
+                for cells in _cells(content, shape):
                     arrays = [
-                        _column(file, layout, cells[indices[field.name]], field) for field in schema
+                        _column(file, shape, cells[indices[field.name]], field) for field in schema
                     ]
                     batch = pa.record_batch(arrays, schema=schema)
-                    _refuse_token_lists(file, layout, batch)
+                    _refuse_token_lists(file, shape, batch)
                     yield batch
 
         return schema, batches()
 
 
-def _may_lack_quoting(file: File, layout: CsvShape) -> bool:
+def _may_lack_quoting(file: File, shape: CsvShape) -> bool:
     """Returns whether the file is a TSV of which the user has not said if it has quoting."""
-    is_tsv = layout.separator == "\t" or (len(layout.names) == 1 and file.named_format == "tsv")
+    is_tsv = shape.separator == "\t" or (len(shape.names) == 1 and file.named_format == "tsv")
     return is_tsv and file.options.quoting is None
 
 
-def _names(layout: CsvShape) -> list[str]:
-    return [name or f"Unnamed: {at}" for at, name in enumerate(layout.names)]  # as in pandas
+def _names(shape: CsvShape) -> list[str]:
+    return [name or f"Unnamed: {at}" for at, name in enumerate(shape.names)]  # as in pandas
 
 
-def _types(content: Content, layout: CsvShape) -> list[pa.DataType]:
+def _types(content: Content, shape: CsvShape) -> list[pa.DataType]:
     """Reads the file and returns, for each column, its given type or the narrowest that fits."""
-    file, names = content.file, _names(layout)
+    file, names = content.file, _names(shape)
     given = dict(file.options.column_types)
     if unknown := given.keys() - set(names):
         raise DataError(
@@ -88,20 +88,20 @@ def _types(content: Content, layout: CsvShape) -> list[pa.DataType]:
         )
     given = dict.fromkeys(filter(is_named_as_text, names), pa.string()) | given
     guessed = {
-        at: csv_types.Candidates(layout.separator, file.strict_csv)
+        at: csv_types.Candidates(shape.separator, file.strict_csv)
         for at, name in enumerate(names)
         if name not in given
     }
     has_line_breaks = False
-    for cells in _cells(content, layout):
+    for cells in _cells(content, shape):
         for at, candidates in guessed.items():
             candidates.add(cells[at])
-        if _may_lack_quoting(file, layout):
+        if _may_lack_quoting(file, shape):
             has_line_breaks = has_line_breaks or any(map(_has_line_break, cells.columns))
         elif not any(candidates.is_open for candidates in guessed.values()):
             break
     if has_line_breaks and (len(names) > 1 or file.strict_csv):
-        _refuse_stray_quotes(content, layout)
+        _refuse_stray_quotes(content, shape)
     return [given[name] if name in given else guessed[at].type for at, name in enumerate(names)]
 
 
@@ -109,14 +109,14 @@ def _has_line_break(cells: pa.Array) -> bool:
     return bool(pc.any(pc.match_substring_regex(cells, r"[\r\n]")).as_py())
 
 
-def _refuse_stray_quotes(content: Content, layout: CsvShape) -> None:
+def _refuse_stray_quotes(content: Content, shape: CsvShape) -> None:
     """Raises DataError if a TSV file also parses with its quotes taken as plain text.
 
     Such a file is ambiguous: if it was written without quoting, two stray quotes would join the
     rows between them into one text.
     """
     try:
-        lines = sum(map(len, _cells(content, replace(layout, has_quotes=False))))
+        lines = sum(map(len, _cells(content, replace(shape, has_quotes=False))))
     except BadLine:
         return
     raise DataError(
@@ -127,34 +127,34 @@ def _refuse_stray_quotes(content: Content, layout: CsvShape) -> None:
 
 
 def _column_indices(
-    file: File, layout: CsvShape, types: list[pa.DataType], columns: ColumnChoice
+    file: File, shape: CsvShape, types: list[pa.DataType], columns: ColumnChoice
 ) -> dict[str, int]:
     """Maps the name of each column to read to its index in a record.
 
     A column that has neither a name nor any value is left out.
     """
-    used = [at for at, name in enumerate(layout.names) if name or types[at] != pa.null()]
-    line = layout.header_line
-    if line and len(used) > 1 and not any(layout.names[1:]) and file.options.skip_rows is None:
-        raise title_error(line, layout.first_line)
-    names = _names(layout)
+    used = [at for at, name in enumerate(shape.names) if name or types[at] != pa.null()]
+    line = shape.header_line
+    if line and len(used) > 1 and not any(shape.names[1:]) and file.options.skip_rows is None:
+        raise title_error(line, shape.first_line)
+    names = _names(shape)
     require_in_file(file, columns, [names[at] for at in used])
     indices = {names[at]: at for at in used}
     return indices if columns is None else {name: indices[name] for name in columns}
 
 
-def _column(file: File, layout: CsvShape, cells: pa.Array, field: pa.Field) -> pa.Array:
+def _column(file: File, shape: CsvShape, cells: pa.Array, field: pa.Field) -> pa.Array:
     """Converts cells to the type of `field`, or raises DataError for the first that is not one."""
 
     def fails(rows: int) -> bool:
         try:
-            csv_types.parse(cells[:rows], field.type, layout.separator)
+            csv_types.parse(cells[:rows], field.type, shape.separator)
         except pa.ArrowInvalid:
             return True
         return False
 
     try:
-        return csv_types.parse(cells, field.type, layout.separator)
+        return csv_types.parse(cells, field.type, shape.separator)
     except pa.ArrowInvalid:
         cell = cells[bisect.bisect_left(range(1, len(cells)), True, key=fails)].as_py()
     raise DataError(
@@ -163,10 +163,10 @@ def _column(file: File, layout: CsvShape, cells: pa.Array, field: pa.Field) -> p
     )
 
 
-def _cells(content: Content, layout: CsvShape) -> RecordBatches:
+def _cells(content: Content, shape: CsvShape) -> RecordBatches:
     """Yields the rows with every cell as a string, without the empty rows of spreadsheets."""
-    for line, block in csv_records.blocks(content, layout):
-        for batch in _parse(block, line, layout).to_batches():
+    for line, block in csv_records.blocks(content, shape):
+        for batch in _parse(block, line, shape).to_batches():
             if batch.num_columns > 1:
                 is_filled = functools.reduce(
                     pc.or_, (pc.not_equal(column, "") for column in batch.columns)
@@ -175,23 +175,23 @@ def _cells(content: Content, layout: CsvShape) -> RecordBatches:
             yield batch
 
 
-def _parse(block: bytes, first_line: int, layout: CsvShape) -> pa.Table:
+def _parse(block: bytes, first_line: int, shape: CsvShape) -> pa.Table:
     """Parses a block of records as strings. A wrong number of fields raises BadLine."""
     uneven = []
 
     def on_uneven(row: Any) -> str:
-        if row.text.strip(f" \t{layout.separator}"):
+        if row.text.strip(f" \t{shape.separator}"):
             uneven.append(row)
         return "error" if uneven else "skip"
 
-    names = list(map(str, range(len(layout.names))))
+    names = list(map(str, range(len(shape.names))))
     try:
         return pa.csv.read_csv(
             pa.BufferReader(block),
             pa.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
             pa.csv.ParseOptions(
-                delimiter=layout.separator,
-                quote_char=layout.has_quotes and '"',
+                delimiter=shape.separator,
+                quote_char=shape.has_quotes and '"',
                 newlines_in_values=True,
                 invalid_row_handler=on_uneven,
             ),
@@ -203,17 +203,17 @@ def _parse(block: bytes, first_line: int, layout: CsvShape) -> pa.Table:
     row = uneven[0]
     found = re.search(rb"(?<![^\r\n])%b(?![^\r\n])" % re.escape(row.text[:4096].encode()), block)
     line = first_line + csv_records.count_lines(block[: found.start() if found else 0])
-    expected = f"the header in line {layout.header_line}" if layout.header_line else "column_names"
+    expected = f"the header in line {shape.header_line}" if shape.header_line else "column_names"
     raise BadLine(
         Line(line),
         f"has {row.actual_columns} fields, but {expected} has {len(names)}; put quotes around "
-        f"texts that hold {layout.separator!r} or a line break, and delete any note below the "
+        f"texts that hold {shape.separator!r} or a line break, and delete any note below the "
         f"rows. If a title stands above this line, pass {read_option(skip_rows=line - 1)}. The "
         'keys "delimiter" and "quoting" say how fields are told apart',
     )
 
 
-def _refuse_token_lists(file: File, layout: CsvShape, batch: pa.RecordBatch) -> None:
+def _refuse_token_lists(file: File, shape: CsvShape, batch: pa.RecordBatch) -> None:
     """Raises DataError if a text column seems to hold lists of token ids, such as "[1, 2]"."""
     given = dict(file.options.column_types)
     texts = [field.name for field in batch.schema if field.type == pa.string()]
@@ -224,11 +224,11 @@ def _refuse_token_lists(file: File, layout: CsvShape, batch: pa.RecordBatch) -> 
         if not is_named_as_text(name)
         and pc.all(pc.match_substring_regex(batch[name][:16], _LIST_OF_NUMBERS)).as_py()
     ]
-    doubted = [name for name in guessed if name.endswith(INPUT_IDS)]
-    doubted += lists if lists == texts else filter(is_named_as_tokens, lists)
-    if doubted:
-        as_text = read_option(column_types=dict.fromkeys(doubted, "string"))
+    suspects = [name for name in guessed if name.endswith(INPUT_IDS)]
+    suspects += lists if lists == texts else filter(is_named_as_tokens, lists)
+    if suspects:
+        as_text = read_option(column_types=dict.fromkeys(suspects, "string"))
         raise DataError(
-            f"{file.name} {lists_in_csv(layout.separator.join(layout.names))}. To read them as "
+            f"{file.name} {lists_in_csv(shape.separator.join(shape.names))}. To read them as "
             f"strings, pass {as_text}"
         )

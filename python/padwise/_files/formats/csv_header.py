@@ -17,7 +17,7 @@ from padwise._files.options import read_option
 from padwise._schema.names import TEXT, is_named_as_text
 
 #: The separator for a file of one column, in which a comma is just text.
-NO_SEPARATOR = "\x1f"
+_NO_SEPARATOR = "\x1f"
 
 _USUAL_SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 50
@@ -45,13 +45,13 @@ def separator_and_rows(file: File, text: str, declared: str, line: int) -> tuple
     Excel's `sep=` line gives, or is empty.
     """
     options = file.options
-    candidates = options.delimiter or declared + _USUAL_SEPARATORS + NO_SEPARATOR
+    candidates = options.delimiter or declared + _USUAL_SEPARATORS + _NO_SEPARATOR
     samples = {own: _sample(text, own, line, options.quoting is not False) for own in candidates}
     if names := options.column_names:
         separator = options.delimiter or declared or _separator_of_rows(file, samples, len(names))
         return separator, []
     splitting = {own: rows for own, rows in samples.items() if rows and len(rows[0].cells) > 1}
-    separator = options.delimiter or NO_SEPARATOR
+    separator = options.delimiter or _NO_SEPARATOR
     if splitting:
         separator = declared if declared in splitting else _best_separator(splitting)
     if not (rows := samples[separator]):
@@ -123,7 +123,7 @@ def _separator_of_rows(file: File, samples: dict[str, Sample], width: int) -> st
         return "\t"
     if fitting:
         return _best_separator(fitting, width)
-    return "," if width > 1 else NO_SEPARATOR
+    return "," if width > 1 else _NO_SEPARATOR
 
 
 def _refuse_title(rows: Sample, other_splits: list[Sample]) -> None:

@@ -131,13 +131,13 @@ def _repeated(pattern: bytes) -> bytes:
     return rb"(?:%b|(?!))*+" % pattern
 
 
-def blocks(content: Content, layout: CsvShape) -> Iterator[tuple[int, bytes]]:
+def blocks(content: Content, shape: CsvShape) -> Iterator[tuple[int, bytes]]:
     """Yields the records below the header, about a MiB at a time, with the first line's number."""
-    records = re.compile(_repeated(_record(layout.separator, layout.has_quotes)))
-    stream, line, pending = content.text(), layout.first_line, b""
-    for at in range(0, layout.start, BLOCK_BYTES):
-        stream.read(min(BLOCK_BYTES, layout.start - at))
-    while (chunk := _read_on(stream.read, pending, layout, line)) or pending:
+    records = re.compile(_repeated(_record(shape.separator, shape.has_quotes)))
+    stream, line, pending = content.text(), shape.first_line, b""
+    for at in range(0, shape.start, BLOCK_BYTES):
+        stream.read(min(BLOCK_BYTES, shape.start - at))
+    while (chunk := _read_on(stream.read, pending, shape, line)) or pending:
         text = pending + (chunk or b"\n")
         found = records.match(text)
         assert found
@@ -151,7 +151,7 @@ def blocks(content: Content, layout: CsvShape) -> Iterator[tuple[int, bytes]]:
             raise BadQuote(line, is_last=is_unclosed and pending.count(b"\n") == 1)
 
 
-def _read_on(read: Callable[[int], bytes], pending: bytes, layout: CsvShape, line: int) -> bytes:
+def _read_on(read: Callable[[int], bytes], pending: bytes, shape: CsvShape, line: int) -> bytes:
     """Returns the chunk that follows the unfinished record `pending`, unless that is too long.
 
     Doubling the size of each chunk keeps the repeated matching of a long record linear.
@@ -161,7 +161,7 @@ def _read_on(read: Callable[[int], bytes], pending: bytes, layout: CsvShape, lin
     if len(chunk) < room:
         return chunk
     text = pending + chunk
-    if re.match(rb"%b[\r\n]" % _fields(layout.separator, layout.has_quotes), text):
+    if re.match(rb"%b[\r\n]" % _fields(shape.separator, shape.has_quotes), text):
         return chunk + read(size - room)
     if count_lines(text):
         raise BadQuote(line, False, f". Or the row {TOO_LONG}")

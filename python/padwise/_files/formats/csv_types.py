@@ -32,7 +32,7 @@ class Candidates:
 
     def __init__(self, separator: str, is_strict: bool) -> None:
         floats, missing = (_FLOAT, f"|{MISSING}") if is_strict else (_SHORT_FLOAT, "")
-        points = [r"\.", ","] if has_decimal_commas(separator) else [r"\."]
+        points = [r"\.", ","] if _has_decimal_commas(separator) else [r"\."]
         self._is_empty, self._has_value = True, False
         self._spellings = [
             Spelling(pa.int64(), _INTEGER + missing),
@@ -63,7 +63,7 @@ class Candidates:
         ]
 
 
-def has_decimal_commas(separator: str) -> bool:
+def _has_decimal_commas(separator: str) -> bool:
     """Returns whether "1,2" is a number. Between other separators it may be a list of classes."""
     return separator == ";"
 
@@ -92,6 +92,6 @@ def parse(cells: pa.Array, type: pa.DataType, separator: str) -> pa.Array:
     if Leaf.of((), plain_type(type)).kind == "text" or type in (pa.binary(), pa.large_binary()):
         return cells.cast(type)
     cells = pc.if_else(_matches(cells, MISSING), None, pc.utf8_trim(cells, " "))
-    if has_decimal_commas(separator):
+    if _has_decimal_commas(separator):
         cells = pc.replace_substring(cells, ",", ".")
     return cells.cast(type)

@@ -55,11 +55,11 @@ class Retry:
     times: int = 0
     cancelled: threading.Event = field(default_factory=threading.Event)
 
-    def run(self, url: str, request: Callable[[], T]) -> T:
-        """Returns `request()`, retrying with growing delays. `url` is the name for messages."""
+    def run(self, name: str, request: Callable[[], T]) -> T:
+        """Returns `request()`, retrying with growing delays. Messages call the file `name`."""
         failures = 0
         while True:
-            self.check(url)
+            self.check(name)
             try:
                 return request()
             except (TypeError, ImportError, MissingSecret):
@@ -69,19 +69,19 @@ class Retry:
                 # fsspec reports every failed HTTP look-up as a missing file, and chains the real
                 # error as its cause.
                 cause = (isinstance(error, FileNotFoundError) and error.__cause__) or error
-            if refusal := _refusal(url, cause):
+            if refusal := _refusal(name, cause):
                 raise refusal from _unless_secret(cause)
             problem, asked = _described(cause), _retry_after(cause)
             if failures == self.times or _is_final(cause) or asked > _LONGEST_RETRY_AFTER:
                 wait = f"; the server asks to wait {asked:,.0f} s" if asked else ""
                 raise ReadFailed(
-                    f"could not read {url} in {failures + 1} attempt(s): {problem}{wait}"
+                    f"could not read {name} in {failures + 1} attempt(s): {problem}{wait}"
                 ) from _unless_secret(cause)
             delay = _delay(failures) * (_THROTTLE_FACTOR if _is_throttle(cause) else 1)
             failures += 1
-            self._pause(url, problem, failures, max(delay, asked))
+            self._pause(name, problem, failures, max(delay, asked))
 
-    def again(self, path: str, read: Callable[[], Iterable[T]]) -> Iterator[T]:
+    def again(self, name: str, read: Callable[[], Iterable[T]]) -> Iterator[T]:
         """Yields the items of `read()`, retrying after a transient error of a mounted file system.
 
         A retry calls `read` again, and skips the items that were already yielded.
@@ -97,8 +97,8 @@ class Retry:
                 if error.errno not in _PASSING_ERRORS or failures == self.times:
                     raise
                 problem = _described(error)
-            self._pause(path, problem, failures + 1, _delay(failures))
-            self.check(path)
+            self._pause(name, problem, failures + 1, _delay(failures))
+            self.check(name)
             failures += 1
 
     def _pause(self, name: str, problem: str, failures: int, seconds: float) -> None:
@@ -107,10 +107,10 @@ class Retry:
         _log.warning(message, name, problem, failures, self.times, seconds)
         self.cancelled.wait(seconds)
 
-    def check(self, url: str) -> None:
+    def check(self, name: str) -> None:
         """Raises ReadFailed if the read has been cancelled."""
         if self.cancelled.is_set():
-            raise ReadFailed(f"reading {url} was cancelled")
+            raise ReadFailed(f"reading {name} was cancelled")
 
 
 def _delay(failures: int) -> float:
@@ -151,35 +151,35 @@ def _retry_after(error: BaseException) -> float:
     return 0.0
 
 
-def _refusal(url: str, error: BaseException) -> OSError | None:
+def _refusal(name: str, error: BaseException) -> OSError | None:
     """Returns the error to raise if the answer shows that a retry cannot help, or else None."""
     status = _reply(error)[0]
     if isinstance(error, Replaced):
-        return ReadFailed(f"{url} was replaced: {error}")
+        return ReadFailed(f"{name} was replaced: {error}")
     if status == 416:
-        return ReadFailed(f"{url} was replaced: its size has changed; open it again")
+        return ReadFailed(f"{name} was replaced: its size has changed; open it again")
     if isinstance(error, NotTheFile):
-        return ReadFailed(f"could not read {url}: {error}")
+        return ReadFailed(f"could not read {name}: {error}")
     if isinstance(error, FileNotFoundError) or status in (404, 410):
-        return FileNotFoundError(f"{escaped(url)} does not exist")
+        return FileNotFoundError(f"{escaped(name)} does not exist")
     if isinstance(error, PermissionError) or status in (401, 403) or "ACCESS_DENIED" in str(error):
         return PermissionError(
-            f"access to {escaped(url)} was denied; give credentials in storage_options, "
+            f"access to {escaped(name)} was denied; give credentials in storage_options, "
             "or sign the URL again"
         )
     if status in (407, 511):
         return PermissionError(
-            f"a proxy denied access to {url} with the status {status}; give its user and password "
+            f"a proxy denied access to {name} with the status {status}; give its user and password "
             "in HTTP_PROXY and HTTPS_PROXY, or list the host in NO_PROXY"
         )
     if status in (501, 505) or (status in range(400, 500) and status not in _PASSING_STATUSES):
         return ReadFailed(
-            f"the server refused the request for {url} with the status {status}; "
+            f"the server refused the request for {name} with the status {status}; "
             "check the URL, its signature and storage_options"
         )
     if type(error).__name__ == "TooManyRedirects":
         return ReadFailed(
-            f"{url} redirects without end; check the URL, or give credentials in storage_options"
+            f"{name} redirects without end; check the URL, or give credentials in storage_options"
         )
     return None
 

@@ -67,7 +67,7 @@ class Store:
         if not is_url(name):
             return _local_entry(name)
         try:
-            info = self.ask("info", name)
+            info = self._ask("info", name)
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             if self._is_served_with_slash(name):
                 return Entry(name.rstrip("/"), True)
@@ -134,7 +134,7 @@ class Store:
         """Returns the children of a remote folder from its file system's listing."""
         own_path = locate(self.route.url(folder), self.options)[1].rstrip("/")
         entries: dict[str, Entry] = {}
-        for info in self.ask("ls", folder, detail=True, fresh=True):
+        for info in self._ask("ls", folder, detail=True, fresh=True):
             path = info["name"].rstrip("/")
             base, is_folder = path.rpartition("/")[2], info["type"] == "directory"
             # Stores may list the folder itself, or an empty object that stands for a folder.
@@ -146,7 +146,7 @@ class Store:
         if is_http(name):
             return self.retry.run(name, lambda: self._get(name)[1])
         if is_url(name):
-            return bytes(self.ask("cat_file", name))
+            return bytes(self._ask("cat_file", name))
         with open(name, "rb") as handle:
             return handle.read()
 
@@ -157,7 +157,7 @@ class Store:
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{entry.name} is a pipe or a device; write it to a file first")
             return File(entry.name, status.st_size, status.st_mtime_ns, retries=self.retry.times)
-        size = self.ask("info", entry.name).get("size") if entry.size is None else entry.size
+        size = self._ask("info", entry.name).get("size") if entry.size is None else entry.size
         file = File(
             entry.name,
             size or 0,
@@ -171,7 +171,7 @@ class Store:
             return replace(file, size=saved_size or 0, seekable=False)
         return replace(file, seekable=self.retry.run(file.name, lambda: remote.serves_ranges(file)))
 
-    def ask(self, method: str, name: str, fresh: bool = False, **arguments: Any) -> Any:
+    def _ask(self, method: str, name: str, fresh: bool = False, **arguments: Any) -> Any:
         """Calls a method of the remote file system on `name`, with retries.
 
         With `fresh`, the file system first forgets what it has cached about that path.
