@@ -17,6 +17,9 @@ from padwise._errors import DataError
 from padwise._schema.names import INPUT_IDS
 from padwise._util.messages import escaped
 
+_BAR_WIDTH = 40
+_PERCENTILE_NAMES = {"0": "min", "50": "median", "100": "max"}
+
 
 def inspect_files(options: Namespace) -> None:
     if options.plot:
@@ -37,11 +40,7 @@ def inspect_files(options: Namespace) -> None:
         survey = Survey(schema, options.column)
         for file in files:
             survey.read(file)
-    types = {
-        field.name: "unknown" if field.type == pa.null() else str(field.type)
-        for field in survey.schema
-    }
-    summary = summarize(len(files), types, survey, options.batch_size, options.length)
+    summary = summarize(len(files), survey, options.batch_size, options.length)
     if options.plot:
         _plot(summary, options.plot)
     if options.json:
@@ -78,10 +77,6 @@ def _verify(files: list[_files.File]) -> int:
             f"{', '.join(damaged)}; copy or save them again"
         )
     return len(files)
-
-
-_BAR_WIDTH = 40
-_PERCENTILE_NAMES = {"0": "min", "50": "median", "100": "max"}
 
 
 def _lines(summary: Summary) -> Iterator[str]:

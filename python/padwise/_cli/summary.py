@@ -18,6 +18,17 @@ from padwise._schema.names import ATTENTION_MASK, SEQ_LENGTHS
 from padwise._schema.roles import Column, classify, named_or_main
 from padwise._util import Integers
 
+_PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
+_BINS = 16
+
+#: The ways of batching that are compared: each one's key in the JSON, and its printed label.
+WAYS = {
+    "fixed": "fixed width",
+    "dynamic": "dynamic padding",
+    "grouped": "length grouping",
+    "packed": "packing",
+}
+
 
 class Survey:
     """Collects row lengths, target counts and column roles while the files are read."""
@@ -111,23 +122,12 @@ def _have_equal_lengths(view: View, column: Column, ids: Column) -> bool:
     return np.array_equal(view.token_counts(column), view.token_counts(ids))
 
 
-_PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
-_BINS = 16
-
-#: The ways of batching that are compared: each one's key in the JSON, and its printed label.
-WAYS = {
-    "fixed": "fixed width",
-    "dynamic": "dynamic padding",
-    "grouped": "length grouping",
-    "packed": "packing",
-}
-
-
 @dataclass(frozen=True)
 class Summary:
     """The result of `padwise inspect`. The field names are the keys of its `--json` output."""
 
     files: int
+    #: The type of each column.
     columns: dict[str, str]
     #: The role of each column. A member of a struct is listed as "struct.member".
     roles: dict[str, str]
@@ -149,19 +149,16 @@ class Summary:
     padding: dict[str, float]
 
 
-def summarize(
-    files: int,
-    columns: dict[str, str],
-    survey: Survey,
-    batch_size: int,
-    length: int | None,
-) -> Summary:
+def summarize(files: int, survey: Survey, batch_size: int, length: int | None) -> Summary:
     lengths, found = survey.lengths, survey.columns
     guesses = (column for column in found if column.is_padded and column.basis == "guess")
     length = length or survey.width
     return Summary(
         files=files,
-        columns=columns,
+        columns={
+            field.name: "unknown" if field.type == pa.null() else str(field.type)
+            for field in survey.schema
+        },
         roles={
             column.name: "boundaries" if column.name == SEQ_LENGTHS else column.role
             for column in found
