@@ -37,13 +37,13 @@ def tokenized(files: list[_files.File], options: Namespace, is_chat: bool) -> St
 
 
 def refuse_flags(options: Namespace) -> None:
-    """Raises if there is a flag for tokenizing, in a command that has no tokenizer."""
+    """Raises if a flag for tokenizing was given. It is called when `--tokenizer` was not."""
     if flag := _first_flag(options, ("chat", *_FOR_BOTH, *_FOR_TEXTS, *_FOR_CHATS)):
         raise ValueError(f"{flag} needs --tokenizer")
 
 
 def holds_chats(schema: pa.Schema, column: str | None) -> bool:
-    """Returns whether `column` holds chats or, without one, whether the rows have them for text."""
+    """Returns whether `column` holds chats or, if it is None, the rows have chats and no text."""
     types = {field.name.strip().casefold(): field.type for field in schema}
     if column is None:
         return TEXT not in types and (MESSAGES in types or CONVERSATIONS in types)

@@ -109,8 +109,8 @@ class File(Picklable):
     partition: Partition = ()
     #: Whether a named pandas index is read without being asked for. `find` turns this on.
     keeps_index: bool = False
-    #: Whether a CSV file is refused if it may lack a header, or may have stray quotes in its only
-    #: column, and whether its numbers may be missing, as "NA" is. `find` turns this on.
+    #: Whether a CSV file is refused if it may lack a header or have stray quotes in its only
+    #: column, and whether "NA" among numbers is a missing value. `find` turns this on.
     strict_csv: bool = False
 
     def __fspath__(self) -> str:
@@ -146,7 +146,7 @@ class Part:
     size: int
     rows: int | None = None
     first_row: int | None = None
-    #: The name of the format, or None for a file that is read whole.
+    #: The name of the format, or None if it is found out when the part is read.
     format: str | None = None
     #: What the part covers: row groups of Parquet, batches of an Arrow file, rows of a Megatron
     #: pair, and bytes in other formats. None stands for the whole file.

@@ -1,4 +1,4 @@
-"""`read_options`, in which each key turns one guess about a file off."""
+"""Checks `read_options`, in which each key replaces one guess about a file."""
 
 import codecs
 import io
@@ -57,7 +57,7 @@ class ReadOptions(Picklable):
         return {key: value for key, value in values.items() if value != getattr(ReadOptions, key)}
 
     def require_use(self, formats: Collection[str | None], name: str) -> None:
-        """Raises if a key is for none of `formats`, which are those of `name` and other files."""
+        """Raises if a key applies to none of the files' `formats`. `name` is one of the files."""
         for key in self.given():
             if key != "format" and set(formats).isdisjoint(own := _FORMATS_OF_KEY[key]):
                 choices = " or ".join(f'"format": "{format}"' for format in own)

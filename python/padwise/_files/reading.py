@@ -1,4 +1,4 @@
-"""Reading a file of any format, whole or in parts."""
+"""Reads a file of any format, whole or in parts."""
 
 import functools
 import threading

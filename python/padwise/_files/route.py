@@ -43,7 +43,7 @@ class Route(HoldsSecrets, Picklable):
     versions: dict[str, str] = field(default_factory=dict, repr=False)
     #: The query of the link to each file on an index page, by file name.
     own_queries: dict[str, str] = field(default_factory=dict, repr=False)
-    #: Words for the secrets that a pickle has left out, by file name.
+    #: A phrase for each secret that a pickle has left out, such as "its password", by file name.
     withheld: dict[str, str] | None = None
     #: Whether what was taken for a query may instead start with the wildcard "?".
     may_be_glob: bool = False

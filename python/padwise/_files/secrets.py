@@ -58,11 +58,11 @@ def _may_be_secret(key: str, value: object) -> bool:
 
 
 def secret_of_query(query: str) -> str | None:
-    """Returns words for the first pair of `query` that may be a secret, or None if none may."""
+    """Returns a phrase that names the first possible secret in `query`, or None if it has none."""
     for pair in filter(None, query.removeprefix("?").split("&")):
         key, _, value = pair.partition("=")
         if not value.strip("="):
-            # Text without a value may itself be a secret, so the words must not quote it.
+            # Text without a value may itself be a secret, so the phrase must not quote it.
             if not _PLAIN_KEY.fullmatch(key):
                 return "the signature or token in its query"
         elif _may_be_secret(key, value):

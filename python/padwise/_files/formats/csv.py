@@ -68,7 +68,7 @@ class Csv(Format):
 
 
 def _may_lack_quoting(file: File, shape: CsvShape) -> bool:
-    """Returns whether the file is a TSV of which the user has not said if it has quoting."""
+    """Returns whether the file is a TSV, and the user has left `quoting` open."""
     is_tsv = shape.separator == "\t" or (len(shape.names) == 1 and file.named_format == "tsv")
     return is_tsv and file.options.quoting is None
 

@@ -32,7 +32,7 @@ def keeping_chats(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]
 
 
 def _like(earlier: pa.Field, chats: pa.Array) -> pa.Array:
-    """Returns `chats` with the order of keys in `earlier` if no row minds that, or else as text."""
+    """Returns `chats` with the key order of `earlier` if that changes no row, or else as text."""
     if chats.type == text_type(earlier.name):
         return chats
     values = as_written(chats)

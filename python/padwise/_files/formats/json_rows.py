@@ -1,4 +1,4 @@
-"""Turning JSON rows into Arrow columns.
+"""Turns JSON rows into Arrow columns.
 
 Python's parser decides what a file means: it is exact about integers, takes NaN and odd text, and
 says where a fault is. pyarrow's parser, which needs no GIL, does the work wherever the rest of a

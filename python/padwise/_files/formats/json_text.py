@@ -1,4 +1,4 @@
-"""Cutting JSON text into rows: lines of JSON Lines, or the objects of one array."""
+"""Cuts JSON text into rows: lines of JSON Lines, or the objects of one array."""
 
 import codecs
 import itertools
@@ -58,7 +58,7 @@ def chunks(content: Content) -> Iterator[bytes]:
 
 
 def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, pa.Array]]:
-    """Yields whole lines with their breaks, about a chunk at a time, after the first's number."""
+    """Yields about a chunk of whole lines at a time, as the first line's number and the lines."""
     number = 1
     pending = bytearray()
     text = limiting_lines(text, lambda: number)
@@ -78,7 +78,7 @@ def blocks(text: Iterator[bytes]) -> Iterator[tuple[int, pa.Array]]:
 
 
 def each_line(lines: pa.Array) -> Iterator[bytes]:
-    """Yields the lines without their breaks. A caller may want only the first few."""
+    """Yields the lines without their breaks. The first few come without converting the others."""
     for part in lines[:_FIRST_LINES], lines[_FIRST_LINES:]:
         yield from (line.removesuffix(b"\n") for line in part.to_pylist())
 

@@ -119,7 +119,7 @@ def split_lines(block: bytes, keep_breaks: bool) -> pa.Array:
 
 
 def decoded_lines(block: bytes, first_line: int, keep_breaks: bool) -> pa.Array:
-    """Returns the lines of what `decoded` would, as Arrow strings."""
+    """Returns the lines of a block as Arrow strings, or raises BadLine if it is not UTF-8."""
     _refuse_utf16(block, first_line)
     try:
         return split_lines(block, keep_breaks).cast(pa.string())
@@ -139,7 +139,7 @@ def decoded(block: bytes, first_line: int) -> str:
 
 
 def _refuse_utf16(block: bytes, first_line: int) -> None:
-    """UTF-16 without a byte-order mark decodes as UTF-8, with a zero beside each letter."""
+    """Raises BadLine for UTF-16, which without a byte-order mark would pass as UTF-8 with zeros."""
     if first_line == 1 and block[:4].count(0) > 1:
         raise _not_utf8(1, block)
 
@@ -172,7 +172,7 @@ def naming_lines(content: Content, start: int) -> Iterator[None]:
 
 
 def _or_text(content: Content) -> str:
-    """Returns the remedy for a file that only its first bytes have made out to be JSON."""
+    """Returns a remedy if the file was taken for JSON by its first bytes alone, or else ""."""
     if content.file.named_format or filenames.is_data(os.path.basename(content.file.name)):
         return ""
     return f". If the file is plain text, pass {read_option(format='text')}"

@@ -26,7 +26,7 @@ from padwise._schema.notes import Note, with_notes
 _SMALLEST_PART = 2**20
 _SCHEMA = pa.schema([(TEXT, pa.string())])
 
-#: Blocks of whole lines, each after the number of its first line.
+#: Blocks of whole lines, each as the number of its first line and its text.
 Texts = Iterator[tuple[int, str]]
 
 
@@ -63,7 +63,7 @@ class PlainText(Format):
 
 
 def notes_of(file: File) -> dict[str, Note]:
-    """Returns a note that the rows lack the breaks between them, if `file` is read so."""
+    """Returns a note for the text column if reading `file` drops the breaks between its rows."""
     options = file.options
     is_kept = {"document": True, "paragraph": False}.get(
         options.sample_by or "line", options.keep_linebreaks
@@ -75,7 +75,7 @@ def notes_of(file: File) -> dict[str, Note]:
 def _lines(
     content: Content, span: range | None, keep_breaks: bool
 ) -> Iterator[tuple[int, pa.Array]]:
-    """Yields the lines of each block, after the number of the first."""
+    """Yields the number of each block's first line, and the block's lines."""
     chunks = chunks_within(content, span) if span else chunks_of(content.text())
     start, line = span.start if span else 0, 1
     chunks = limiting_lines(chunks, lambda: line)
@@ -92,7 +92,7 @@ def _texts(content: Content) -> Texts:
 
 
 def _paragraphs(texts: Texts) -> Iterator[pa.Array]:
-    """Yields what lies between each two line breaks in a row, as `datasets` does."""
+    """Yields the paragraphs, which end at two line breaks in a row, as they do in `datasets`."""
     pending = ""
     for line, text in texts:
         *ended, pending = (pending + text).split("\n\n")

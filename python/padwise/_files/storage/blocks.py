@@ -1,4 +1,4 @@
-"""Serving many small reads of a remote file from a few large requests."""
+"""Serves many small reads of a remote file from a few large requests."""
 
 import bisect
 import functools

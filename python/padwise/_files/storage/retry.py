@@ -1,4 +1,4 @@
-"""Which failed reads are tried again, and after how long."""
+"""Decides which failed reads are tried again, and after how long."""
 
 import errno
 import logging
@@ -24,9 +24,9 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.2, 10.0
 _THROTTLE_FACTOR = 10
 _LONGEST_RETRY_AFTER = 3600
 #: The transient errors that NFS and FUSE mounts report while their server is unreachable.
-_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
-#: The statuses from 400 to 499 that may pass. The others say that the request itself is wrong.
-_PASSING_STATUSES = (408, 409, 421, 423, 425, 429, 499)
+_TRANSIENT_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
+#: The statuses from 400 to 499 that are transient. The others say that the request itself is wrong.
+_TRANSIENT_STATUSES = (408, 409, 421, 423, 425, 429, 499)
 
 _log = logging.getLogger("padwise")
 
@@ -94,7 +94,7 @@ class Retry:
                     done, failures = done + 1, 0
                 return
             except OSError as error:
-                if error.errno not in _PASSING_ERRORS or failures == self.times:
+                if error.errno not in _TRANSIENT_ERRORS or failures == self.times:
                     raise
                 problem = _described(error)
             self._pause(name, problem, failures + 1, _delay(failures))
@@ -172,7 +172,7 @@ def _refusal(name: str, error: BaseException) -> OSError | None:
             f"a proxy denied access to {name} with the status {status}; give its user and password "
             "in HTTP_PROXY and HTTPS_PROXY, or list the host in NO_PROXY"
         )
-    if status in (501, 505) or (status in range(400, 500) and status not in _PASSING_STATUSES):
+    if status in (501, 505) or (status in range(400, 500) and status not in _TRANSIENT_STATUSES):
         return ReadFailed(
             f"the server refused the request for {name} with the status {status}; "
             "check the URL, its signature and storage_options"

@@ -19,7 +19,8 @@ _BYTES_HASHED_AT_ONCE = 4 * 2**20
 def stamp(file: File, may_read: bool = True) -> str:
     """Returns a string for a cache key, which changes whenever the file's content may have.
 
-    A remote file whose store has no digest of it is read, or without `may_read` known by its size.
+    If the store of a remote file has no digest of it, the file is read and hashed. Without
+    `may_read`, only its name and size stand for it.
     """
     sidecar = file.sidecar and stamp(file.sidecar, may_read)
     spelled = [file.name + file.route.query, file.size, _version(file, may_read), sidecar]
