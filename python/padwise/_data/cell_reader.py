@@ -18,12 +18,12 @@ class CellReader:
     """Reads the cells of one column, at positions in `order`.
 
     The core makes the values of common types. pyarrow makes the others, and names what is corrupt.
+    Only a collator's own input has `Source.objects`, so a light row never needs those.
     """
 
     def __init__(self, source: Source, order: Integers | None, leaf: Leaf) -> None:
         self._source, self._order, self._leaf = source, order, leaf
         self._starts: list[int] = source.starts.tolist()
-        self._objects = source.objects.get(leaf.path)
         self._imported: dict[int, _native.Objects | None] = {}
         # The core would see only the storage of an extension type.
         kinds = (kind for kind, _ in inner_types(leaf.type))
@@ -31,16 +31,13 @@ class CellReader:
 
     def __call__(self, position: int) -> Any:
         row = position if self._order is None else self._order.item(position)
-        if self._objects is not None:
-            return self._objects[row]
         chunk = bisect_right(self._starts, row) - 1
         row -= self._starts[chunk]
         if chunk not in self._imported:
             self._imported[chunk] = self._import(chunk)
         if (cells := self._imported[chunk]) and (value := cells.get(row)) is not NotImplemented:
             return value
-        leaf = self._leaf
-        return export.gather(self._source, leaf.path, leaf.type, [(chunk, row, 1)]).to_pylist()[0]
+        return export.gather(self._source, self._leaf, [(chunk, row, 1)]).to_pylist()[0]
 
     def _import(self, chunk: int) -> _native.Objects | None:
         array = self._source.chunks[chunk][self._leaf.name]

@@ -12,7 +12,7 @@ from padwise import _native
 from padwise._data.source import Source, member
 from padwise._errors import DataError
 from padwise._schema.roles import Axis
-from padwise._schema.types import Leaf, Path, is_list, list_array, list_lengths, storage_array
+from padwise._schema.types import Leaf, is_list, list_array, list_lengths, storage_array
 from padwise._schema.unify import cast_array
 from padwise._util import Integers
 
@@ -48,14 +48,14 @@ def runs_within(source: Source, rows: range) -> list[RowRun]:
     return runs
 
 
-def gather(source: Source, path: Path, type: pa.DataType, runs: list[RowRun]) -> pa.Array:
+def gather(source: Source, leaf: Leaf, runs: list[RowRun]) -> pa.Array:
     """Copies the rows in `runs` from a column of any type into one array.
 
     It avoids pyarrow's `take`, which would first concatenate the whole column.
     """
     if not runs:
-        return pa.nulls(0, type)
-    name = ".".join(path)
+        return pa.nulls(0, leaf.type)
+    path, name = leaf.path, leaf.name
     arrays = {chunk: source.chunks[chunk][path[0]] for chunk in {run[0] for run in runs}}
     slices = [arrays[chunk].slice(start, count) for chunk, start, count in runs]
     try:
@@ -63,7 +63,7 @@ def gather(source: Source, path: Path, type: pa.DataType, runs: list[RowRun]) ->
             run_slice.validate()
         # The slices are compacted first, because a cast would process all of a slice's parent.
         parts = [member(pa.concat_arrays(alike), path) for alike in _alike(slices)]
-        parts = [cast_array(part, type, name) for part in parts]
+        parts = [cast_array(part, leaf.type, name) for part in parts]
         gathered = pa.concat_arrays(parts) if len(parts) > 1 else parts[0]
         gathered.validate(full=True)
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:

@@ -127,17 +127,12 @@ class SourceView(View):
             self._readers[name] = CellReader(self.source, self.order, self.fields[name])
         return self._readers[name](position)
 
-    def _core_reads(self, leaf: Leaf, rows: int) -> bool:
-        """Returns whether the core, and not pyarrow, should copy `rows` rows of this column."""
-        is_worthwhile = export.can_fill(leaf) and self.source.is_worth_importing(leaf, rows)
-        return is_worthwhile and not self.stored(leaf).has_nulls
-
     def python_values(self, leaf: Leaf, indices: Iterable[Any]) -> list[Any]:
         rows = self.source_rows(indices)
         if (objects := self.source.objects.get(leaf.path)) is not None:
             return [objects[row] for row in rows.tolist()]
         runs = export.runs_of(self.source, rows)
-        return list(export.gather(self.source, leaf.path, leaf.type, runs).to_pylist())
+        return list(export.gather(self.source, leaf, runs).to_pylist())
 
     def take(self, indices: Iterable[Any]) -> pa.RecordBatch:
         positions = self.positions(indices)
@@ -163,14 +158,19 @@ class SourceView(View):
             return False
         return all(chunk[name].null_count == len(chunk) for chunk in self.source.chunks)
 
+    def _core_reads(self, leaf: Leaf) -> bool:
+        """Returns whether the core, and not pyarrow, should copy the rows of this column."""
+        is_worthwhile = export.can_fill(leaf) and self.source.is_worth_importing(leaf, len(self))
+        return is_worthwhile and not self.stored(leaf).has_nulls
+
     def _take_rows(self, leaves: Iterable[Leaf], positions: Integers) -> list[pa.Array]:
         runs = functools.cache(lambda: export.runs_of(self.source, self.source_rows(positions)))
         arrays = []
         for leaf in leaves:
-            if self._core_reads(leaf, len(self)):
+            if self._core_reads(leaf):
                 arrays.append(export.fill(self.native, (self.stored(leaf),), positions, leaf)[0])
             else:
-                arrays.append(export.gather(self.source, leaf.path, leaf.type, runs()))
+                arrays.append(export.gather(self.source, leaf, runs()))
         return arrays
 
     def _take_packs(self, positions: Integers) -> pa.RecordBatch:

@@ -27,7 +27,7 @@ def tokenize_view(
 ) -> View:
     """Returns a view of the tokenized rows, which are kept in `cache_dir` or else in memory."""
     run = TaskRun(task)
-    run.inputs(view.schema)
+    run.inputs(view.schema)  # This refuses unsuitable columns before any work is done.
 
     def batches(start: int = 0) -> Generator[pa.RecordBatch, None, None]:
         run.warn_if_slow()
@@ -75,15 +75,13 @@ def tokenize_piece(view: View, run: TaskRun, positions: range) -> Tokenized:
         texts = {kind: read(name) for kind, name in inputs.items()}
         return run.encode(inputs, texts, lambda row: view.describe_position(positions[row]))
 
-    if not (isinstance(view, SourceView) and view.order is None and positions) or view.packs:
+    if not isinstance(view, SourceView) or view.packs or view.order is not None or not positions:
         made, findings = encoded(lambda name: view.array(name, positions))
         return Tokenized([run.put_in(view.take(positions), names, made)], findings)
     # The rows are in their stored order, so the other columns are sliced and not copied. Those that
     # are memory-mapped stay so.
     source, runs = view.source, export.runs_within(view.source, positions)
-    made, findings = encoded(
-        lambda name: export.gather(source, (name,), view.fields[name].type, runs)
-    )
+    made, findings = encoded(lambda name: export.gather(source, view.fields[name], runs))
     batches, done = [], 0
     for chunk, start, rows in runs:
         own = [column.slice(done, rows) for column in made]
