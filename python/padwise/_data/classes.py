@@ -4,9 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from padwise._data.fragment import Fragment
 from padwise._data.project import parts_of, with_columns, zipped
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import DataError
@@ -44,7 +42,7 @@ def class_encoded(view: View, name: str) -> View:
     ]
     others = [own for own in view.fields if own != name]
     parts = parts_of(with_columns(view, others)) if others else []
-    return zipped([*parts, SourceView.of(Source([Fragment(batches)]))], schema)
+    return zipped([*parts, SourceView.of_batches(batches)], schema)
 
 
 def stratified(view: View, name: str, count: int) -> tuple[Integers, Integers]:

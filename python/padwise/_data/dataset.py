@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from padwise import _files, _native, _save, _text
 from padwise._data import cache, repeats
 from padwise._data.classes import class_encoded, stratified
-from padwise._data.fragment import Fragment
 from padwise._data.inputs import open_columns, open_files, open_source
 from padwise._data.map import Function, MapOptions, mapped_batches
 from padwise._data.mix_report import MixReport
@@ -19,7 +18,6 @@ from padwise._data.packs import Overflow, PackOptions, PackReport, Strategy
 from padwise._data.project import projected, with_part
 from padwise._data.rows import as_noted, row_pool
 from padwise._data.selection import check_names, count_test_rows, refuse_many, true_positions
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.tokenize import tokenize_view
 from padwise._data.view import View
@@ -137,7 +135,7 @@ class Dataset(PublicObject):
     def __getitem__(self, index: SupportsIndex | str) -> Any:
         """Returns a row as a dict of Python values or, given a name, a column as Arrow data."""
         if isinstance(index, str):
-            return self._view.chunked(require_columns(self.column_names, [index])[0])
+            return self._view.chunked(self._known_one(index))
         refuse_many(index, len(self))
         return as_noted(self._view.row(index), self._noted_schema)
 
@@ -298,7 +296,7 @@ class Dataset(PublicObject):
         options = MapOptions.checked(function, batch_size, num_threads)
         batches = mapped_batches(repeats.marked(self._view), options)
         if path is None:
-            return self._of(SourceView.of(Source([Fragment(list(batches))])), self._cache_dir)
+            return self._of(SourceView.of_batches(list(batches)), self._cache_dir)
         folder = _save.prepare_new(path, pa.schema([]))
         rows = _save.Savable(lambda start: _save.counted_from(start, batches))
         _save.save(rows, folder, _save.SaveOptions(progress=False))

@@ -1,7 +1,7 @@
 """Turns whatever a user passes into a view. A `Dataset` arrives here as its own view."""
 
 import os
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -116,8 +116,12 @@ def lazy_columns(frame: Any, columns: Sequence[str] | None) -> Any:
     """Returns a polars `LazyFrame` that computes only `columns`."""
     if columns is None:
         return frame
-    names = frame.collect_schema().names()
-    return frame.select(require_columns(names, with_boundaries(names, columns)))
+    return frame.select(_chosen(frame.collect_schema().names(), columns))
+
+
+def _chosen(present: Collection[str], columns: Sequence[str]) -> list[str]:
+    """Returns `columns` with the boundaries of their packs, and refuses one that is not present."""
+    return require_columns(present, with_boundaries(present, columns))
 
 
 def _is_path(value: object) -> bool:
@@ -169,16 +173,16 @@ def _open(
         fragment, order = huggingface.open_dataset(item, columns)
         return SourceView.of(Source([fragment], order))
     if isinstance(item, View):
-        if columns is not None and not columns:
+        if columns is None:
+            return item
+        if not columns:
             raise ValueError("columns is empty; name at least one, or leave it out")
-        return (
-            item if columns is None else with_columns(item, columns_to_read(item.schema, columns))
-        )
+        return with_columns(item, columns_to_read(item.schema, columns))
     return open_columns(item, columns)
 
 
 def open_columns(data: Any, columns: Sequence[str] | None = None) -> SourceView:
-    return SourceView.of(Source([Fragment(arrow_batches(data, columns))]))
+    return SourceView.of_batches(arrow_batches(data, columns))
 
 
 def open_files(
@@ -225,13 +229,9 @@ def arrow_batches(
         data = {str(name): cells for name, cells in data.items()} | index
     elif is_polars_frame(data) and columns is not None:
         # The columns are selected first, because polars has types that pyarrow cannot import.
-        data = data[require_columns(data.columns, with_boundaries(data.columns, columns))]
+        data = data[_chosen(data.columns, columns)]
     if isinstance(data, Mapping):
-        names = (
-            data.keys()
-            if columns is None
-            else require_columns(data.keys(), with_boundaries(data, columns))
-        )
+        names = data.keys() if columns is None else _chosen(data.keys(), columns)
         data = to_table({name: data[name] for name in names}, objects)
     if index and columns is None:
         fields = [as_unasked(field) if field.name in index else field for field in data.schema]

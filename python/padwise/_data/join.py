@@ -7,7 +7,6 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
-from padwise._data.fragment import Fragment
 from padwise._data.packs import Packs
 from padwise._data.project import parts_of, plain, rules_of, with_columns, with_part, zipped
 from padwise._data.source import Source, join, join_orders
@@ -46,7 +45,7 @@ def _with_implied(view: View, schema: pa.Schema) -> View:
     for field in implied_fields(view.schema, schema):
         lengths = view.lengths(view.fields[str(ids_that_imply(field.name))])
         column = pa.record_batch({field.name: implied_column(field, lengths)})
-        view = with_part(view, SourceView.of(Source([Fragment([column])])))
+        view = with_part(view, SourceView.of_batches([column]))
     return view
 
 

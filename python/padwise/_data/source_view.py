@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow as pa
 from padwise import _native
 from padwise._data import export
 from padwise._data.cell_reader import CellReader
+from padwise._data.fragment import Fragment
 from padwise._data.packs import PackedColumn, Packs, packed_columns, packed_schema
 from padwise._data.source import Source, member
 from padwise._data.view import View
@@ -55,6 +56,11 @@ class SourceView(View):
     def of(cls, source: Source) -> Self:
         """Returns a view of `source` in the order in which the user passed its rows."""
         return cls(source, source.order, None)
+
+    @classmethod
+    def of_batches(cls, batches: Sequence[pa.RecordBatch]) -> Self:
+        """Returns a view of `batches`, which have no name and no origin."""
+        return cls.of(Source([Fragment(batches)]))
 
     def reordered(self, positions: Integers) -> Self:
         order = positions if self.order is None else self.order[positions]
