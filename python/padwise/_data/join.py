@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from padwise._data.packs import Packs
 from padwise._data.project import parts_of, plain, rules_of, with_columns, with_part, zipped
-from padwise._data.source import Source, join, join_orders
+from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
@@ -59,7 +59,23 @@ def _joined_rows(views: Sequence[SourceView]) -> SourceView:
     """Joins views that have no packs, without copying their rows."""
     if len(views) == 1 and views[0].order is views[0].source.order:
         return views[0]
-    return SourceView.of(join([(view.source.fragments, view.order) for view in views]))
+    fragments = [fragment for view in views for fragment in view.source.fragments]
+    rows = [int(view.source.starts[-1]) for view in views]
+    return SourceView.of(Source(fragments, _joined_orders([view.order for view in views], rows)))
+
+
+def _joined_orders(orders: Sequence[Integers | None], counts: Sequence[int]) -> Integers | None:
+    """Concatenates orders, shifting each one past the items of those before it.
+
+    Order `i` picks among `counts[i]` items, and None picks all of them in turn. For example, the
+    orders `[1, 0]` and None with 2 items each give `[1, 0, 2, 3]`.
+    """
+    if len(orders) == 1 or all(order is None for order in orders):
+        return orders[0]
+    shifted = zip(orders, counts, accumulate(counts, initial=0), strict=False)
+    return np.concatenate(
+        [first + (np.arange(count) if order is None else order) for order, count, first in shifted]
+    )
 
 
 def _joined_parts(parts: Sequence[SourceView]) -> SourceView:
@@ -91,7 +107,7 @@ def _keeps_rules(part: SourceView, view: SourceView) -> bool:
     If `part` has no separator, the rules for separators do not matter, so only the features and the
     value for nulls are compared.
     """
-    own, common = rules_of(part, {}), rules_of(view, {})
+    own, common = rules_of(part), rules_of(view)
     if not (part.packs and part.packs.options.separator is not None):
         return bool(common) and all(own[name][:2] == common[name][:2] for name in own)
     return own == common
@@ -130,7 +146,7 @@ def _joined_packs(parts: Sequence[SourceView]) -> SourceView:
         separators=separators,
     )
     orders = [part.order if part.packs else None for part in parts]
-    order = join_orders(orders, [len(plan.sizes) for plan in packs])
+    order = _joined_orders(orders, [len(plan.sizes) for plan in packs])
     fragments = [fragment for part in parts for fragment in part.source.fragments]
     return SourceView(Source(fragments), order, common)
 

@@ -94,7 +94,7 @@ def _projected(part: SourceView, names: Names) -> list[SourceView]:
         return [SourceView.of(Source(fragments, part.order))]
     packs = replace(part.packs, names=tuple(names.values()))
     trial = SourceView(Source(fragments), part.order, packs)
-    before, after = rules_of(part, names), rules_of(trial, {})
+    before, after = rules_of(part, names), rules_of(trial)
     kept = {old: new for old, new in names.items() if before[old] == after.get(new)}
     if kept == names:
         return [trial]
@@ -106,24 +106,25 @@ def _projected(part: SourceView, names: Names) -> list[SourceView]:
     return [*_projected(part, kept), SourceView.of(Source([copy]))]
 
 
-def rules_of(part: SourceView, names: Names) -> dict[str, tuple[object, ...]]:
+def rules_of(part: SourceView, names: Names | None = None) -> dict[str, tuple[object, ...]]:
     """Returns the rules that decide the values of each packed column, so they can be compared.
 
     A rule is the column's features, its value for a null, its value at a separator, and the name of
-    the ids that its labels are compared with. Unless `names` is empty, that last name is translated
+    the ids that its labels are compared with. If `names` is given, that last name is translated
     through it, and is `NotImplemented` if `names` drops those ids.
     """
     try:
         packed = part.packed
     except DataError:  # No column of ids is left.
         return {}
+    if names is None:
+        names = {name: name for name in packed}
     return {
         name: (
             rule.column.features,
             rule.column.null,
             rule.at_separator,
-            rule.ids
-            and (names or {rule.ids.name: rule.ids.name}).get(rule.ids.name, NotImplemented),
+            rule.ids and names.get(rule.ids.name, NotImplemented),
         )
         for name, rule in packed.items()
     }

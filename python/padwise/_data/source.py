@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -158,24 +157,3 @@ def member(array: pa.Array, path: Path) -> pa.Array:
         index = array.type.get_field_index(name) if pa.types.is_struct(array.type) else -1
         array = array.flatten()[index] if index >= 0 else pa.nulls(len(array))
     return array
-
-
-def join(sources: Sequence[tuple[Sequence[Fragment], Integers | None]]) -> Source:
-    """Joins several sources, each given as its fragments and the order of their rows."""
-    fragments = [fragment for own, _ in sources for fragment in own]
-    rows = [sum(fragment.rows for fragment in own) for own, _ in sources]
-    return Source(fragments, join_orders([order for _, order in sources], rows))
-
-
-def join_orders(orders: Sequence[Integers | None], counts: Sequence[int]) -> Integers | None:
-    """Concatenates orders, shifting each one past the items of those before it.
-
-    Order `i` picks among `counts[i]` items, and None picks all of them in turn. For example, the
-    orders `[1, 0]` and None with 2 items each give `[1, 0, 2, 3]`.
-    """
-    if len(orders) == 1 or all(order is None for order in orders):
-        return orders[0]
-    shifted = zip(orders, counts, accumulate(counts, initial=0), strict=False)
-    return np.concatenate(
-        [first + (np.arange(count) if order is None else order) for order, count, first in shifted]
-    )
