@@ -9,7 +9,7 @@ from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import DataError
 from padwise._schema.metadata import class_names, with_class_names, without_pandas
-from padwise._schema.types import is_list, list_array, list_lengths
+from padwise._schema.types import is_list, list_array, list_lengths, offsets_of
 from padwise._util import Integers
 
 
@@ -29,7 +29,7 @@ def class_encoded(view: View, name: str) -> View:
         numbers = pc.index_in(values, classes, skip_nulls=True).cast(pa.int64())
         if not has_lists:
             return numbers
-        offsets = np.concatenate([[0], np.cumsum(list_lengths(chunk))])
+        offsets = offsets_of(list_lengths(chunk))
         return list_array(pa.list_(pa.int64()), offsets, numbers, chunk.is_null())
 
     field = pa.field(name, pa.list_(pa.int64()) if has_lists else pa.int64())

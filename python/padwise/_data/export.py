@@ -12,7 +12,7 @@ from padwise import _native
 from padwise._data.source import Source, member
 from padwise._errors import DataError
 from padwise._schema.roles import Axis
-from padwise._schema.types import Leaf, is_list, list_array, list_lengths, storage_array
+from padwise._schema.types import Leaf, is_list, list_array, list_lengths, offsets_of, storage_array
 from padwise._schema.unify import cast_array
 from padwise._util import Integers
 
@@ -159,7 +159,7 @@ def _bytes_of(array: pa.Array) -> Integers:
         lengths = list_lengths(array).clip(0)
         if types.is_primitive(type.value_type):
             return np.asarray(4 + lengths * _width(type.value_type))
-        before = np.concatenate([[0], np.cumsum(_bytes_of(array.flatten()))])
+        before = offsets_of(_bytes_of(array.flatten()))
         return np.asarray(4 + np.diff(before.take(np.cumsum(lengths), mode="clip"), prepend=0))
     if type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()) and rows:
         width = 4 if type in (pa.string(), pa.binary()) else 8

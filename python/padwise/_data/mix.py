@@ -20,7 +20,7 @@ from padwise._data.source import member
 from padwise._data.view import View
 from padwise._errors import DataError
 from padwise._schema.roles import Column, main_column
-from padwise._schema.types import Leaf, is_list, list_lengths, storage_array
+from padwise._schema.types import Leaf, is_list, list_lengths, offsets_of, storage_array
 from padwise._schema.unify import unify_schemas
 from padwise._util import Integers
 from padwise._util.pickling import Picklable, Pickled
@@ -113,7 +113,7 @@ def _nested_tokens(view: View, column: Column) -> Integers:
         lists = member(view.array(column.leaf.path[0], piece), column.leaf.path)
         bounds = np.arange(len(lists) + 1)
         for _ in range(column.token_depth + 1):
-            bounds = np.concatenate([[0], np.cumsum(list_lengths(lists))])[bounds]
+            bounds = offsets_of(list_lengths(lists))[bounds]
             lists = storage_array(lists).flatten()
         counts.append(np.diff(bounds))
     return np.concatenate(counts)

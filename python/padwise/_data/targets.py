@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from padwise._schema.names import ATTENTION_MASK, LABELS, TARGET_MASKS
 from padwise._schema.roles import Column, Columns
-from padwise._schema.types import is_list, list_lengths, storage_array
+from padwise._schema.types import is_list, list_lengths, offsets_of, storage_array
 from padwise._util import Integers
 from padwise._util.arguments import INT64_MAX
 
@@ -55,7 +55,7 @@ def count_targets(
     is_target = np.logical_and.reduce(
         [_is_target(batch[column.name], column) for column in columns]
     )
-    before = np.concatenate([[0], np.cumsum(is_target)])
+    before = offsets_of(is_target)
     firsts = np.cumsum(lengths) - lengths
     ends, starts = (firsts + np.minimum(lengths, bound) for bound in (stop, start))
     return np.asarray(before[ends] - before[starts], np.int64)

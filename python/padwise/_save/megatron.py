@@ -15,7 +15,7 @@ from padwise._files.manifest import SavedShard
 from padwise._schema.names import INPUT_IDS
 from padwise._schema.notes import note_of
 from padwise._schema.roles import classify, main_column
-from padwise._schema.types import list_lengths, storage_array
+from padwise._schema.types import list_lengths, offsets_of, storage_array
 from padwise._util.messages import Warnings
 
 _INDEX, _TOKENS = "data.idx", "data.bin"
@@ -45,8 +45,7 @@ def main_ids(batch: pa.RecordBatch, first_row: int, warnings: Warnings) -> pa.Re
     # Ids beyond the noted vocabulary, such as those of tokens added later, widen the type.
     for kind in (pa.uint16(), pa.int32()) if is_small else (pa.int32(),):
         with suppress(pa.ArrowInvalid):
-            offsets = np.concatenate([[0], lengths.cumsum()])
-            lists = pa.LargeListArray.from_arrays(offsets, ids.cast(kind))
+            lists = pa.LargeListArray.from_arrays(offsets_of(lengths), ids.cast(kind))
             return pa.record_batch({INPUT_IDS: lists})
     raise DataError(f"{described}: an id does not fit in int32; save it as Arrow or Parquet")
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from padwise._schema.names import INPUT_IDS, SEQ_LENGTHS, TARGET_MASKS
-from padwise._schema.types import Leaf, list_lengths
+from padwise._schema.types import Leaf, list_lengths, offsets_of
 from padwise._util import Integers
 
 
@@ -49,7 +49,7 @@ def with_implied(batch: pa.RecordBatch, fields: Iterable[pa.Field]) -> pa.Record
 def implied_column(field: pa.Field, lengths: Integers) -> pa.Array:
     """Returns the values of `field` for ids that have `lengths`."""
     if field.name == SEQ_LENGTHS:
-        documents = np.cumsum(np.concatenate([[0], lengths > 0]))
+        documents = offsets_of(lengths > 0)
         return pa.LargeListArray.from_arrays(documents, pa.array(lengths[lengths > 0], pa.int32()))
     # The lists of ones overlap in memory, so they take room for rows and not for tokens.
     ones = pa.array(np.ones(lengths.max(initial=0), np.uint8))

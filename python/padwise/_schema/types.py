@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import types
 
 from padwise._errors import DataError
@@ -140,6 +141,13 @@ def list_lengths(array: pa.Array) -> Integers:
         return np.zeros(len(array), np.int64)
     lengths = array.value_lengths()
     return np.array(lengths.fill_null(0) if lengths.null_count else lengths, np.int64)
+
+
+def offsets_of(lengths: NDArray[Any]) -> Integers:
+    """Returns the offsets of lists that have `lengths`. For `[2, 0, 3]`, that is `[0, 2, 2, 5]`."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
 
 
 def list_array(

@@ -18,7 +18,7 @@ from padwise._schema.implied import implied_fields, with_implied
 from padwise._schema.keys import KeyCount
 from padwise._schema.metadata import class_names
 from padwise._schema.notes import is_same_schema, merged
-from padwise._schema.types import is_list, list_array, list_lengths
+from padwise._schema.types import is_list, list_array, list_lengths, offsets_of
 from padwise._util.messages import columns_option
 
 _GIVEN_TYPES = "for CSV, the read option column_types gives it one type"
@@ -187,7 +187,7 @@ def _cast(array: pa.Array, type: pa.DataType) -> pa.Array:
         children = [_cast(present.get(field.name, absent), field.type) for field in type]
         return pa.StructArray.from_arrays(children, fields=list(type), mask=nulls)
     if is_list(array.type) and (types.is_list(type) or types.is_large_list(type)):
-        offsets = np.concatenate([[0], np.cumsum(list_lengths(array))])
+        offsets = offsets_of(list_lengths(array))
         return list_array(type, offsets, _cast(array.flatten(), type.value_type), nulls)
     if types.is_fixed_size_list(array.type) and types.is_fixed_size_list(type):
         values = array.values.slice(array.offset * type.list_size, len(array) * type.list_size)
