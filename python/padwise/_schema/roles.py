@@ -3,7 +3,7 @@
 Padding, cutting, packing, budgets and saving all follow from the role.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -195,10 +195,8 @@ def _by_options_and_names(
     schema: pa.Schema, roles: Mapping[str, GivenRole], stack: Collection[str]
 ) -> dict[Path, Column]:
     """Returns the columns with the roles that the options give them, or else `_by_name`."""
-    found = {leaf.path: leaf for leaf in leaves(schema)}
-    by_key = dict(_keyed(found))
-    named = (_by_name(leaf, key, by_key) for key, leaf in by_key.items())
-    columns = {column.key: column for column in named}
+    found = _keyed(schema)
+    columns = {key: _by_name(leaf, key, found) for key, leaf in found.items()}
     for key, column in columns.items():
         role = next((roles[name] for name in column.spellings if name in roles), None)
         if column.leaf.is_numeric and not set(column.spellings).isdisjoint(stack):
@@ -210,13 +208,14 @@ def _by_options_and_names(
     return columns
 
 
-def _keyed(found: Mapping[Path, Leaf]) -> Iterable[tuple[Path, Leaf]]:
-    """Pairs each leaf with its key in a batch.
+def _keyed(schema: pa.Schema) -> dict[Path, Leaf]:
+    """Returns the leaves of `schema` by their key in a batch.
 
     The key is the leaf's path, with two exceptions, each of which applies if the new name is free.
     A known name in another letter case, such as `Labels`, is spelled as models expect it. And
     `label` or `label_ids`, in any case, becomes `labels`.
     """
+    found = {leaf.path: leaf for leaf in leaves(schema)}
     keys = {path: path for path in found}
     taken = {path[:end] for path in found for end in range(1, len(path) + 1)}
     # An exact name comes before those that differ from it in case.
@@ -227,7 +226,7 @@ def _keyed(found: Mapping[Path, Leaf]) -> Iterable[tuple[Path, Leaf]]:
             if path[-1].strip().lower() == known and renamed not in taken:
                 keys[path] = renamed
                 taken.add(renamed)
-    return zip(keys.values(), found.values(), strict=True)
+    return {keys[path]: leaf for path, leaf in found.items()}
 
 
 def _prefixed_ids(key: Path, name: str, found: Collection[Path]) -> Path | None:
@@ -433,13 +432,18 @@ def _with_ids(column: Column, columns: Columns) -> Column:
     return replace(column, features=features, ids=ids.key, companion=companion)
 
 
+def _token_columns(columns: Columns) -> list[Column]:
+    """Returns the columns of token ids. By its type, `seq_lengths` would pass for one."""
+    return [ids for ids in columns.values() if ids.role == "tokens" and ids.key != (SEQ_LENGTHS,)]
+
+
 def ids_for(column: Column, columns: Columns) -> Column | None:
     """Returns the token column that `column` belongs to, or None if that is not clear.
 
     The search goes outwards from the column's own struct, to the first level that has token
     columns. There it takes the one that shares a prefix or suffix with `column`, or the only one.
     """
-    tokens = [ids for ids in columns.values() if ids.role == "tokens" and ids.key != (SEQ_LENGTHS,)]
+    tokens = _token_columns(columns)
     tokens = [ids for ids in tokens if ids.is_text] or tokens
     for end in reversed(range(len(column.key))):
         near = [ids for ids in tokens if ids.key[:-1] == column.key[:end]]
@@ -481,7 +485,7 @@ def main_column(columns: Columns) -> Column:
     That is `input_ids` if it exists, else the first token column that `roles` names, else the first
     token column. A column outside a struct comes before one inside.
     """
-    tokens = [ids for ids in columns.values() if ids.role == "tokens" and ids.key != (SEQ_LENGTHS,)]
+    tokens = _token_columns(columns)
     # If there is no token column, integer features serve as one, as they would under another name.
     features = (
         column for column in columns.values() if (column.role, column.basis) == ("features", "fit")

@@ -99,9 +99,7 @@ class Picklable:
                 object.__setattr__(self, name, data[key])  # This works on frozen dataclasses too.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        is_users_subclass = "_pickled" not in vars(type(self))
-        kind = type(self) if is_users_subclass else self._pickled.kind
-        return _rebuild, (kind,), self.__getstate__()
+        return _rebuild, (_kind_of(type(self)),), self.__getstate__()
 
     def __getstate__(self) -> State:
         return {OWN_PART: (VERSION, self._to_data())}
@@ -144,6 +142,11 @@ def class_of(kind: str) -> type[Picklable]:
     return _classes[kind]
 
 
+def _kind_of(cls: type[Picklable]) -> str | type[Picklable]:
+    """Returns the kind that `cls` declares. A user's subclass has none, and stands for itself."""
+    return cls._pickled.kind if "_pickled" in vars(cls) else cls
+
+
 def _rebuild(kind: str | type[Picklable]) -> Picklable:
     """Returns an empty object, to which pickle then gives its state."""
     cls = class_of(kind) if isinstance(kind, str) else kind
@@ -160,7 +163,7 @@ def _refuse_use(instance: Picklable, state: State, message: str) -> None:
     The rest of its pickle, such as the weights in a checkpoint, can then still be loaded.
     """
     cls = type(instance)
-    reduced = _rebuild, (cls._pickled.kind if "_pickled" in vars(cls) else cls,), state
+    reduced = _rebuild, (_kind_of(cls),), state
 
     def attribute(self: Picklable, name: str) -> Any:
         if not name.startswith("__"):
