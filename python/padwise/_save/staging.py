@@ -78,8 +78,16 @@ class Stage:
         return self.path / "new"
 
     @property
+    def old(self) -> Path:
+        return self.path / "old"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / "lock"
+
+    @property
     def is_unfinished(self) -> bool:
-        """Whether it has finished shards, which have not been put in place."""
+        """Returns whether the stage has finished shards that have not been put in place."""
         return (self.shards / f"0{RECORD}").exists() and self.new.exists()
 
     def unfinished_others(self) -> list[Path]:
@@ -98,33 +106,34 @@ def staged(path: str | os.PathLike[str], overwrite: bool, keeps_shards: bool) ->
     With `keeps_shards`, an error leaves the finished shards for a later save.
     """
     destination = prepare(path, overwrite)
-    folder, lock = _claim_stage(destination)
-    stage, is_kept = Stage(folder, destination), False
+    stage, lock = _claim_stage(destination)
+    is_kept = False
     try:
         stage.new.mkdir()
         stage.shards.mkdir()
         try:
             yield stage
-            for path in [*stage.new.iterdir(), stage.new]:
-                sync(path)
+            for written in [*stage.new.iterdir(), stage.new]:
+                sync(written)
             # The destination is checked again, since hours may have passed.
             _require_replaceable(destination, overwrite)
         except BaseException as error:
+            # The shards are of no use if another save finished first, or if their rows are wrong.
             was_second = not overwrite and os.path.exists(destination / manifest.MANIFEST)
             is_useless = was_second or isinstance(error, WrongSoFar)
             is_kept = keeps_shards and stage.is_unfinished and not is_useless
             raise
-        _publish(folder, destination, overwrite)
+        _publish(stage, overwrite)
     finally:
-        _own_stages.discard(folder)
+        _own_stages.discard(stage.path)
         if is_kept:
             _give_up(stage, lock)
         else:
             try:
-                _discard(folder, lock, destination)
+                _discard(stage, lock)
             except KeyboardInterrupt:
                 # Deleting the replaced data can take long. Only a second Ctrl-C leaves it behind.
-                _discard(folder, lock, destination)
+                _discard(stage, lock)
                 raise
 
 
@@ -203,24 +212,25 @@ def _stage_prefix(destination: Path) -> str:
     return f".padwise-saving-{zlib.crc32(os.fsencode(destination.name)):08x}-"
 
 
-def _claim_stage(destination: Path) -> tuple[Path, BaseFileLock]:
+def _claim_stage(destination: Path) -> tuple[Stage, BaseFileLock]:
     """Creates a stage for a save to `destination`, and returns it with its lock."""
     while True:
         owner = f"-of-{_machine()}-{os.getpid()}"
-        stage = Path(tempfile.mkdtemp(owner, _stage_prefix(destination), destination.parent))
-        _own_stages.add(stage)
-        lock = FileLock(stage / "lock")
+        folder = tempfile.mkdtemp(owner, _stage_prefix(destination), destination.parent)
+        stage = Stage(Path(folder), destination)
+        _own_stages.add(stage.path)
+        lock = FileLock(stage.lock_file)
         # On a file system without locks, the save still works, but the stages of killed saves are
         # not removed.
         try:
             with suppress(OSError, NotImplementedError):
                 lock.acquire()
         except KeyboardInterrupt:
-            _discard(stage, lock, destination)
+            _discard(stage, lock)
             raise
         # Before the lock was taken, another save may have mistaken this stage for a leftover and
         # removed it. In that case the loop makes a new one.
-        if (stage / "lock").exists() if lock.is_locked else stage.exists():
+        if (stage.lock_file if lock.is_locked else stage.path).exists():
             return stage, lock
         lock.release()
 
@@ -238,13 +248,13 @@ def _clear_leftovers(destination: Path, keeps_unfinished: bool) -> None:
     """Removes the stages of killed and failed saves, and leaves those of running ones alone."""
     for stage in _stages(destination):
         with suppress(OSError, NotImplementedError):
-            # Its owner was killed between its two renames, and `_discard` puts the data back.
-            holds_the_data = (stage.path / "old").exists() and not destination.exists()
+            # If a save was killed between its two renames, `_discard` puts the data back.
+            holds_the_data = stage.old.exists() and not destination.exists()
             is_wanted = keeps_unfinished and stage.is_unfinished
             if holds_the_data or not (is_wanted or _may_be_in_use(stage)):
-                lock = FileLock(stage.path / "lock")
+                lock = FileLock(stage.lock_file)
                 lock.acquire(blocking=False)
-                _discard(stage.path, lock, destination)
+                _discard(stage, lock)
 
 
 def _may_be_in_use(stage: Stage) -> bool:
@@ -269,31 +279,31 @@ def _is_running(process: int) -> bool:
     return True
 
 
-def _discard(stage: Path, lock: BaseFileLock, destination: Path) -> None:
+def _discard(stage: Stage, lock: BaseFileLock) -> None:
     """Removes a stage and releases its lock.
 
-    If the save stopped between its two renames, the previous data is first moved back to
-    `destination`.
+    If the save stopped between its two renames, the previous data is first moved back.
     """
+    destination = stage.destination
     try:
-        if (stage / "old").exists():
+        if stage.old.exists():
             # Replaced data is renamed before it is deleted, so that a half-deleted `old` can never
             # be moved back.
-            (stage / "old").rename(stage / "replaced" if destination.exists() else destination)
-        shutil.rmtree(stage, ignore_errors=True)
+            stage.old.rename(stage.path / "replaced" if destination.exists() else destination)
+        shutil.rmtree(stage.path, ignore_errors=True)
     finally:
         lock.release()
     # NFS and Windows keep the lock file while it is open, and with it the stage. Now that the lock
     # is released, the stage can be removed.
     with suppress(OSError):
         if sys.platform == "win32":
-            (stage / "lock").unlink(missing_ok=True)
-        stage.rmdir()
+            stage.lock_file.unlink(missing_ok=True)
+        stage.path.rmdir()
 
 
-def _publish(stage: Path, destination: Path, overwrite: bool) -> None:
-    """Moves the stage's `new` folder to `destination`, in one step if the system can."""
-    new = stage / "new"
+def _publish(stage: Stage, overwrite: bool) -> None:
+    """Moves the stage's `new` folder to its destination, in one step if the system can."""
+    new, destination = stage.new, stage.destination
     if destination.exists():
         shutil.copymode(destination, new)
     if not (overwrite and destination.exists()):
@@ -302,7 +312,7 @@ def _publish(stage: Path, destination: Path, overwrite: bool) -> None:
         # If another save has just finished, this rename fails and replaces nothing.
         new.rename(destination)
     elif not _swap(new, destination):
-        destination.rename(stage / "old")
+        destination.rename(stage.old)
         new.rename(destination)
     sync(destination.parent)
 
