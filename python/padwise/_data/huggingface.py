@@ -74,7 +74,8 @@ def open_dataset(dataset: Any, columns: Sequence[str] | None) -> tuple[Fragment,
 def _metadata_with_notes(dataset: Any) -> dict[bytes, bytes]:
     """Returns the metadata of the dataset's schema, with the notes of the files that padwise saved.
 
-    `datasets` drops all metadata but its own when it opens a folder. One file speaks for a folder.
+    `datasets` drops all metadata but its own when it opens a folder. The shards of a folder share
+    their notes, so only one of them is read.
     """
     files = {os.path.dirname(file["filename"]): file["filename"] for file in dataset.cache_files}
     stored = []
@@ -106,10 +107,10 @@ def shards_to_read(stream: Any, shares: int) -> int:
 
     The number is 1 if sharding could change which rows the dataset yields.
     """
-    steps = list(steps_of(stream))
-    names = [type(step).__name__ for step in steps]
     if shares == 1:
         return 1
+    steps = list(steps_of(stream))
+    names = [type(step).__name__ for step in steps]
     unusual = [name for name in names if not _PLAIN_STEPS.fullmatch(name)]
     if any(map(_maps_by_position, steps)) or not all(map(_MIXING_STEPS.fullmatch, unusual)):
         return 1

@@ -46,7 +46,7 @@ class Bookmark(Picklable):
     read: int
     #: The seed that fixes the order of the current pass.
     seed: int
-    #: What tells the dataset's order from another, by column. Older reports have None.
+    #: These tell the dataset's order from another, by column. Older reports have None.
     checksums: dict[str, str] | None = None
 
 

@@ -111,7 +111,7 @@ def as_noted(values: dict[str, Any], schema: pa.Schema | None) -> dict[str, Any]
 
 
 def metadata_of_rows(rows: Sequence[object]) -> dict[bytes, bytes]:
-    """Returns the notes that those of `rows` bring which came from padwise."""
+    """Returns the merged notes of `rows`. Only a row that padwise made has any."""
     schemas = {
         id(schema): schema
         for row in rows

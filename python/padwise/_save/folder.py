@@ -55,7 +55,7 @@ class SaveOptions:
         return "arrow" if self.format == "megatron" else self.format
 
     def limit(self, rows: int | None) -> int | list[int]:
-        """Returns the `limit` of `write_shards`."""
+        """Returns the most bytes in a shard or, for `num_shards`, the rows of each shard."""
         if self.num_shards is None or rows is None or self.format == "megatron":
             return arguments.parse_size(self.max_shard_size, "max_shard_size")
         return even_counts(rows, self.num_shards)
@@ -123,16 +123,18 @@ def save_as_they_are(source: Savable, path: Path) -> None:
 
     The shards may have different schemas. The save always resumes.
     """
-    schemas: list[pa.Schema] = []
+    first_schema: pa.Schema | None = None
 
     def unchanged(batch: pa.RecordBatch) -> pa.RecordBatch:
-        schemas[:] = schemas or [batch.schema]
+        nonlocal first_schema
+        if first_schema is None:
+            first_schema = batch.schema
         return batch
 
     with staged(path, overwrite=False, keeps_shards=True) as stage:
         with _opened(stage, source, "as they are", resume=True) as start:
             shards = start.write(stage, "arrow", _CACHE_SHARD_BYTES, unchanged)
-        _list_shards(stage, shards, "arrow", next(iter(schemas), None))
+        _list_shards(stage, shards, "arrow", first_schema)
 
 
 class _Start(NamedTuple):
@@ -162,6 +164,7 @@ class _Start(NamedTuple):
 
 @contextmanager
 def _opened(stage: Stage, source: Savable, settings: object, resume: bool) -> Iterator[_Start]:
+    """Opens `source` at its first row or, with `resume`, after the shards of an unfinished save."""
     journal, resumed = None, None
     if resume or source.has_cheap_key:
         journal = Journal(stage.shards, [source.key(), settings])

@@ -30,12 +30,14 @@ _ALL = 2**24
 
 
 class Journal:
+    """The records of the shards in `folder`. Only a save with the same `key` takes them over."""
+
     def __init__(self, folder: Path, key: object) -> None:
         self._folder = folder
         self._key = _digest(json.dumps([version("padwise"), key]))
 
     def record(self, number: int, shard: Written, last: Piece) -> None:
-        """Makes shard `number` safe. `last` holds its last row."""
+        """Syncs shard `number` to the disk and writes its record. `last` starts at its last row."""
         sync(shard.path)
         record = {
             "key": self._key,
@@ -68,14 +70,14 @@ class Journal:
             if first is not None and _row_digest(first.batch) == records[-1]["last_row"]:
                 shards = [self._take(number, own, folder) for number, own in enumerate(records)]
                 return shards, _chained(first.without_first(1), pieces)
-        except FileNotFoundError:  # Their writer was still at work, and has finished.
+        except FileNotFoundError:  # The save that wrote the shards has finished meanwhile.
             for path in self._folder.iterdir():
                 path.unlink()
         pieces.close()
         return None
 
     def _records_in(self, folder: Path) -> Iterator[dict[str, Any]]:
-        """Yields the records from the first on, up to one that is missing or does not hold."""
+        """Yields the records from the first on, until one is missing or does not match."""
         with suppress(OSError, ValueError):
             for number in count():
                 record = json.loads((folder / f"{number}{RECORD}").read_bytes())

@@ -20,7 +20,7 @@ class Position(NamedTuple):
 
 class Piece(NamedTuple):
     batch: pa.RecordBatch
-    #: The position of its first row.
+    #: The position of the batch's first row.
     start: Position
 
     def without_first(self, rows: int) -> "Piece":
@@ -32,6 +32,8 @@ Pieces = Generator[Piece, None, None]
 
 @dataclass(frozen=True)
 class Savable:
+    """The rows of a dataset, a stream or a cache entry, as a save reads them."""
+
     #: Yields the rows from a position on. It is called only after all arguments have been checked.
     read: Callable[[Position], Pieces]
     #: Returns plain data that changes whenever the rows may have.
@@ -39,7 +41,7 @@ class Savable:
     #: Whether `key` takes no time worth mentioning. Then even a save that was not asked to be
     #: resumable can be resumed after a kill.
     has_cheap_key: bool = False
-    #: These two are None unless they are known in advance.
+    #: The schema and the number of rows are None unless they are known in advance.
     schema: pa.Schema | None = None
     rows: int | None = None
 

@@ -1,1 +1,1 @@
-"""Arrow types, and the roles of columns."""
+"""Arrow types, one schema for chunks that differ, and the names, roles and notes of columns."""

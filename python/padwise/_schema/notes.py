@@ -143,7 +143,10 @@ def merged(schema: pa.Schema, other: pa.Schema, origins: str) -> pa.Schema:
 
 
 def _of_both(first: Note, second: Note) -> Note:
-    """Returns the note for the rows of two sources. A limit or an excuse must hold for both."""
+    """Returns the note for the rows of two sources.
+
+    It has a `vocabulary_size` only if both sources do, and `joins_documents` only if both do.
+    """
     both = first | second
     knows_size = first.vocabulary_size and second.vocabulary_size
     return replace(
