@@ -2,10 +2,7 @@
 
 import functools
 import itertools
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,32 +10,23 @@ import numpy as np
 from padwise._collate.collator import Collator, token_columns
 from padwise._collate.cost import TokenCost, TokenCosts
 from padwise._data.dataset import Dataset, view_of
-from padwise._data.mix_report import MixReport
 from padwise._data.view import View
-from padwise._loader import building, frameworks, ranks
+from padwise._loader import building, frameworks, passes, ranks
 from padwise._loader.batching import Batching
-from padwise._loader.meeting import Meeting, can_meet
-from padwise._loader.ranks import LeftOver
-from padwise._loader.schedules import DatasetSchedule, Job, StreamSchedule
-from padwise._loader.state import Pass, Progress, check_form, cursor_of
+from padwise._loader.schedules import DatasetSchedule, StreamSchedule
+from padwise._loader.state import Progress, check_form, cursor_of, for_rank
 from padwise._loader.steps import Steps
 from padwise._stream.node import Share
-from padwise._stream.policy import CURRENT, Policy
+from padwise._stream.policy import Policy
 from padwise._stream.shuffle import unshuffled_branches
 from padwise._stream.stream import Stream
 from padwise._util import arguments
 from padwise._util.cached import cached_property
 from padwise._util.messages import Warnings
 from padwise._util.pickling import Pickled, PublicObject
-from padwise._util.threads import ThreadGroup
 
 if TYPE_CHECKING:
     import torch
-
-#: How long to go on reading a stream, only to count the rows that are left over.
-_SECONDS_TO_COUNT = 1.0
-#: The fraction of its rows that an epoch may leave unused because shares never come out equal.
-_SLACK = 0.02
 
 
 class Loader(PublicObject):
@@ -211,7 +199,7 @@ class Loader(PublicObject):
                 "these, so it would end this epoch before all of its rows; finish it on as many "
                 "ranks as began it, or resume from the checkpoint at an epoch's end"
             )
-        self._progress.load(_for_rank(state, self._share.index), self._setup)
+        self._progress.load(for_rank(state, self._share.index), self._setup)
         if self._drawn_seed is not None and state.get("drawn_seed") is not None:
             self._drawn_seed = arguments.random_seed(state["drawn_seed"])
 
@@ -223,20 +211,12 @@ class Loader(PublicObject):
             before < self._share.count and cursor["steps"] < self._schedule.length(Share(0, before))
         )
 
-    def _has_equal_batches(self, share: Share) -> bool:
-        """Returns whether all batches on all ranks are sure to have the same number of rows."""
-        batching, data = self._batching, self.dataset
-        if batching.max_tokens or not batching.batch_size:
-            return False
-        step = batching.batch_size * share.count
-        return batching.drop_last or (isinstance(data, Dataset) and len(data) % step == 0)
-
     def __len__(self) -> int:
         """Returns the number of batches in a whole epoch on this rank, the same for all epochs."""
         return self._schedule.length(self._share)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._pass(is_built=True)
+        return passes.run(self)
 
     def steps(self, accumulate: int, *, shifted: bool = True) -> Iterator[tuple[list[Any], int]]:
         """Makes a pass that yields the batches of each optimizer step, and their number of targets.
@@ -259,132 +239,16 @@ class Loader(PublicObject):
             arguments.flag("shifted", shifted),
             self._share,
             self._group,
-            ranks.peers_in(self._group, self._world_size),
+            self._peers,
             self._even,
         )
-        return self._pass(is_built=True, steps=steps)
+        return passes.run(self, steps=steps)
 
     def _unbuilt(self) -> Iterator[frameworks.Unbuilt]:
-        return self._pass(is_built=False)
-
-    def _pass(self, is_built: bool, steps: Steps | None = None) -> Iterator[Any]:
-        """Yields the batches of one pass, or its `steps`.
-
-        Without `is_built`, it yields a function that builds each batch.
-        """
-        self._follow_stream_epoch()
-        share = self._share
-        must_agree = self._must_agree(share)
-        if frameworks.is_trainer_evaluating() and not self._has_equal_batches(share):
-            raise ValueError(
-                "Trainer takes the batches of an evaluation for equally large, so it would weight "
-                "the losses of this Loader wrongly; evaluate with its own DataLoader, by passing "
-                "a padwise.Dataset and a Collator"
-            )
-        if next(self._passes) == 1:
-            self._warn_of_unused_rows()
-        is_held_back = frameworks.is_lightning_fetching_ahead()
-        if steps is not None:
-            steps.begin()
-        with self._progress.begin() as (opening, reach), ThreadGroup() as threads:
-            meeting = self._meet(opening, share, must_agree)
-            jobs = self._schedule.jobs(threads, opening, share)
-            maker, is_counting = self._maker(opening.epoch, share, steps), threading.Event()
-
-            def send(job: Job) -> Any:
-                return None if is_counting.is_set() else maker.send(job)
-
-            def count_rest(first: building.Built) -> LeftOver:
-                is_counting.set()
-                return self._left_over(first, batches, threads)
-
-            if not is_built:
-                batches = building.in_caller(jobs, lambda job: lambda: maker.receive(send(job)))
-            elif self._prefetch:
-                batches = building.ahead(threads, jobs, send, self._prefetch, maker.is_quick)
-            else:
-                batches = building.in_caller(jobs, send)
-            agreed = batches
-            if must_agree:
-                agreed = self._in_step(agreed, opening, meeting, count_rest)
-            if meeting is not None:
-                agreed = meeting.watching(agreed)
-            agreed = frameworks.marking_the_end(agreed)
-            if steps is not None:
-                for step in steps.grouped(agreed):
-                    made, targets = zip(*(maker.receive(sent) for sent, _ in step), strict=True)
-                    total = steps.total(targets)
-                    reach(step[-1][1].cursor)
-                    yield list(made), total
-                return
-            previous = opening.cursor
-            for batch, job in agreed:
-                # A batch that Lightning holds back is not done until it asks for the next one.
-                reach(previous if is_held_back else job.cursor)
-                previous = job.cursor
-                yield maker.receive(batch) if is_built else batch
-
-    def _meet(self, opening: Pass, share: Share, must_agree: bool) -> Meeting | None:
-        """Compares this pass with those of the other ranks, if it has anything to do with them."""
-        if not can_meet() or (size := ranks.group_size(self._group)) == 1:
-            return None
-        # With another `world_size`, the group may hold several sets of ranks with their own data.
-        is_one_set = share.count * ranks.peers_in(self._group, self._world_size) == size
-        if not (is_one_set or must_agree):
-            return None
-        terms = {}
-        if is_one_set:
-            terms = self._setup(opening.policy) | self._schedule.terms(opening, share)
-            del terms["mask_seed"]
-        remedy = (
-            "A Loader takes its rank's share by itself, so give every rank the whole data, with "
-            "the same options, seed and state. Every pass begins a new epoch, even a look at one "
-            "batch, unless set_epoch() is called. world_size=1 says that this rank is meant to "
-            "read all of its data"
-        )
-        return Meeting(self._group, terms, remedy)
-
-    def _in_step(
-        self,
-        batches: Iterator[building.Built],
-        opening: Pass,
-        meeting: Meeting | None,
-        count_rest: Callable[[building.Built], LeftOver],
-    ) -> Iterator[building.Built]:
-        """Yields `batches` until some rank has no more, and raises if that leaves many over."""
-        # A resumed pass may have nothing left on some rank, so it waits for all of them.
-        quorum = meeting.quorum() if meeting and not opening.cursor else nullcontext(lambda: True)
-        left = yield from ranks.in_step(batches, self._group, quorum, count_rest)
-        if not left.rows:
-            return
-        size = ranks.group_size(self._group)
-        amount = f"{left.rows / ranks.peers_in(self._group, self._world_size):,.0f} of their rows"
-        if left.is_more:
-            amount = f"at least {amount}, and up to about {left.unread / size:.0%} of the data,"
-        message = (
-            f"one rank ran out of rows, so all stopped, and the others had {amount} left over; "
-            "a Loader over a Dataset gives every row, and so does even_batches=False"
-        )
-        # An epoch from an older state must end as it would have.
-        if left.excess / size > _SLACK and opening.policy is CURRENT:
-            raise ValueError(message)
-        if not self._warnings.given:
-            self._warnings.once(message)
-
-    def _warn_of_unused_rows(self) -> None:
-        """Warns if the data is a mix of `Dataset`s that leaves out much of some source."""
-        report = self.dataset._report if isinstance(self.dataset, Dataset) else None
-        for name, source in report.items() if isinstance(report, MixReport) else ():
-            if 0 < source.passes < 1 - _SLACK:
-                self._warnings.once(
-                    f"a mix of Datasets is fixed, so every epoch has the same {source.passes:.0%} "
-                    f"of source {name!r}, and never the rest; give mix() the size= of the whole "
-                    "run and train for one epoch, or mix shuffled Streams"
-                )
-                return
+        return passes.run(self, is_built=False)
 
     @cached_property
-    def _passes(self) -> Iterator[int]:
+    def _pass_numbers(self) -> Iterator[int]:
         """Numbers the passes that this object begins, from 0."""
         return itertools.count()
 
@@ -392,40 +256,15 @@ class Loader(PublicObject):
     def _warnings(self) -> Warnings:
         return Warnings()
 
-    def _left_over(
-        self, first: building.Built, rest: Iterator[building.Built], threads: ThreadGroup
-    ) -> LeftOver:
-        """Counts the rows that this rank has left after another ran out, for a limited time."""
-        assert isinstance(self._schedule, StreamSchedule)
-        rows, unread, is_more = len(first[1].positions), self._schedule.unread, True
-        further = 0
-        deadline = time.monotonic() + _SECONDS_TO_COUNT
-        # The source may be endless, or wait for ever. Its errors no longer matter.
-        timer = threading.Timer(_SECONDS_TO_COUNT, threads.stop, [deadline])
-        timer.start()
-        with suppress(Exception):
-            for _, job in rest:
-                rows, further = rows + len(job.positions), further + 1
-                if time.monotonic() > deadline:
-                    break
-            else:
-                is_more = time.monotonic() > deadline
-        timer.cancel()
-        return LeftOver(rows, further / first[1].cursor["steps"], is_more, unread)
-
-    def _maker(self, epoch: int, share: Share, steps: Steps | None) -> building.BatchMaker:
-        seed = building.mask_seed(
-            self.collate_fn, self._drawn_seed, self._batching.seed, epoch, share.index
-        )
-        given = self.dataset, self.collate_fn, self._device, share.index, seed
-        if steps is None:
-            return building.BatchMaker(*given)
-        return building.CountingMaker(steps.targets_in, *given)
-
     @property
     def _share(self) -> Share:
         """This rank's share, looked up at each use since the process group may be made later."""
         return ranks.own_share(self._rank, self._world_size, self._group)
+
+    @property
+    def _peers(self) -> int:
+        """How many ranks take each share."""
+        return ranks.peers_in(self._group, self._world_size)
 
     def _must_agree(self, share: Share) -> bool:
         """Returns whether the ranks must agree at each step that they all have another batch.
@@ -473,20 +312,6 @@ class Loader(PublicObject):
         ):
             setup["widths"] = collate._cost_options() if isinstance(collate, Collator) else None
         return setup
-
-
-def _for_rank(state: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
-    """Returns `state` adapted to `rank`, if another rank saved it over a stream.
-
-    The other rank's cursor does not apply to this rank's share, but both took the same number of
-    steps. So the new cursor reads the share from its start, and skips that many batches.
-    """
-    setup, cursor = state["setup"], cursor_of(state)
-    if "rank" not in setup:
-        return state
-    if cursor and cursor.get("rank", setup["rank"]) != rank:
-        cursor = {"from": None, "before": 0, "steps": cursor["steps"]}
-    return {**state, "setup": {**setup, "rank": rank}, "place": cursor and {**cursor, "rank": rank}}
 
 
 def _measure(

@@ -1,31 +1,13 @@
-"""Finds this process's rank, and has the ranks agree on numbers and on a stream's end."""
+"""Finds this process's rank, and combines a number from each of the ranks."""
 
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, suppress
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from padwise._stream.node import Share
 from padwise._util.optional import initialized_distributed, model_parallel_peers
 
-T = TypeVar("T")
-
-_FAILED, _ENDED, _READY = range(3)
-
 _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-class LeftOver(NamedTuple):
-    """The rows that a rank had not handed out when all stopped, or the sum over the ranks."""
-
-    rows: float = 0
-    #: The batches left after the first one, for each step of the epoch. A rank that stopped before
-    #: its step 100 of 103 has 0.03.
-    excess: float = 0.0
-    #: Whether counting was cut short, so that there may be more than `rows`.
-    is_more: float = False
-    #: The fraction of its share, from 0 to 1, that the rank had not read.
-    unread: float = 0.0
 
 
 def checked_group(group: Any) -> Any:
@@ -71,50 +53,14 @@ def require_process_group() -> None:
         )
 
 
-def in_step(
-    items: Iterator[T],
-    group: Any,
-    quorum: AbstractContextManager[Callable[[], bool]],
-    count_rest: Callable[[T], LeftOver],
-) -> Generator[T, None, LeftOver]:
-    """Yields `items` for as long as every rank of `group` has one more.
-
-    The ranks vote on that from the first step at which `quorum` finds them all taking part. The
-    result is what they have left in all, as `count_rest` counts it from a first item left over.
-    """
-    with quorum as are_all_present:
-        while not are_all_present():
-            if (item := next(items, None)) is None:
-                return LeftOver()
-            yield item
-        while True:
-            try:
-                item = next(items, None)
-            except Exception:
-                # The other ranks may be gone, and the original error matters more than the vote.
-                with suppress(RuntimeError):
-                    extremes(group, _FAILED)
-                raise
-            worst, best = extremes(group, _ENDED if item is None else _READY)
-            if worst == _FAILED:
-                raise RuntimeError("another rank failed to load its batch; see its error")
-            if item is None or worst == _ENDED:
-                break
-            yield item
-    if best != _READY:
-        return LeftOver()
-    own = LeftOver() if item is None else count_rest(item)
-    return LeftOver(*_reduce(_side_group(group), own, "SUM"))
-
-
-def total(group: Any, number: float) -> float:
-    """Returns the sum of every rank's `number`."""
-    return _reduce(_side_group(group), (number,), "SUM")[0]
+def totals(group: Any, *numbers: float) -> list[float]:
+    """Returns the sum of each of `numbers` over the ranks."""
+    return _reduce(group, numbers, "SUM")
 
 
 def extremes(group: Any, number: float) -> tuple[float, float]:
     """Returns the lowest and the highest of every rank's `number`."""
-    lowest, negated_highest = _reduce(_side_group(group), (number, -number), "MIN")
+    lowest, negated_highest = _reduce(group, (number, -number), "MIN")
     return lowest, -negated_highest
 
 
@@ -150,9 +96,9 @@ def _timeout(group: Any) -> Any:
     return max((option._timeout for option in options if hasattr(option, "_timeout")), default=None)
 
 
-def _reduce(side: Any, numbers: tuple[float, ...], operation: str) -> list[float]:
+def _reduce(group: Any, numbers: tuple[float, ...], operation: str) -> list[float]:
     import torch
 
     values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    side.allreduce([values], getattr(torch.distributed.ReduceOp, operation)).wait()
+    _side_group(group).allreduce([values], getattr(torch.distributed.ReduceOp, operation)).wait()
     return values.tolist()

@@ -136,6 +136,20 @@ def cursor_of(state: Mapping[str, Any]) -> Any:
     return json.loads(place) if isinstance(place, str) else copy.deepcopy(place)
 
 
+def for_rank(state: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
+    """Returns `state` adapted to `rank`, if another rank saved it over a stream.
+
+    The other rank's cursor does not apply to this rank's share, but both took the same number of
+    steps. So the new cursor reads the share from its start, and skips that many batches.
+    """
+    setup, cursor = state["setup"], cursor_of(state)
+    if "rank" not in setup:
+        return state
+    if cursor and cursor.get("rank", setup["rank"]) != rank:
+        cursor = {"from": None, "before": 0, "steps": cursor["steps"]}
+    return {**state, "setup": {**setup, "rank": rank}, "place": cursor and {**cursor, "rank": rank}}
+
+
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
     """Returns each key whose values differ, with the first value and the second."""
     pairs = ((name, first.get(name), second.get(name)) for name in {**second, **first})

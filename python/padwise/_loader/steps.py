@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Steps:
+    """The checked arguments of `Loader.steps`, and the ranks that take those steps together."""
+
     accumulate: int
     shifted: bool
     group: Any
@@ -26,7 +28,7 @@ class Steps:
     def on_ranks(
         cls, accumulate: int, shifted: bool, share: Share, group: Any, peers: int, is_even: bool
     ) -> Self:
-        """Raises if the targets of the other ranks could not be counted."""
+        """Returns the steps of `share`, or raises if other ranks' targets cannot be counted."""
         size = ranks.group_size(group) if initialized_distributed() else 1
         if share.count * peers != size:
             raise ValueError(
@@ -61,4 +63,4 @@ class Steps:
     def total(self, targets: Iterable[int]) -> int:
         """Returns the sum of this rank's `targets` and those of the other shares."""
         own = sum(targets)
-        return round(ranks.total(self.group, own) / self.peers) if self.peers else own
+        return round(ranks.totals(self.group, own)[0] / self.peers) if self.peers else own
