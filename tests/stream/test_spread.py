@@ -13,7 +13,8 @@ import pytest
 
 from loading_samples import flat, plain, streamed, table
 from padwise import Collator, DataError, Loader, Stream, _files
-from padwise._stream import inputs, spread
+from padwise._stream import files as files_module
+from padwise._stream import spread
 from real_ranks import run_on_ranks
 
 NUMPY = Collator(return_tensors="np")
@@ -61,9 +62,9 @@ def left_over(shares, rows=None):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(inputs, "_LEAST_BYTES", 100_000)
-    monkeypatch.setattr(inputs, "_LEAST_OPAQUE_BYTES", 0)
-    monkeypatch.setattr(inputs, "_BYTES_A_DISPERSION", 0)
+    monkeypatch.setattr(files_module, "_LEAST_BYTES", 100_000)
+    monkeypatch.setattr(files_module, "_LEAST_OPAQUE_BYTES", 0)
+    monkeypatch.setattr(files_module, "_BYTES_A_DISPERSION", 0)
     monkeypatch.setattr(spread, "_STRIPES_A_TEAM", 8)
 
 
@@ -134,7 +135,7 @@ def test_row_groups_are_shared_by_their_rows_before_a_transform(tmp_path):
 
 
 def test_rows_of_very_unequal_sizes_are_dealt_by_larger_teams(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "_LEAST_BYTES", 20_000)
+    monkeypatch.setattr(files_module, "_LEAST_BYTES", 20_000)
     lengths = np.random.default_rng(0).lognormal(3, 1.5, 1200).astype(int) + 1
     assert not left_over(batches_by_rank(write(tmp_path, ".jsonl", [lengths]), 8), 1200)
 

@@ -112,7 +112,7 @@ def test_one_large_file_or_uneven_files_leave_no_straggler(tmp_path, counts, suf
 def test_a_rank_reads_only_its_own_files_and_transforms_only_its_own_rows(tmp_path, monkeypatch):
     paths, read, seen = write_files(tmp_path, [20] * 24, ".arrow", chunk=20), set(), []
     read_part = _files.read_part
-    monkeypatch.setattr("padwise._stream.inputs._LEAST_BYTES", 1)
+    monkeypatch.setattr("padwise._stream.files._LEAST_BYTES", 1)
     monkeypatch.setattr(
         _files, "read_part", lambda part, *a, **k: read.add(part.file) or read_part(part, *a, **k)
     )

@@ -1,10 +1,20 @@
-"""The units in which a stream's input is read and shared out."""
+"""One interface to all that a stream can read: shards of known size that can list their parts."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyarrow as pa
+
+from padwise import _files
+from padwise._data.fragment import Fragment
+from padwise._data.source import Source
+from padwise._data.source_view import SourceView
+from padwise._stream.policy import Policy
+from padwise._util import Integers
+from padwise._util.pickling import Picklable
+from padwise._util.threads import ThreadGroup
 
 
 @dataclass(frozen=True)
@@ -42,3 +52,62 @@ class Layout(NamedTuple):
     shards: Sequence[Shard]
     #: How much of the shards it takes for chance to even out their rows, in their unit.
     least: int
+
+
+class Request(NamedTuple):
+    """What a source needs to know about a pass in order to list its shards."""
+
+    threads: ThreadGroup
+    shares: int
+    #: The epoch of the pass if the stream is shuffled, and otherwise 0.
+    epoch: int
+    by_rows: bool
+    policy: Policy
+
+
+class Sharded(Picklable, ABC):
+    """The input of a stream, seen as a list of shards."""
+
+    #: Whether `stamp` reads no rows.
+    has_cheap_stamp = True
+
+    @abstractmethod
+    def shards(self, request: Request) -> list[Shard]:
+        """Returns all the shards. Every share must get the same list."""
+
+    @abstractmethod
+    def identity(self, policy: Policy) -> str:
+        """Returns a string that tells this source from others, as far as that is cheap to do.
+
+        The string does not depend on where the data is stored.
+        """
+
+    def stamp(self) -> object:
+        """Returns plain data that changes with the source, where `identity` might miss that."""
+        return None
+
+    def layout(self, threads: ThreadGroup, by_rows: bool) -> Layout | None:
+        """Returns the source as it is spread over shares, or None if its size is unknown.
+
+        With `by_rows`, the sizes count rows if the source states them.
+        """
+        return None
+
+    def few_parts(self, enough: int, threads: ThreadGroup) -> Sequence[_files.Part] | None:
+        """Returns the parts of the source's files if there are fewer than `enough`, or else None.
+
+        A source without files returns None too.
+        """
+        return None
+
+    def shares_made(self) -> int | None:
+        """Returns into how many shares the data has been split by rank already, if it has."""
+        return None
+
+    def is_unseeded(self) -> bool:
+        """Returns whether the source has a random order that each process draws for itself."""
+        return False
+
+
+def row_bytes(batch: pa.RecordBatch) -> Integers:
+    return SourceView.of(Source([Fragment([batch])])).row_bytes()

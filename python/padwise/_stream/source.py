@@ -16,10 +16,11 @@ from padwise._data.map import transformed
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._schema.unify import CommonSchema
-from padwise._stream.inputs import Request, Sharded, ShardedFiles, row_bytes
+from padwise._stream.files import ShardedFiles
 from padwise._stream.node import Context, Node, Window, name_of
 from padwise._stream.policy import Policy
 from padwise._stream.reading import Chunk, Readable, read_chunks
+from padwise._stream.shards import Request, Sharded, row_bytes
 from padwise._stream.shares import deal
 from padwise._stream.spread import Seat, among_readers, ending, spread, turned
 from padwise._util import Integers
