@@ -276,7 +276,7 @@ class Loader(PublicObject):
         self.dataset._require_seed()
         # A stream that is split already may be split again only among the ranks within that share,
         # such as those of one machine. That takes an explicit `world_size` other than `split`.
-        split = max(count or 1 for count in self.dataset._root.shares_made())
+        split = self.dataset._root.most_shares_made()
         if split > 1 and self._world_size in (None, split):
             raise ValueError(
                 f"the stream is one of {split} shares already, and splitting it again would lose "

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -56,11 +56,15 @@ class ShardedFiles(Sharded):
             )
         ]
 
-    def _row_counts(self, threads: ThreadGroup) -> list[int] | None:
-        """Returns the number of rows in each file, or None unless every file states it.
+    def _once(self, name: str, compute: Callable[[], T]) -> T:
+        """Caches a result under `name`, so that the files are not asked again in every pass."""
+        if name not in vars(self):
+            vars(self)[name] = compute()
+        result: T = vars(self)[name]
+        return result
 
-        The result is cached, so that the files are not asked again in every pass.
-        """
+    def _row_counts(self, threads: ThreadGroup) -> list[int] | None:
+        """Returns the number of rows in each file, or None unless every file states it."""
 
         def count(file: _files.File) -> int | None:
             if file.rows is not None:
@@ -68,13 +72,14 @@ class ShardedFiles(Sharded):
             rows = [part.rows for part in self._listed(file, True, threads.cancelled)]
             return None if None in rows else sum(filter(None, rows))
 
-        if "_counts" not in vars(self):
-            counts = [count(self.files[0])]
-            if None not in counts:
-                others, most = (file for file in self.files[1:]), _FILES_OPENED_AT_ONCE
-                counts += Prefetcher(threads, others, count, limit=4 * most, threads=most)
-            vars(self)["_counts"] = None if None in counts else counts
-        return vars(self)["_counts"]  # type: ignore[no-any-return]
+        def count_all() -> list[int] | None:
+            if (first := count(self.files[0])) is None:
+                return None
+            counts = [first, *_map_files(count, self.files[1:], threads)]
+            known = [rows for rows in counts if rows is not None]
+            return known if len(known) == len(counts) else None
+
+        return self._once("_counts", count_all)
 
     def _listed(
         self, file: _files.File, count_rows: bool, cancelled: threading.Event
@@ -104,10 +109,8 @@ class ShardedFiles(Sharded):
     def layout(self, threads: ThreadGroup, by_rows: bool) -> Layout:
         cancelled, shards = threads.cancelled, []
         counts = self._row_counts(threads) if by_rows else None
-        stored, large = (
-            [file.whole_size for file in self.files],
-            self._parts_of_large_files(threads),
-        )
+        stored = [file.whole_size for file in self.files]
+        large = self._parts_of_large_files(threads)
         for file, size, listed in zip(self.files, counts or stored, large, strict=True):
             parts = functools.partial(self._parts, file, False, cancelled)
             if len(listed) < 2:
@@ -121,12 +124,11 @@ class ShardedFiles(Sharded):
                     shards.append(Shard.of(own.size if counts else part.size, own))
         if counts:
             return Layout(shards, 1 + _LEAST_BYTES * sum(counts) // max(sum(stored), 1))
-        if "_least" not in vars(self):
-            vars(self)["_least"] = _least_bytes(shards)
+        least = self._once("_least", lambda: _least_bytes(shards))
         unknown = sum(
             size for size, listed in zip(stored, large, strict=True) if _is_opaque(listed)
         )
-        return Layout(shards, max(vars(self)["_least"], min(unknown, _LEAST_OPAQUE_BYTES)))
+        return Layout(shards, max(least, min(unknown, _LEAST_OPAQUE_BYTES)))
 
     def _parts_of_large_files(self, threads: ThreadGroup) -> list[list[_files.Part]]:
         """Returns each file's parts, or none if it is a very small fraction of all bytes."""
@@ -136,21 +138,18 @@ class ShardedFiles(Sharded):
             is_large = file.whole_size * _MOST_FILES_CUT >= total
             return self._listed(file, True, threads.cancelled) if is_large else []
 
-        if "_large_parts" not in vars(self):
-            files, most = (file for file in self.files), min(_FILES_OPENED_AT_ONCE, len(self.files))
-            listed = Prefetcher(threads, files, parts, limit=4 * most, threads=most)
-            vars(self)["_large_parts"] = list(listed)
-        return vars(self)["_large_parts"]  # type: ignore[no-any-return]
+        return self._once("_large_parts", lambda: _map_files(parts, self.files, threads))
 
     def few_parts(self, enough: int, threads: ThreadGroup) -> Sequence[_files.Part] | None:
-        if "_few_parts" not in vars(self):
+        def find() -> list[_files.Part] | None:
             parts: list[_files.Part] = []
-            for file in self.files if len(self.files) < enough else ():
+            for file in self.files:
                 parts += self._listed(file, True, threads.cancelled)
                 if len(parts) >= enough:
-                    break
-            vars(self)["_few_parts"] = parts if 0 < len(parts) < enough else None
-        return vars(self)["_few_parts"]  # type: ignore[no-any-return]
+                    return None
+            return parts or None
+
+        return self._once("_few_parts", find) if len(self.files) < enough else None
 
     def _read(self, part: _files.Part, cancelled: threading.Event) -> Iterator[pa.RecordBatch]:
         return _files.read_part(part, self.columns, cancelled=cancelled, copies=True)
@@ -175,6 +174,15 @@ class ShardedFiles(Sharded):
         return (
             f"{len(self.files)} files{whole}{options or ''}, {checksum(listing.encode() + samples)}"
         )
+
+
+def _map_files(
+    function: Callable[[_files.File], T], files: Sequence[_files.File], threads: ThreadGroup
+) -> list[T]:
+    """Returns `function` of each file, with several files open at once."""
+    most = min(_FILES_OPENED_AT_ONCE, max(len(files), 1))
+    items = (file for file in files)
+    return list(Prefetcher(threads, items, function, limit=4 * most, threads=most))
 
 
 def _is_opaque(parts: Sequence[_files.Part]) -> bool:

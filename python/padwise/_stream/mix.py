@@ -79,7 +79,7 @@ def mix(
         raise TypeError(f"source_column must be a name, not {source_column!r}")
     options = MixOptions(
         tuple(named),
-        _shares(_by_name("weights", weights), list(named)),
+        _proportions(_by_name("weights", weights), list(named)),
         arguments.choice("by", by, ("tokens", "rows")),
         arguments.optional_integer("size", _whole(size), 1),
         arguments.random_seed(seed),
@@ -114,7 +114,7 @@ def _by_name(what: str, values: Any) -> dict[SourceName, Any]:
     return dict(enumerate(values.tolist() if hasattr(values, "tolist") else values))
 
 
-def _shares(weights: dict[SourceName, Any], names: list[SourceName]) -> tuple[float, ...]:
+def _proportions(weights: dict[SourceName, Any], names: list[SourceName]) -> tuple[float, ...]:
     """Checks the weights, and returns them in the order of `names`, scaled to add up to 1."""
     if missing := [name for name in names if name not in weights]:
         raise ValueError(f"source {missing[0]!r} has no weight")
@@ -225,7 +225,7 @@ class Mix(Node):
         """Refuses a `size` over a share, which may be one rank's part or all that is wanted."""
         options = self.options
         for number, node in enumerate(self.inputs):
-            shares = max(count or 1 for count in node.shares_made())
+            shares = node.most_shares_made()
             if shares > 1 and options.weights[number] and options.size is not None:
                 raise ValueError(
                     f"size counts all ranks together, but {options.label(number)} is one of "
@@ -329,11 +329,8 @@ class _MixInput:
                     f" for share {share.index} of {share.count}; each rank or worker needs some"
                 )
             raise DataError(problem)
-        tally.passes, tally.rows_before, tally.tokens_before = (
-            tally.passes + 1,
-            tally.rows,
-            tally.tokens,
-        )
+        tally.passes += 1
+        tally.rows_before, tally.tokens_before = tally.rows, tally.tokens
         self._queue = None if options.size is None else self._open(None)
 
     def take(self, rows: int) -> list[_Run]:
@@ -354,10 +351,8 @@ class _MixInput:
         if (tokens := self._tokens) is None:
             tally.tokens = None
         else:
-            tally.tokens, self._tokens = (
-                (tally.tokens or 0) + int(tokens[:rows].sum()),
-                tokens[rows:],
-            )
+            tally.tokens = (tally.tokens or 0) + int(tokens[:rows].sum())
+            self._tokens = tokens[rows:]
         self._queue.advance(rows)
         self._sizes = self._sizes[rows:]
         if not len(self._sizes):

@@ -126,6 +126,10 @@ class Node(Picklable, ABC):
         """Returns, for each source, into how many shares it was split, or None if it was not."""
         return [count for node in self.inputs for count in node.shares_made()]
 
+    def most_shares_made(self) -> int:
+        """Returns the most shares into which any source was split, or 1 if none was."""
+        return max(count or 1 for count in self.shares_made())
+
     def walk(self) -> Iterator["Node"]:
         """Yields this node, and then all the nodes below it."""
         yield self

@@ -124,7 +124,8 @@ def _read_ahead(
     def read_each(numbers: range) -> Generator[Chunk | None, None, None]:
         """Yields the chunks of the shards with these numbers, and None after each shard."""
         for at in numbers:
-            yield from _read(threads, shards[at], start if at == start.shard else ReaderCursor(at))
+            for part in _parts(shards, at, start):
+                yield from _read_part(threads, *part)
             yield None
 
     def weigh(chunk: Chunk | None) -> int:
@@ -144,11 +145,7 @@ def _read_parts_at_once(
     threads: ThreadGroup, shards: Sequence[Readable], start: ReaderCursor, count: int
 ) -> Iterator[Chunk]:
     """Yields the chunks of one reader from `start` on, while threads read `count` parts ahead."""
-    parts = (
-        part
-        for at in range(start.shard, len(shards))
-        for part in _parts(shards[at], start if at == start.shard else ReaderCursor(at))
-    )
+    parts = (part for at in range(start.shard, len(shards)) for part in _parts(shards, at, start))
     begun = (
         Prefetcher[Chunk](
             threads,
@@ -163,16 +160,13 @@ def _read_parts_at_once(
         yield from chunks
 
 
-def _read(threads: ThreadGroup, shard: Readable, start: ReaderCursor) -> Iterator[Chunk]:
-    """Yields the chunks of one shard from `start` on."""
-    for part in _parts(shard, start):
-        yield from _read_part(threads, *part)
-
-
-def _parts(shard: Readable, start: ReaderCursor) -> Iterator[tuple[PartSlice, ReaderCursor]]:
-    """Yields the parts of a shard from `start` on, each with the first row to read of it."""
-    for number, part in islice(enumerate(shard.parts()), start.part, None):
-        yield part, start if number == start.part else ReaderCursor(start.shard, number)
+def _parts(
+    shards: Sequence[Readable], at: int, start: ReaderCursor
+) -> Iterator[tuple[PartSlice, ReaderCursor]]:
+    """Yields the parts of shard `at` from `start` on, each with the first row to read of it."""
+    first = start if at == start.shard else ReaderCursor(at)
+    for number, part in islice(enumerate(shards[at].parts()), first.part, None):
+        yield part, first if number == first.part else ReaderCursor(at, number)
 
 
 def _read_part(
