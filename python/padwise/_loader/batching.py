@@ -115,6 +115,11 @@ class Batching(Picklable):
         """Whether the seed and the epoch decide the order of a dataset's rows."""
         return self.shuffle or self.group_by_length
 
+    def has_large_rows(self, costs: TokenCosts) -> bool:
+        """Returns whether a row with several axes is over `max_tokens` even in a batch alone."""
+        limit = self.max_tokens
+        return bool(limit and any(cost.axes for cost in costs) and (row_sizes(costs) > limit).any())
+
     def rows_kept(self, rows: int) -> int:
         """Returns how many of `rows` are left to batch, if `drop_last` can be applied up front.
 

@@ -22,9 +22,9 @@ from padwise._loader import building
 from padwise._loader.batching import Batches, Batching, sort_keys
 from padwise._loader.outputs import Outputs
 from padwise._loader.per_token import Unpadding
-from padwise._loader.schedules import Job, warn_of_large_rows
+from padwise._loader.schedules import Job
 from padwise._util import arguments
-from padwise._util.messages import Warnings, with_progress
+from padwise._util.messages import warn, with_progress
 from padwise._util.threads import ThreadGroup
 
 if TYPE_CHECKING:
@@ -89,12 +89,13 @@ def infer(
         batch_size = _BATCH_SIZE
     arguments.flag("progress", progress)
     folder = None if path is None else _save.prepare_new(path, data.schema)
-    plan = _longest_first(data, collate_fn, batch_size, max_tokens)
+    view = view_of(data)
+    plan = _longest_first(view, collate_fn, batch_size, max_tokens)
     target = None if device is None else building.checked_device(device, collate_fn)
     seed = building.mask_seed(collate_fn, building.draw_seed(collate_fn))
     maker = building.BatchMaker(data, collate_fn, target, 0, seed)
-    outputs = Outputs(view_of(data), Unpadding(view_of(data), collate_fn, per_token))
-    results = _results(view_of(data), plan, maker, function, outputs)
+    outputs = Outputs(view, Unpadding(view, collate_fn, per_token))
+    results = _results(view, plan, maker, function, outputs)
     with (
         closing(results),
         closing(with_progress(results, "Inferring", len(data), progress)) as made,
@@ -105,19 +106,24 @@ def infer(
 
 
 def _longest_first(
-    data: Dataset, collate_fn: object, batch_size: int | None, max_tokens: int | None
+    view: View, collate_fn: object, batch_size: int | None, max_tokens: int | None
 ) -> Batches:
     """Returns batches of similar lengths, with the longest rows first.
 
     In this order, a batch that is too large for the device fails at once, and later batches can
     reuse the memory of the first.
     """
-    view = view_of(data)
-    batching = Batching.checked(batch_size, max_tokens, False, 0, True, False)
+    batching = Batching.checked(
+        batch_size, max_tokens, shuffle=False, seed=0, group_by_length=True, drop_last=False
+    )
     costs = token_costs(
         collate_fn, view, None if max_tokens is None else token_columns(collate_fn, view)
     )
-    warn_of_large_rows(batching, costs, Warnings())
+    if batching.has_large_rows(costs):
+        warn(
+            f"some rows alone come to more than max_tokens={batching.max_tokens} with all of their "
+            "axes, so each gets a batch to itself, which is over the budget; raise max_tokens"
+        )
     return batching.cut(costs, np.argsort(-sort_keys(costs), kind="stable"), view.describe_position)
 
 

@@ -38,8 +38,8 @@ _deserted: set[str] = set()
 class Meeting:
     """One rank's attendance at the start of a pass, which raises if the ranks' `terms` differ.
 
-    Passes belong together if they are begun by the same loop, for the same time. So a rank that
-    looks at a batch elsewhere in the program is not compared with the ranks that train.
+    Passes belong together if each is the nth that the same loop has begun. So a rank that looks
+    at a batch elsewhere in the program is not compared with the ranks that train.
 
     Args:
         group: The process group, or None for all ranks.

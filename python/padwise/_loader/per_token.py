@@ -65,11 +65,14 @@ class Unpadding:
         )
 
     def _refuse_rivals(self, batch: Mapping[str, Any], output: str) -> None:
+        """Raises if another padded column has had the main one's width in every batch so far."""
+
         def grid(column: Column) -> object:
             return tuple(getattr(batch.get(column.key[-1]), "shape", ()))[:2]
 
         self._rivals = [rival for rival in self._rivals if grid(rival) == grid(self._main) != ()]
-        for rival in self._rivals:
+        if self._rivals:
+            rival = self._rivals[0]
             own = next(
                 (name for name in self._mask_names(rival)[:-1] if name in batch), rival.key[-1]
             )

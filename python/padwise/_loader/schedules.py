@@ -19,7 +19,6 @@ from padwise._stream.policy import CURRENT, Policy
 from padwise._stream.source import progress_of, sources_of
 from padwise._util import Integers
 from padwise._util.arguments import INT64_MAX
-from padwise._util.messages import Warnings
 from padwise._util.threads import ThreadGroup
 
 # Over a stream, lengths are grouped among the rows that would fill this many batches ungrouped.
@@ -48,22 +47,8 @@ JobGroups = Iterator[Iterator[Job]]
 Measure = Callable[[View, Policy], TokenCosts]
 
 
-def _has_large_rows(batching: Batching, costs: TokenCosts) -> bool:
-    """Returns whether a row with several axes is over `max_tokens` even in a batch of its own."""
-    limit = batching.max_tokens
-    return bool(limit and any(cost.axes for cost in costs) and (row_sizes(costs) > limit).any())
-
-
-def warn_of_large_rows(batching: Batching, costs: TokenCosts, warnings: Warnings) -> None:
-    if _has_large_rows(batching, costs):
-        warnings.once(
-            f"some rows alone come to more than max_tokens={batching.max_tokens} with all of their "
-            "axes, so each gets a batch to itself, which is over the budget; raise max_tokens"
-        )
-
-
 def _refuse_large_rows(batching: Batching, view: View, costs: TokenCosts) -> None:
-    if _has_large_rows(batching, costs):
+    if batching.has_large_rows(costs):
         sizes = row_sizes(costs)
         raise DataError(
             f"{view.describe_position(int(sizes.argmax()))} comes to {sizes.max():,} tokens with "
@@ -94,12 +79,12 @@ class DatasetSchedule:
 
     def terms(self, opening: Pass, share: Share) -> dict[str, Any]:
         """Returns what decides the ranks' shares of a pass, as changes to the loader's setup."""
-        place = opening.cursor
-        if place and place["world_size"] == share.count:
+        cursor = opening.cursor
+        if cursor and cursor["world_size"] == share.count:
             # Ranks that each saved their own state need not have come equally far.
-            place = {key: value for key, value in place.items() if key != "steps"}
+            cursor = {key: value for key, value in cursor.items() if key != "steps"}
         order = {"epoch": opening.epoch} if self._batching.is_random else {"seed": None}
-        return {**order, "the loaded place": place}
+        return {**order, "the loaded place": cursor}
 
     def _describe(self, policy: Policy) -> dict[str, Any]:
         widths = [

@@ -74,8 +74,9 @@ class Pack(Stage):
             options.separator,
             options.boundaries,
             options.drop_last,
+            options.seed,
         )
-        return f"pack{(*spelled, options.seed)}"
+        return f"pack{spelled}"
 
     def report(self, tallies: dict[Node, Any]) -> PackReport:
         tally = tallies.get(self) or PackTally()

@@ -36,9 +36,10 @@ def savable(root: Node, epoch: int, tallies: dict[Node, Any]) -> _save.Savable:
 
 
 def _windows_from(root: Node, context: Context, cursor: Any) -> Iterator[Window]:
-    """Yields nothing if a function has changed so that the cursor points at no row.
+    """Yields the windows from `cursor` on, or none if a changed function has left no row there.
 
-    The save then starts afresh. Any other error may pass, and must not cost the finished shards.
+    The save then starts afresh. Other errors are raised, since they may be temporary, and must not
+    cost the finished shards.
     """
     try:
         windows = root.windows(context, cursor)

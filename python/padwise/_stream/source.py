@@ -131,11 +131,11 @@ def _own_rows(
     seat: Seat | None,
     epoch: int,
     cursor: Any,
-    copies: bool,
+    must_copy: bool,
 ) -> Generator[tuple[Chunk, Integers | None, Any, float], None, None]:
     """Adds to each chunk which of its rows are the seat's, or None if they all are.
 
-    With `copies`, or once the team has read much, the chunk is a copy of just those rows.
+    With `must_copy`, or once the team has read much, the chunk is a copy of just those rows.
     A seat's cursor also holds, under "dealt", what each member of the team had before the chunk.
     """
     dealt = np.zeros((2, seat.member.count if seat else 0), np.int64)
@@ -150,7 +150,7 @@ def _own_rows(
             if len(own := seat.rows(row_bytes(chunk.batch), dealt)):
                 # Small data is a single chunk, and its epochs must end at different rows too.
                 own = np.roll(own, -math.ceil(ending(epoch) * len(own)))
-                if copies or dealt[1].sum() > _BYTES_LEFT_IN_PLACE:
+                if must_copy or dealt[1].sum() > _BYTES_LEFT_IN_PLACE:
                     yield _copy_of(chunk, own), None, {**start, "dealt": before}, read
                 else:
                     yield chunk, own, {**start, "dealt": before}, read

@@ -99,6 +99,7 @@ def spread(layout: Layout, splits: Sequence[Share], seed: int) -> tuple[list[Pie
 
 
 def _of_team(shards: Sequence[Shard], team: Share, seed: int) -> list[Piece]:
+    """Returns the stripes and the whole shards that a team reads, in stored order."""
     total = sum(shard.size for shard in shards)
     stripes: list[tuple[int, Piece]] = []
     wholes: list[tuple[int, Piece]] = []

@@ -56,7 +56,10 @@ class Tokenize(Stage):
         return engine_revision()
 
     def windows(self, context: Context, cursor: Any) -> Iterator[Window]:
-        """If the template prints the date, the cursors hold it, so that a resumed pass keeps it."""
+        """Yields the tokenized windows.
+
+        If the template prints the date, the cursors hold it, so that a resumed pass keeps it.
+        """
         task, infers = self.task, context.policy.infers_chats
         if task.chat and isinstance(cursor, dict) and "now" in cursor:
             task = replace(task, chat=replace(task.chat, now=datetime.fromisoformat(cursor["now"])))
@@ -134,10 +137,9 @@ class Tokenize(Stage):
         return Warnings()
 
     def _pieces(self, context: Context, cursor: Any) -> Generator[_Piece, None, None]:
+        size = BULK_BYTES if context.bulk_threads else PIECE_BYTES
         for window in self.inputs[0].windows(context, cursor):
-            for positions in window.view.pieces(
-                BULK_BYTES if context.bulk_threads else PIECE_BYTES
-            ):
+            for positions in window.view.pieces(size):
                 yield _Piece(window, positions)
 
 
