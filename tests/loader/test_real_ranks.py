@@ -54,6 +54,12 @@ def test_each_rank_resumes_its_own_part_of_a_stream(ranks):
         assert rank["rest"] == rank["unbroken"][3:] != []
 
 
+def test_a_rank_with_a_row_left_over_gets_its_last_batch_after_skipping(ranks):
+    first, second = ranks["skipped"]
+    assert None not in first + second
+    assert len(first) == len(second) == 3
+
+
 def test_a_failure_on_one_rank_raises_on_all(ranks):
     first, second = ranks["failure"]
     assert "another rank failed" in first

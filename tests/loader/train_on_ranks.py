@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
@@ -49,6 +49,15 @@ def resumed_stream(folder):
     steps = [(row_numbers([batch])[0], unbroken.state_dict()) for batch in unbroken]
     resumed.load_state_dict(steps[2][1])
     return {"unbroken": [rows for rows, _ in steps], "rest": row_numbers(resumed)}
+
+
+def skipped_while_accumulating(accelerator):
+    """The loader then reads one batch ahead, so it counts the rest before the last is built."""
+    accelerator.gradient_accumulation_steps = 2
+    with warnings.catch_warnings(action="ignore"):
+        rest = list(skip_first_batches(Loader(Stream(dataset(9)), batch_size=1), 1))
+    accelerator.gradient_accumulation_steps = 1
+    return [batch and row_numbers([batch])[0] for batch in rest]
 
 
 def token_loss(model, batch):
@@ -128,6 +137,7 @@ def main(folder):
         refusal_of_steps(world_size=1),
     ]
     results["resume"] = resumed_stream(folder)
+    results["skipped"] = skipped_while_accumulating(accelerator)
     try:
         list(Loader(Stream(folder / "many", transform=fail_on_rank_1), batch_size=2))
     except (RuntimeError, ZeroDivisionError) as error:

@@ -51,7 +51,8 @@ def run(loader: "Loader", *, is_built: bool = True, steps: Steps | None = None) 
             return None if is_counting.is_set() else maker.send(job)
 
         if not is_built:
-            batches = building.in_caller(jobs, lambda job: lambda: maker.receive(send(job)))
+            # The last batch may be built after counting has begun, so this does not use `send`.
+            batches = building.in_caller(jobs, lambda job: lambda: maker.receive(maker.send(job)))
         elif loader._prefetch:
             batches = building.ahead(threads, jobs, send, loader._prefetch, maker.is_quick)
         else:
