@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import threading
+import time
 import warnings
 
 import pyarrow as pa
@@ -169,6 +170,20 @@ def test_an_engine_is_loaded_once_and_again_after_a_change(monkeypatch):
     bert.backend_tokenizer.normalizer.lowercase = False
     assert_exact(bert, texts)
     assert len(loads) == 3
+
+
+def test_only_one_thread_reads_the_vocabulary(gpt2, texts, monkeypatch):
+    reads, real = [], engine_module.vocabulary_note
+
+    def slowly(tokenizer):
+        reads.append(tokenizer)
+        time.sleep(0.2)
+        return real(tokenizer)
+
+    monkeypatch.setattr(engine_module, "vocabulary_note", slowly)
+    monkeypatch.setattr(tokenize_module, "PIECE_BYTES", 5000)
+    Dataset({"text": texts[:1000]}).tokenize(gpt2, num_threads=4, progress=False)
+    assert len(reads) == 1
 
 
 def test_the_result_does_not_depend_on_the_threads_or_on_who_encodes(texts, monkeypatch):

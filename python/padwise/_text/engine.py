@@ -70,8 +70,10 @@ class Engine:
         self._vocabulary: Note | None = None
 
     def vocabulary(self, tokenizer: Tokenizer) -> Note:
-        self._vocabulary = self._vocabulary or vocabulary_note(tokenizer)
-        return self._vocabulary
+        """Returns the note of the vocabulary. One thread makes it, and the others wait for it."""
+        with LOCK:
+            self._vocabulary = self._vocabulary or vocabulary_note(tokenizer)
+            return self._vocabulary
 
     def encode(
         self, tokenizer: Tokenizer, options: EncodeOptions, rows: Texts
