@@ -4,9 +4,8 @@ import hashlib
 import json
 from collections.abc import Iterable
 from itertools import takewhile
+from operator import itemgetter
 from typing import Any, TypeVar
-
-import numpy as np
 
 from padwise._schema.notes import Note
 from padwise._text.tokenizer import LOCK, Tokenizer
@@ -24,14 +23,14 @@ def vocabulary_note(tokenizer: Tokenizer) -> Note:
     """
     with LOCK:
         vocabulary, added = tokenizer.given.get_vocab(), set(tokenizer.added_tokens)
-    ids = np.sort(np.fromiter(vocabulary.values(), "<i8"))
-    size = int(ids[-1]) + 1 if len(ids) else 0
-    # The order of the dict changes from run to run, so tokens that share an id go by their text.
-    has_ties = bool((np.diff(ids) == 0).any())
-    tokens = sorted(sorted(vocabulary) if has_ties else vocabulary, key=vocabulary.__getitem__)
-    while tokens and tokens[-1] in added:
+    # Sorting by id alone is quicker than comparing pairs. It leaves the second sort only the tokens
+    # that share an id, whose order in the dict changes from run to run.
+    tokens = sorted(zip(vocabulary.values(), vocabulary, strict=True), key=itemgetter(0))
+    tokens.sort()
+    size = tokens[-1][0] + 1 if tokens else 0
+    while tokens and tokens[-1][1] in added:
         tokens.pop()
-    digest = hashlib.sha256(json.dumps(list(zip(ids.tolist(), tokens, strict=False))).encode())
+    digest = hashlib.sha256(json.dumps(tokens, check_circular=False).encode())
     return Note(vocabulary=frozenset([digest.hexdigest()[:16]]), vocabulary_size=frozenset([size]))
 
 
