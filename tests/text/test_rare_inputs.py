@@ -39,16 +39,18 @@ def no_sample(monkeypatch):
 @pytest.fixture
 def asked(monkeypatch):
     """The lengths of the texts that the tokenizer is given."""
-    lengths, encode, bare = [], reference.encode, Tokenizer.bare_encoding
+    lengths, encode, unframed = [], reference.encode, Tokenizer.unframed_encoding
 
     def whole(*arguments):
         lengths.extend(map(len, arguments[2].first.to_pylist()))
         return encode(*arguments)
 
+    def window(tokenizer, text):
+        lengths.append(len(text))
+        return unframed(tokenizer, text)
+
     monkeypatch.setattr(reference, "encode", whole)
-    monkeypatch.setattr(
-        Tokenizer, "bare_encoding", lambda self, text: lengths.append(len(text)) or bare(self, text)
-    )
+    monkeypatch.setattr(Tokenizer, "unframed_encoding", window)
     return lengths
 
 

@@ -1,6 +1,6 @@
 """Cuts rows of ids to a length, and puts the special tokens around them.
 
-The engine does both for a plain text. Words and targets have it encode bare pieces, and are
+The engine does both for a plain text. For words and targets it does neither, and their rows are
 finished here.
 """
 
@@ -17,7 +17,8 @@ from padwise._text.texts import EncodeOptions
 from padwise._util import Integers
 
 
-def bare(options: EncodeOptions) -> EncodeOptions:
+def unframed(options: EncodeOptions) -> EncodeOptions:
+    """Returns `options` without the two steps that `Framing` takes over."""
     return replace(options, add_special_tokens=False, truncation=None)
 
 
@@ -29,7 +30,7 @@ class Frame(NamedTuple):
 
     @classmethod
     def around(cls, inner: list[int], whole: list[int]) -> "Frame | None":
-        """Returns what `whole` has around `inner`, or None unless it holds that exactly once."""
+        """Returns the ids around `inner` in `whole`, or None unless it occurs exactly once."""
         starts = [at for at in range(len(whole) + 1) if whole[at : at + len(inner)] == inner]
         return (
             cls(whole[: starts[0]], whole[starts[0] + len(inner) :]) if len(starts) == 1 else None

@@ -27,7 +27,7 @@ class _Window(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, text: str, start: int, stop: int) -> Self:
-        return cls(tokenizer.bare_encoding(text[start:stop]), start, stop)
+        return cls(tokenizer.unframed_encoding(text[start:stop]), start, stop)
 
     def span(self, token: int) -> tuple[int, int]:
         start, stop = self.encoding.token_to_chars(token)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from padwise._schema.types import list_lengths
 from padwise._text.encoder import Encoder
 from padwise._text.engine import PROBES, Engine
-from padwise._text.frame import Frame, Framing, bare
+from padwise._text.frame import Frame, Framing, unframed
 from padwise._text.texts import EncodeOptions, Texts
 from padwise._text.tokenizer import Tokenizer
 
@@ -19,7 +19,7 @@ class TargetEncoder:
 
     def __init__(self, tokenizer: Tokenizer, engine: Engine, options: EncodeOptions) -> None:
         self._tokenizer, self._engine, self._options = tokenizer, engine, options
-        self._encoder = Encoder(tokenizer, engine, bare(options))
+        self._encoder = Encoder(tokenizer, engine, unframed(options))
         texts = ["a", *PROBES]
         #: The ids of a few targets. They tell one target language from another.
         self.probe = tokenizer.call_on_targets(texts, options.add_special_tokens, None)

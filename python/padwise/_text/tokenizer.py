@@ -187,8 +187,7 @@ class Tokenizer(Picklable):
         tokenizer has a backend.
         """
         is_pair, offsets = second is not None, offsets and self.backend is not None
-        with LOCK, self._settings_kept():
-            _ever_called.set()
+        with self._in_use():
             if self.is_bare:
                 _set(self.backend, truncation, padding=None)
                 inputs: Sequence[Any] = first
@@ -213,8 +212,7 @@ class Tokenizer(Picklable):
         self, rows: list[list[str]], add_special_tokens: bool, truncation: dict[str, Any] | None
     ) -> list[Any]:
         """Returns the backend's `Encoding` of each list of words, without padding."""
-        with LOCK, self._settings_kept():
-            _ever_called.set()
+        with self._in_use():
             if self.is_bare:
                 _set(self.backend, truncation, padding=None)
                 options = {"is_pretokenized": True, "add_special_tokens": add_special_tokens}
@@ -230,29 +228,30 @@ class Tokenizer(Picklable):
             return self.call(
                 texts, add_special_tokens=add_special_tokens, truncation=truncation
             ).ids
-        with LOCK, self._settings_kept():
-            _ever_called.set()
+        with self._in_use():
             made = self.given(text_target=texts, **_keywords(add_special_tokens, truncation))
         return list(made["input_ids"])
 
-    def bare_encoding(self, text: str) -> Any:
+    def unframed_encoding(self, text: str) -> Any:
         """Returns the backend's `Encoding` of `text`, uncut and without special tokens."""
-        with LOCK, self._settings_kept():
+        with self._in_use():
             _set(self.backend, truncation=None, padding=None)
             self.backend.encode_special_tokens = self.splits_special_tokens
             return self.backend.encode(text, add_special_tokens=False)
 
     @contextmanager
-    def _settings_kept(self) -> Iterator[None]:
-        """Restores the backend's truncation and padding settings when the block ends."""
-        if self.backend is None:
-            yield
-            return
-        settings = self.backend.truncation, self.backend.padding
-        try:
-            yield
-        finally:
-            _set(self.backend, *settings)
+    def _in_use(self) -> Iterator[None]:
+        """Holds the lock for one call, and then restores the backend's truncation and padding."""
+        with LOCK:
+            _ever_called.set()
+            if self.backend is None:
+                yield
+                return
+            settings = self.backend.truncation, self.backend.padding
+            try:
+                yield
+            finally:
+                _set(self.backend, *settings)
 
 
 def _keywords(add_special_tokens: bool, truncation: dict[str, Any] | None) -> dict[str, Any]:

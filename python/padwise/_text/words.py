@@ -12,7 +12,7 @@ from padwise._schema.names import IGNORED_LABEL, NO_WORD
 from padwise._schema.types import Leaf, list_array, list_lengths, storage_array
 from padwise._text.encoder import Encoder
 from padwise._text.engine import Engine
-from padwise._text.frame import Frame, Framing, bare
+from padwise._text.frame import Frame, Framing, unframed
 from padwise._text.texts import EncodeOptions, Flattened, Texts, require_text
 from padwise._text.tokenizer import Tokenizer
 from padwise._util.messages import option
@@ -46,7 +46,7 @@ class WordEncoder:
 
     def __init__(self, tokenizer: Tokenizer, engine: Engine, options: EncodeOptions) -> None:
         self._tokenizer, self._engine, self._options = tokenizer, engine, options
-        self._encoder = Encoder(tokenizer, engine, bare(options))
+        self._encoder = Encoder(tokenizer, engine, unframed(options))
         #: The special tokens around a row, or None if the tokenizer has to encode whole rows.
         self.frame = None if engine.refusal else self._probed_frame()
 
