@@ -1,4 +1,4 @@
-"""Runs a task of `tokenize` or `tokenize_chat`: it makes the new columns, and puts them in."""
+"""Runs a task of `tokenize` or `tokenize_chat`, and puts the new columns into the batches."""
 
 import hashlib
 import json
@@ -80,9 +80,10 @@ class TaskRun:
     def inputs(self, schema: pa.Schema) -> dict[str, str]:
         """Checks that the task fits `schema`, and returns the columns to read by what they hold."""
         task, names = self._task, self._columns(schema)
-        checks = {"words": require_words, "word_labels": require_labels}
-        for kind, name in () if self._renderer else names.items():
-            checks.get(kind, require_text)(name, schema.field(name).type)
+        if not self._renderer:
+            checks = {"words": require_words, "word_labels": require_labels}
+            for kind, name in names.items():
+                checks.get(kind, require_text)(name, schema.field(name).type)
         for name in task.outputs:
             if name in schema.names and (task.keep_text or name not in names.values()):
                 raise DataError(

@@ -49,8 +49,8 @@ class Texts:
     spans: Sequence[Spans] | None = None
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> Self:
-        return cls(pa.array(texts, pa.large_string()))
+    def of(cls, texts: Sequence[str], spans: Sequence[Spans] | None = None) -> Self:
+        return cls(pa.array(texts, pa.large_string()), spans=spans)
 
     def __len__(self) -> int:
         return len(self.first)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from padwise._errors import DataError, RowError
 from padwise._schema.names import IGNORED_LABEL, NO_WORD
-from padwise._schema.types import Leaf, list_array, list_lengths, storage_array
+from padwise._schema.types import Leaf, list_lengths, storage_array
 from padwise._text.encoder import Encoder
 from padwise._text.engine import Engine
 from padwise._text.frame import Frame, Framing, unframed
@@ -102,12 +102,11 @@ def token_labels(name: str, labels: pa.Array, words: pa.Array, word_ids: pa.Arra
         problem = f"a label is null or too large; write {IGNORED_LABEL} for a word without one"
         raise RowError(name, int(row), problem)
     lengths, numbers = list_lengths(word_ids), word_ids.flatten().to_numpy()
-    # Words are numbered through all rows, so that the first of a row differs from the one before.
+    # The numbers run on through all rows, so that a row's first word differs from the one before.
     through = np.where(
         numbers == NO_WORD, -1, numbers + np.repeat(counts.cumsum() - counts, lengths)
     )
     is_first = (numbers != NO_WORD) & (through != np.concatenate([[-1], through[:-1]]))
     result = np.full(len(numbers), IGNORED_LABEL, np.int32)
     result[is_first] = values[through[is_first]]
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
-    return list_array(pa.list_(pa.int32()), offsets, pa.array(result))
+    return pa.ListArray.from_arrays(word_ids.offsets, pa.array(result))

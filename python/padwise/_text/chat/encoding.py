@@ -17,12 +17,12 @@ def encode_prompts(encoder: Encoder, rows: Sequence[Rendered]) -> list[pa.ListAr
 
 
 def encode_chats(encoder: Encoder, rows: Sequence[Rendered]) -> list[pa.ListArray]:
-    texts = pa.array([row.text for row in rows], pa.large_string())
-    return list(encoder.encode(Texts(texts, spans=[row.targets for row in rows])))
+    texts = Texts.of([row.text for row in rows], [row.targets for row in rows])
+    return list(encoder.encode(texts))
 
 
 def encode_completions(encoder: Encoder, rows: Sequence[Rendered]) -> list[pa.ListArray]:
-    """As in TRL, the targets start at the first token that differs from those of the prompt."""
+    """Returns ids and masks. As in TRL, targets start where the ids depart from the prompt's."""
     ids, masks = encode_chats(encoder, rows)
     prompts = encoder.encode(Texts.of([row.prompt for row in rows])).ids
     targets = masks.values.to_numpy().copy()

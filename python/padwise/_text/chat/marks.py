@@ -75,21 +75,20 @@ def left_out(template: Template, chat: Chat, tools: Any) -> str | None:
         if message["role"] != ASSISTANT:
             continue
         if number == last and (thinking := _with_marked_reasoning(message, number)) != message:
-            expected[mark(number, "thought")], message = "the reasoning in", thinking
+            expected[mark(number, "thought")] = f"the reasoning in message {number}"
+            message = thinking
         if calls := calls_of(message):
             marks = (mark(number, f"call{at}") for at in range(len(calls)))
-            expected |= dict.fromkeys(marks, "a tool call in")
+            expected |= dict.fromkeys(marks, f"a tool call in message {number}")
             message = with_marked_calls(message, number)
         elif (text := text_of(message)) and not text.isspace():
-            expected[mark(number, "text")] = "the assistant's turn in"
+            expected[mark(number, "text")] = f"the assistant's turn in message {number}"
             message = with_text(message, with_mark(text, mark(number, "text")))
         marked[number] = message
     written = set(MARK.findall(template.text(marked, tools))) if expected else set()
-    for number, message in enumerate(marked):
-        for missing in expected.keys() - written:
-            if message["role"] == ASSISTANT and missing in repr(message):
-                return f"{expected[missing]} message {number}"
-    return None
+    # A call without a name got no mark, so a mark counts only if the messages hold it.
+    missing = (own for own in expected if own not in written and own in repr(marked))
+    return next((expected[own] for own in missing), None)
 
 
 def _with_marked_reasoning(message: Message, number: int) -> Message:

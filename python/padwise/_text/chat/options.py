@@ -29,7 +29,7 @@ class ChatOptions(Picklable):
     now: datetime = field(default_factory=lambda: datetime.now())
 
     def identity(self) -> list[Any]:
-        """Returns what changes the ids, besides the template and the columns. Usually nothing."""
+        """Returns the options that change the ids, but for the template and the input columns."""
         tools = None if isinstance(self.tools, str) else self.tools
         changes = [tools, self.completion, dict(self.variables) or None, self.prompts or None]
         return [json.dumps(changes, default=repr)] if changes != [None] * 4 else []

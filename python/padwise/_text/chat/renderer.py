@@ -129,16 +129,16 @@ class Renderer:
             chats = [chat + own for chat, own in zip(chats, completions, strict=True)]
         if self._infers:
             messages.rename_roles(chats)
-        for row, chat in enumerate(chats if self._drops_nulls else ()):
-            for message in chat:
-                if None in message.values():
+        if self._drops_nulls:
+            for row, chat in enumerate(chats):
+                if any(None in message.values() for message in chat):
                     chats[row] = list(map(without_nulls, chat))
         tools = as_json("tools", messages.read_tools, self._options.tools or None)
         settings = zip(tools, as_json("variables", messages.read_variables, None), strict=False)
         return list(map(_Row, chats, prompt_lengths, settings))
 
     def _unknown_roles(self, chats: list[Chat]) -> dict[str, list[int]]:
-        """A role is known if it is a usual one, or if the template names it."""
+        """Returns the rows with each role that is neither usual nor named by the template."""
         unusual = {message["role"] for chat in chats for message in chat} - _KNOWN_ROLES
         source = "".join(self.sources).replace("'", '"')
         return {
@@ -175,7 +175,8 @@ class Renderer:
             texts, marked = template.texts_and_spans(chats, tools)
         else:
             texts, marked = template.texts(chats, tools), [[]] * len(chats)
-        # Gaps are worth finding only for tools that several rows share.
+        # Finding the gaps between messages takes several renderings, which pays only if there are
+        # no tools, or if several rows share them.
         may_be_copied = not template.marks_turns and (tools is None or len(rows) > 1)
         rendered = []
         for (chat, prompt_length, _), text, spans in zip(rows, texts, marked, strict=True):
@@ -193,7 +194,7 @@ class Renderer:
             if prompt_length is None:
                 rendered.append(Rendered(text, spans))
                 continue
-            # As in TRL, all of a completion is a target. Only results and questions in it are not.
+            # As in TRL, all of a completion is a target, unless one of its messages is not.
             spans = [(0, len(text))] if all(map(is_target, chat[prompt_length:])) else spans
             prompt = template.text(chat[:prompt_length], tools, prompts=True)
             rendered.append(Rendered(text, spans, prompt))

@@ -1,7 +1,7 @@
 """Locates the assistant's turns in a rendered chat, by one rule for all templates.
 
 A turn is what the model must generate. It starts where the generation prompt ends, or where that
-prompt and the text part. It ends with the token that stops generation.
+prompt and the text diverge. It ends with the token that stops generation.
 
 Templates rewrite history: they drop old reasoning, and move the system message. So a prompt cannot
 be compared with the text from its start. The chat is rendered again with a mark in each message,
@@ -28,7 +28,7 @@ from padwise._text.chat.marks import (
     with_marked_calls,
     with_text,
 )
-from padwise._text.chat.messages import ASSISTANT, Chat, Message
+from padwise._text.chat.messages import ASSISTANT, Chat, Message, is_target
 from padwise._text.chat.template import Template
 from padwise._text.texts import Spans, shared_length
 
@@ -114,7 +114,7 @@ class Turns:
                 return None
             if not text.startswith(content, at):
                 content = content.strip()
-            if margins and message.get("weight") != 0:
+            if margins and is_target(message):
                 if continues_prompt and content.startswith(continues_prompt):
                     return None
                 spans.append((at - margins[0], at + len(content) + margins[1]))
@@ -123,7 +123,7 @@ class Turns:
         return spans if "".join(parts) == text else None
 
     def _gaps_for(self, roles: tuple[str, ...], tools: str) -> list[_Gap] | None:
-        """Returns the gap before the first message and after each, or None if there are no such."""
+        """Returns the gaps around the messages, or None if the template does not copy them."""
         chat = [{"role": role, "content": _FILLER} for role in roles]
         try:
             outline = self._template.text(chat, json.loads(tools))
@@ -154,10 +154,9 @@ class Turns:
         else:
             raise CannotLocate("the template rewrites the messages")
         found = _MarkedText(marked_text)
-        turns = list(self._turns(marked, found, tools))
         return [
             turn._replace(start=found.unmarked(turn.start), end=found.unmarked(turn.end))
-            for turn in turns
+            for turn in self._turns(marked, found, tools)
         ]
 
     def _turns(self, chat: Chat, text: "_MarkedText", tools: Any) -> Iterator[Turn]:
@@ -196,7 +195,7 @@ class Turns:
         if shared < len(prompt):
             if len(prompt) - shared > len(self._opening):
                 raise CannotLocate("the template writes what precedes one in two ways")
-            # The two part at the start of a word or an added token, with its line break.
+            # The turn starts at the word or added token in which the prompt and the text diverge.
             words = self._word.finditer(prompt, max(0, shared - len(self._opening)))
             shared = max((word.start() for word in words if word.start() <= shared), default=shared)
         return max(at + shared, earliest), prompt[shared:]
