@@ -28,14 +28,14 @@ from padwise._schema.names import (
 from padwise._schema.roles import Column, Columns
 from padwise._schema.types import Path
 
-NO_TARGET = (
+_NO_TARGET = (
     "a batch has no target at all, so the model learns nothing from it, and its loss may be NaN; "
 )
-NO_CAUSAL_TARGET = NO_TARGET + (
+NO_CAUSAL_TARGET = _NO_TARGET + (
     "its labels are all -100, or a mask such as assistant_masks is all 0. "
     "padwise.show(batch, tokenizer) shows them; tokenize_chat() makes such a mask for any template"
 )
-NO_MASKED_TARGET = NO_TARGET + "use larger batches, or a higher probability in MaskedLM"
+NO_MASKED_TARGET = _NO_TARGET + "use larger batches, or a higher probability in MaskedLM"
 
 
 def cut_targets(name: str) -> str:
@@ -52,7 +52,7 @@ def rounding(name: str) -> str:
     )
 
 
-def guessed(name: str) -> str:
+def _guessed(name: str) -> str:
     return (
         f"column {name!r} has no known role, and the options for text would change it, or move or "
         f'cut the tokens that it may belong to; say what it is: roles={{{name!r}: "per_token"}}, '
@@ -206,10 +206,10 @@ class _Checks:
                 effects = [effect for effect in effects if effect == "cut"]
         if is_mask:
             owners = [other for other in self._placed if other.column.role in ("tokens", "labels")]
-            self._add(own, effects, owners, "aligned", guessed(column.name))
+            self._add(own, effects, owners, "aligned", _guessed(column.name))
         else:
             is_flags = column.is_labels and column.leaf.kind == "bool"
-            message = _multi_hot if is_flags else guessed
+            message = _multi_hot if is_flags else _guessed
             self._add(own, effects, self._texts, None, message(column.name))
 
     def check_multi_hot(self, own: Placed) -> None:

@@ -43,16 +43,14 @@ def column_cost(view: View, column: Column, padding: Padding | None = None) -> T
     if not (leaf.is_numeric and leaf.depth):
         raise DataError(f"column {leaf.name!r} holds {leaf.type}, so it has no length to count")
     lines = column.token_depth if column.is_padded else 0
-    widths = view.lengths(leaf, lines)
+    widths, axes = view.lengths(leaf, lines), _other_axes(view, column, lines)
     if padding is None:
-        return TokenCost(widths, axes=other_axes(view, column, lines))
+        return TokenCost(widths, axes=axes)
     multiple, joined = padding.get("multiple") or 1, padding.get("joined", False)
-    return TokenCost(
-        _native.line_widths(widths, padding), multiple, joined, other_axes(view, column, lines)
-    )
+    return TokenCost(_native.line_widths(widths, padding), multiple, joined, axes)
 
 
-def other_axes(view: View, column: Column, lines: int) -> tuple[Integers, ...]:
+def _other_axes(view: View, column: Column, lines: int) -> tuple[Integers, ...]:
     """Returns each row's size along every axis but the one at depth `lines`.
 
     That axis is the one that is padded as text. For a row of 3 passages of 100 ids, `lines` is 1,

@@ -27,6 +27,12 @@ T = TypeVar("T")
 #: Tokenizers report about 1e30 when their model has no limit.
 _NO_MODEL_LIMIT = 10**12
 
+ENCODERS_LEAK = (
+    "most encoders let packed documents attend to each other, so MaskedLM refuses a packed batch; "
+    "pack with boundaries=False and do without padding_free and pack_rows, or pass "
+    "position_ids_start if your model keeps documents apart"
+)
+
 
 class Keywords(TypedDict, total=False):
     """The options as users give them. `Collator` describes each."""
@@ -165,10 +171,8 @@ def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
         return given.get(name) is None or flag(name, given[name])
 
     padding = choice("padding", given.get("padding", True), ("longest", "max_length", True))
-    truncation, cut_side = (
-        flag("truncation", given.get("truncation", False)),
-        side("truncation_side"),
-    )
+    truncation = flag("truncation", given.get("truncation", False))
+    cut_side = side("truncation_side")
     padding_free = flag("padding_free", given.get("padding_free", False))
     if padding_free and padding == "max_length":
         raise ValueError(
@@ -214,7 +218,7 @@ def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
         mask_dtype=_dtype(
             "mask_dtype", given.get("mask_dtype", "int64"), ("int64", "int32", "bool")
         ),
-        mask_names=_mask_names(given.get("mask_names")),
+        mask_names=_only_by_column("mask_names", given.get("mask_names"), _mask_name),
         stack=column_names("stack", given.get("stack", ())),
         pad_nulls=choice("nulls", given.get("nulls", "raise"), ("raise", "pad")) == "pad",
         objective=objective,
@@ -230,7 +234,7 @@ def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
         return_seq_idx=on_unless_off("return_seq_idx"),
         return_tensors=choice("return_tensors", given.get("return_tensors", "pt"), ("pt", "np")),
         max_bytes=integer("max_bytes", given.get("max_bytes", 4 << 30), 1),
-        roles=_roles(given.get("roles")),
+        roles=_only_by_column("roles", given.get("roles"), _role),
         float_dtype=_dtype(
             "float_dtype", given.get("float_dtype", "float32"), ("float32", "float64")
         ),
@@ -241,13 +245,6 @@ def resolve_options(tokenizer: Any, given: Keywords) -> CollateOptions:
         offsets_positions=offsets_positions(tokenizer),
         left_to_notes=_left_to_notes(given) if tokenizer is None else (),
     )
-
-
-ENCODERS_LEAK = (
-    "most encoders let packed documents attend to each other, so MaskedLM refuses a packed batch; "
-    "pack with boundaries=False and do without padding_free and pack_rows, or pass "
-    "position_ids_start if your model keeps documents apart"
-)
 
 
 def _left_to_notes(given: Mapping[str, Any]) -> tuple[str, ...]:
@@ -315,18 +312,20 @@ def _by_column(name: str, values: Any, check: Callable[[str, Any], T]) -> tuple[
     return tuple((column, check(f"{name}[{column!r}]", values[column])) for column in columns)
 
 
-def _mask_names(names: Any) -> tuple[tuple[str, str | None], ...]:
-    def mask_name(name: str, value: Any) -> str | None:
-        if value is not None and not isinstance(value, str):
-            raise TypeError(f"{name} must be a name or None, not {value!r}")
-        return value
-
-    if names is not None and not isinstance(names, Mapping):
-        raise TypeError(f"mask_names must be a dict, not {names!r}")
-    return _by_column("mask_names", names, mask_name)
+def _only_by_column(
+    name: str, values: Any, check: Callable[[str, Any], T]
+) -> tuple[tuple[str, T], ...]:
+    """Works as `_by_column`, for an option that has no other form."""
+    if not isinstance(values, Mapping | None):
+        raise TypeError(f"{name} must be a dict, not {values!r}")
+    return _by_column(name, values, check)
 
 
-def _roles(roles: Any) -> tuple[tuple[str, GivenRole], ...]:
-    if roles is not None and not isinstance(roles, Mapping):
-        raise TypeError(f"roles must be a dict, not {roles!r}")
-    return _by_column("roles", roles, lambda name, role: choice(name, role, GIVEN_ROLES))
+def _mask_name(name: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{name} must be a name or None, not {value!r}")
+    return value
+
+
+def _role(name: str, value: GivenRole) -> GivenRole:
+    return choice(name, value, GIVEN_ROLES)

@@ -165,7 +165,7 @@ class Rules:
                 "and cannot be stacked, with these options"
             )
 
-    def lead_of(self, column: Column) -> Column:
+    def _lead_of(self, column: Column) -> Column:
         """Returns the column that decides the grid of `column`, which may be `column` itself."""
         main, options = self.main, self.options
         ids = self.columns.get(column.ids or ())
@@ -199,20 +199,20 @@ class Rules:
         is_alike = column.token_depth == text.token_depth
         # If both columns are only guessed to hold tokens, neither follows the other.
         is_alike &= text.is_text or column.role != "tokens"
-        return text if is_alike and self.max_length(column) == self.max_length(text) else None
+        return text if is_alike and self._max_length(column) == self._max_length(text) else None
 
-    def max_length(self, lead: Column) -> int | None:
+    def _max_length(self, lead: Column) -> int | None:
         shared = None if lead.role in _NOT_TEXT else self.options.max_length
         return setting(self.options.max_lengths, lead, shared)
 
     def _has_own_limit(self, column: Column, lead: Column) -> bool:
-        limit = self.max_length(lead)
+        limit = self._max_length(lead)
         return setting(self.options.max_lengths, column, limit) != limit
 
     def build(self) -> Builder:
         followers: dict[Path, list[Column]] = {}
         for column in self.columns.values():
-            followers.setdefault(self.lead_of(column).key, []).append(column)
+            followers.setdefault(self._lead_of(column).key, []).append(column)
         for key, columns in followers.items():
             lead = self.columns[key]
             if lead.role == "objects":
@@ -240,7 +240,7 @@ class Rules:
         texts = (
             column for column in self.columns.values() if column.is_text and not column.token_depth
         )
-        limits = ((text, self.max_length(text)) for text in texts)
+        limits = ((text, self._max_length(text)) for text in texts)
         return [(text, limit) for text, limit in limits if limit and self.options.truncation]
 
     def _add_group(self, lead: Column, columns: list[Column]) -> None:
@@ -327,7 +327,7 @@ class Rules:
     def _padding(self, lead: Column) -> Padding:
         options = self.options
         padding: Padding = {
-            "max_length": self.max_length(lead),
+            "max_length": self._max_length(lead),
             "to_max_length": options.to_max_length,
             "truncation": options.truncation,
         }
@@ -445,33 +445,39 @@ class Rules:
         return pad
 
     def _add_objective(self, members: _Members) -> None:
-        options, group = self.options, members.group
-        stored = self.columns.get((LABELS,))
+        options, stored = self.options, self.columns.get((LABELS,))
+        pad = dict(options.pad_values).get(LABELS, IGNORED_LABEL)
+        pad = self._pad(stored, options.dtype) if stored else pad
+        if isinstance(options.objective, MaskedLM):
+            self._add_masked_labels(members, options.objective, pad)
+        else:
+            self._add_causal_labels(members, stored, pad)
+
+    def _add_causal_labels(self, members: _Members, stored: Column | None, pad: float) -> None:
+        """Adds labels from the `stored` ones, else from the lead's own, or else from its ids."""
+        group, lead = members.group, members.lead
         own = (
             column
             for column in members.columns
-            if column.role == "labels" and column.ids == members.lead.key
+            if column.role == "labels" and column.ids == lead.key
         )
-        targets = stored or next(own, members.lead)
-        pad = dict(options.pad_values).get(LABELS, IGNORED_LABEL)
-        pad = self._pad(stored, options.dtype) if stored else pad
-        if not isinstance(options.objective, MaskedLM):
-            gates = [gate for gate in map(members.companion, TARGET_MASKS) if gate is not None]
-            labels = group.add_causal_labels(members.inputs[targets.key], pad, gates)
-            if options.truncation:
-                group.warn({"cut_targets": labels}, checks.cut_targets(targets.name))
-            if targets is not members.lead:
-                group.refuse(
-                    {"shifted": {"labels": labels, "ids": 0}}, checks.shifted(targets.name)
-                )
-            group.warn({"no_target": {"output": labels, "shifted": True}}, checks.NO_CAUSAL_TARGET)
-            return
+        targets = stored or next(own, lead)
+        gates = [gate for gate in map(members.companion, TARGET_MASKS) if gate is not None]
+        labels = group.add_causal_labels(members.inputs[targets.key], pad, gates)
+        if self.options.truncation:
+            group.warn({"cut_targets": labels}, checks.cut_targets(targets.name))
+        if targets is not lead:
+            group.refuse({"shifted": {"labels": labels, "ids": 0}}, checks.shifted(targets.name))
+        group.warn({"no_target": {"output": labels, "shifted": True}}, checks.NO_CAUSAL_TARGET)
+
+    def _add_masked_labels(self, members: _Members, objective: MaskedLM, pad: float) -> None:
+        options, group = self.options, members.group
         if self.is_packed and options.position_ids_start is None:
             raise DataError(ENCODERS_LEAK)
         vocabulary = options.vocabulary
         assert vocabulary is not None
         words: Words | None = None
-        if options.objective.whole_word:
+        if objective.whole_word:
             offsets = members.companion(OFFSET_MAPPING)
             if offsets is not None and group.spec["inputs"][offsets]["features"] != (2,):
                 offsets = None

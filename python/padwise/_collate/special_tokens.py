@@ -22,7 +22,7 @@ class SpecialTokens(Picklable):
 
 
 def special_tokens(tokenizer: Any, side: Side) -> SpecialTokens | None:
-    """Returns what truncation must mind at the end `side` of a text, or None if it is nothing."""
+    """Returns the tokens that truncation keeps when it cuts `side`, or None if there are none."""
     leading, trailing = added_ids(tokenizer)
     added = leading if side == "left" else trailing
     separator = getattr(tokenizer, "sep_token_id", None)
@@ -50,7 +50,7 @@ def noted_special_tokens(note: Note, side: Side) -> SpecialTokens | None:
 
 
 def padded_ending(tokenizer: Any) -> tuple[int, int] | None:
-    """Returns the id that closes a text and the pad id, if a padded text shows by those two."""
+    """Returns the id that closes a text and the pad id, which together reveal stored padding."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         return None
     _, trailing = added_ids(tokenizer)

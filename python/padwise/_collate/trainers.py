@@ -91,10 +91,11 @@ def guard_dispatcher() -> Any:
     The dispatcher serves every iterable dataset. It gives each process a slice of every tensor, as
     if all had one entry for each row. That cuts `cu_seq_lens_q`, even for a single process.
     """
-    module = sys.modules.get(ACCELERATE_LOADERS)
-    for call in calls_from(ACCELERATE_LOADERS) if module else ():
+    if (module := sys.modules.get(ACCELERATE_LOADERS)) is None:
+        return None
+    for call in calls_from(ACCELERATE_LOADERS):
         caller = call.f_locals.get("self")
-        if module and isinstance(caller, module.DataLoaderDispatcher):
+        if isinstance(caller, module.DataLoaderDispatcher):
             if caller.slice_fn is module.slice_tensors:
                 caller.slice_fn = _share_of
             return caller
