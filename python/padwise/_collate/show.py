@@ -2,7 +2,7 @@
 
 import html
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
@@ -61,27 +61,32 @@ class _Text:
         kinds = np.where(np.less(labels, 0), "ignored", "target")
         kinds = np.where(self.is_real[at], "text" if self.labels is None else kinds, "padding")
         documents = [0] * len(ids) if self.documents is None else self.documents[at].tolist()
-        is_masked = _has_mask_token(self.ids, tokenizer)
+        is_masked, decoded = _has_mask_token(self.ids, tokenizer), _decoder(tokenizer)
         runs, start = [], 0
         for (kind, document), members in groupby(zip(kinds.tolist(), documents, strict=True)):
             span = slice(start, start := start + len(list(members)))
-            text = "" if kind == "padding" else _decoded(ids[span], tokenizer)
+            text = "" if kind == "padding" else decoded(ids[span])
             if kind == "target" and labels[span] != ids[span]:
                 # Labels that differ from the ids are the tokens behind a mask token, or classes.
-                text += f" -> {_decoded(labels[span], tokenizer) if is_masked else labels[span]}"
+                text += f" -> {decoded(labels[span]) if is_masked else labels[span]}"
             runs.append(TokenRun(kind, span.stop - span.start, text, document))
         return runs
 
 
-def _decoded(ids: list[int], tokenizer: Any) -> str:
-    """Returns `ids` as quoted text, or as numbers if any is outside the vocabulary.
+def _decoder(tokenizer: Any) -> Callable[[list[int]], str]:
+    """Returns a function that spells ids as quoted text.
 
-    The tokenizer would silently skip such ids.
+    It gives the numbers if any is outside the vocabulary, since the tokenizer would skip that id.
     """
+    # A tokenizer may count by building its whole vocabulary, so it is not asked for each run.
     size = len(tokenizer) if isinstance(tokenizer, Sized) else tokenizer.get_vocab_size()
-    if min(ids) < 0 or max(ids) >= size:
-        return str(ids)
-    return repr(tokenizer.decode(ids, skip_special_tokens=False))
+
+    def decoded(ids: list[int]) -> str:
+        if min(ids) < 0 or max(ids) >= size:
+            return str(ids)
+        return repr(tokenizer.decode(ids, skip_special_tokens=False))
+
+    return decoded
 
 
 def _texts_of(batch: Mapping[str, Any], parent: str, tokenizer: Any) -> Iterator[_Text]:
