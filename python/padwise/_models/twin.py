@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
 
+#: The wrappers of `torch.compile` and of FSDP hold the real module under these names.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module")
+
 _MARK = "_padwise_twin"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 #: These packages' hooks are part of what a model computes, such as those that collect its outputs.
 _OWN_HOOKS = ("transformers.utils.", "torch.nn.")
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module")
 #: A weight whose values are smaller than this, on average, could hide what flows through it.
 _FAINT = 2e-3
 #: A larger buffer is a table that no call changes, so a twin shares it.
@@ -38,7 +40,7 @@ def twin_of(model: Module, keeps_hooks: bool = False) -> Module:
     def twin(module: Any) -> Any:
         if module is None or isinstance(module, torch.jit.ScriptModule):
             return module
-        if wrapped := [module._modules[name] for name in _WRAPPED if name in module._modules]:
+        if wrapped := [module._modules[name] for name in WRAPPED if name in module._modules]:
             return twin(wrapped[0])
         if module not in twins:
             twins[module] = made = _copy(module, keeps_hooks)

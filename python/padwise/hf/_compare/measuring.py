@@ -18,7 +18,7 @@ from padwise.hf._compare.comparison import Comparison
 from padwise.hf._compare.jobs import Job
 from padwise.hf._compare.keeping import kept
 from padwise.hf._skipping import _in_trainer, _install
-from padwise.hf._skipping._backbone import Backbone
+from padwise.hf._skipping._backbone import Backbone, listen
 from padwise.hf._skipping._outcome import LAYOUTS, SHARING, STOCK, Outcome
 from padwise.hf._skipping._patch import Patch, patches_in, unpatched
 from padwise.hf._skipping._routing import attention_of
@@ -47,7 +47,7 @@ def measure(job: Job, count: int) -> Comparison:
                 _run(job, step, patches, skips=True)
 
         outcomes: list[Outcome] = []
-        _listen(patches, outcomes.append)
+        listen(patches, outcomes.append)
         seconds, peaks = {False: 0.0, True: 0.0}, {False: 0, True: 0}
         gc.collect()
         for number, step in enumerate(steps):
@@ -57,7 +57,7 @@ def measure(job: Job, count: int) -> Comparison:
                 _run(job, step, patches, skips)
                 seconds[skips] += meter.seconds()
                 peaks[skips] = max(peaks[skips], meter.peak_bytes())
-        _listen(patches, None)
+        listen(patches, None)
         layout, reasons = _layout_and_reasons(outcomes, patches)
 
         _turn_dropout_off(job.models)
@@ -127,12 +127,6 @@ def _patch_anew(job: Job) -> list[Patch]:
         job.models, own[0].share_prefixes if own else None, explain_trial
     )
     return [patch for patches in by_model for patch in patches]
-
-
-def _listen(patches: Iterable[Patch], listener: Any) -> None:
-    for patch in patches:
-        if isinstance(patch, Backbone):
-            patch.listener = listener
 
 
 def _run(

@@ -16,7 +16,7 @@ from padwise._schema.names import (
     TOKEN_TYPE_IDS,
 )
 from padwise.hf._skipping._layout import Arguments, CannotLayOut
-from padwise.hf._skipping._rows import EMBEDS, Rows
+from padwise.hf._skipping._rows import BOUNDS, EMBEDS, Rows
 
 #: What outputs call the cache, now and in earlier releases of `transformers`.
 CACHE_FIELDS = ("cache", "past_key_values")
@@ -56,7 +56,7 @@ def check_movable(module: Any, arguments: Arguments, declared: Collection[str], 
         shape = value.shape[:2] if name == EMBEDS else value.shape
         is_per_token = shape in (rows.shape, (1, rows.width))
         if name in (*CU_SEQ_LENS, SEQ_IDX):
-            can_move = rows.is_packed or CU_SEQ_LENS[0] in rows.tensors
+            can_move = rows.is_packed or BOUNDS in rows.tensors
         elif name in declared:
             can_move = is_per_token and name in MOVABLE and name in (*rows.tensors, EMBEDS)
         else:  # The model passes over such a column of the data.

@@ -1,7 +1,7 @@
 """The patch of a backbone: the model that turns tokens into hidden states."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -227,6 +227,13 @@ class Backbone(Patch):
             outer.leaks() if outer.leaks else self.leaks(module, arguments)
         ):
             raise cannot_keep_apart(module, failure or "this call is not a plain one")
+
+
+def listen(patches: Iterable[Patch], listener: Callable[[Outcome], None] | None) -> None:
+    """Has each backbone among `patches` tell `listener` what became of its calls."""
+    for patch in patches:
+        if isinstance(patch, Backbone):
+            patch.listener = listener
 
 
 def cannot_keep_apart(module: Any, why: str) -> DataError:

@@ -18,11 +18,13 @@ from padwise._util import Integers
 from padwise.hf._skipping._attention import MaskMaker, row_masks
 from padwise.hf._skipping._blocks import Documents
 from padwise.hf._skipping._layout import (
+    HIDDEN,
     POOLED,
     Arguments,
     Cost,
     Positions,
     gathered,
+    hidden_size_of,
     joined_outputs,
     positions_of,
 )
@@ -81,7 +83,10 @@ class Flat:
         arguments: Arguments,
         masks: MaskMaker | None = None,
     ) -> Any:
-        """A check passes `masks`, to put something else in the place of attention."""
+        """Returns what `forward(**arguments)` does, with zeros at padded places and no cache.
+
+        A check passes `masks`, to put something else in the place of attention.
+        """
         flat, spread = self._gather(module, arguments)
         route = self._route(module, masks)
         try:
@@ -92,7 +97,7 @@ class Flat:
 
     @uncompiled
     def _route(self, module: Any, masks: MaskMaker | None) -> Route:
-        hidden_size = getattr(module.config, "hidden_size", 1024)
+        hidden_size = hidden_size_of(module.config)
         return Route(self.configs, masks or row_masks(self.documents, self.size, hidden_size))
 
     @uncompiled
@@ -111,7 +116,7 @@ class Flat:
     def _put_back(self, module: Any, output: Any, spread: Callable[[Tensor], Tensor]) -> Any:
         restored = joined_outputs([output], [torch.Size([1, self.size])], spread)
         if POOLED in output:
-            restored[POOLED] = module.pooler(restored["last_hidden_state"])
+            restored[POOLED] = module.pooler(restored[HIDDEN])
         return with_entries(output, restored)
 
 

@@ -76,6 +76,7 @@ class Groups:
 
     @passed_through
     def run(self, module: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        """Returns what `forward(**arguments)` does, with zeros at padded places and no cache."""
         calls, spread, order = self._gather(module, arguments)
         outputs = []
         for call in calls:

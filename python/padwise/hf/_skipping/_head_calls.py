@@ -11,12 +11,11 @@ from padwise._schema.names import IGNORED_LABEL, LABELS
 from padwise._util import Integers
 from padwise._util.trees import map_tensors
 from padwise.hf._skipping._blocks import Documents
-from padwise.hf._skipping._layout import Arguments, CannotLayOut
+from padwise.hf._skipping._layout import HIDDEN, Arguments, CannotLayOut
 from padwise.hf._skipping._patch import passed_through, uncompiled
 from padwise.hf._skipping._rows import Rows, upload
 from padwise.hf._skipping._tensors import Spread, with_entries, zeros
 
-HIDDEN = "last_hidden_state"
 LOG_PROBS = "log_probs"
 
 _TARGET_COUNT = "num_items_in_batch"

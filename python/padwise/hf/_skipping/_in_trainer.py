@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from padwise._errors import escaped
 from padwise.hf._skipping import _install
-from padwise.hf._skipping._backbone import Backbone
+from padwise.hf._skipping._backbone import listen
 from padwise.hf._skipping._outcome import Outcome
 from padwise.hf._skipping._patch import Patch, Trial, patches_in
 
@@ -115,9 +115,7 @@ class _Patcher(TrainerCallback):  # type: ignore[misc]
         explain_trial = explain if self._is_on_trial else None
         own, *_ = patch_all([model, *self._others], self._share_prefixes, explain_trial)
         self._trial = own[0].trial
-        for patch in own:
-            if isinstance(patch, Backbone):
-                patch.listener = self._speaker.announce
+        listen(own, self._speaker.announce)
 
 
 class _Speaker:

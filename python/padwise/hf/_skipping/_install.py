@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from padwise._models import door
+from padwise._models.twin import WRAPPED
 from padwise._schema.names import ATTENTION_MASK, INPUT_IDS
 from padwise.hf._skipping._backbone import Backbone
 from padwise.hf._skipping._head import Head
@@ -75,7 +76,7 @@ def _unwrapped(model: object) -> nn.Module:
         return _unwrapped(model.module)
     if not isinstance(model, nn.Module):
         raise TypeError(f"skip_padding needs a torch.nn.Module, not {type(model).__name__}")
-    for name in ("_orig_mod", "_fsdp_wrapped_module"):
+    for name in WRAPPED:
         if name in model._modules:
             return _unwrapped(model._modules[name])
     return model

@@ -1,7 +1,7 @@
 """What the ways to lay out a batch have in common: their cost, and the positions of tokens."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from padwise.hf._skipping._rows import Rows
 
 Arguments = dict[str, Any]
 
-POOLED = "pooler_output"
+HIDDEN, POOLED = "last_hidden_state", "pooler_output"
 POOLS_PADDING = (
     "its pooler reads the first column, and rows have padding to their left; pad on the right"
 )
@@ -51,20 +51,9 @@ class Cost(NamedTuple):
         return self.fixed + rows * width * (1 + self.per_pair * width)
 
 
-class Layout(Protocol):
-    @property
-    def rows(self) -> Rows: ...
-
-    @property
-    def size(self) -> int:
-        """The number of tokens that the model computes."""
-
-    @property
-    def name(self) -> str:
-        """Says how it saves work, for a message."""
-
-    def run(self, module: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
-        """Returns what `forward(**arguments)` does, with zeros at padded places and no cache."""
+def hidden_size_of(config: Any) -> int:
+    """Returns the size that costs are estimated with, which is a usual one if none is named."""
+    return getattr(config, "hidden_size", None) or 1024
 
 
 #: How a model numbers its tokens: as the call says, by their columns, by counting the real ones, or

@@ -19,6 +19,7 @@ from padwise.hf._skipping._layout import (
     CannotLayOut,
     Cost,
     Positions,
+    hidden_size_of,
 )
 from padwise.hf._skipping._outcome import FLAT, SHARING
 from padwise.hf._skipping._probe import Conditions, FlatProbe, GroupProbe, Verdict, refused
@@ -161,7 +162,7 @@ class Planner:
 
 
 def _cost(survey: Survey, rows: Rows) -> Cost:
-    return Cost.on(rows.device, getattr(survey.root.config, "hidden_size", None) or 1024)
+    return Cost.on(rows.device, hidden_size_of(survey.root.config))
 
 
 def _pays(own: float, cost: Cost, rows: Rows) -> bool:

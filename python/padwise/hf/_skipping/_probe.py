@@ -23,7 +23,7 @@ from padwise.hf._skipping._arguments import CACHE_FIELDS
 from padwise.hf._skipping._attention import Call, RowMask, Rule
 from padwise.hf._skipping._flat import Flat
 from padwise.hf._skipping._groups import Groups
-from padwise.hf._skipping._layout import POOLED, Arguments, CannotLayOut, Cost, Positions
+from padwise.hf._skipping._layout import HIDDEN, POOLED, Arguments, CannotLayOut, Cost, Positions
 from padwise.hf._skipping._routing import attention_of
 from padwise.hf._skipping._rows import EMBEDS, Rows
 from padwise.hf._skipping._survey import Survey
@@ -311,7 +311,7 @@ class FlatProbe(_Probe):
 
             outputs.append(layout.run(self.twin, self.forward, arguments, masks))
         before, after = (_at(output, rows.mask & ~is_changed) for output in outputs)
-        has_nan = outputs[1]["last_hidden_state"][0, victim].isnan().any()
+        has_nan = outputs[1][HIDDEN][0, victim].isnan().any()
         if not (has_nan and are_close(after, before, self.tracer.isolation)):
             raise CannotLayOut("it mixes tokens outside attention")
         return not any(looks_ahead)

@@ -20,7 +20,6 @@ from padwise._util.trees import tensors_in
 from padwise.hf._skipping._blocks import Documents
 from padwise.hf._skipping._flat import Flat
 from padwise.hf._skipping._head_calls import (
-    HIDDEN,
     LOG_PROBS,
     Call,
     DistinctTargets,
@@ -28,7 +27,7 @@ from padwise.hf._skipping._head_calls import (
     RealTokens,
     with_tokens,
 )
-from padwise.hf._skipping._layout import Arguments
+from padwise.hf._skipping._layout import HIDDEN, Arguments
 from padwise.hf._skipping._patch import passed_through, scope
 from padwise.hf._skipping._replay import Recording, with_noise
 from padwise.hf._skipping._rows import Rows, upload
