@@ -116,13 +116,13 @@ def _check(trainer: object) -> None:
     _check_loads_plainly(trainer)
     # The checks run on a copy, because a trainer caches its model's signature when it first removes
     # columns.
-    trial: Any = copy.copy(trainer)
-    _collator(trial)
-    evaluated = trial.eval_dataset
+    duplicate: Any = copy.copy(trainer)
+    _collator(duplicate)
+    evaluated = duplicate.eval_dataset
     evaluated = evaluated.values() if isinstance(evaluated, dict) else [evaluated]
-    for dataset in (trial.train_dataset, *evaluated):
+    for dataset in (duplicate.train_dataset, *evaluated):
         if dataset is not None:
-            _open(trial, dataset, None)
+            _open(duplicate, dataset, None)
 
 
 def _check_loads_plainly(trainer: object) -> None:

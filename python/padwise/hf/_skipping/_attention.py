@@ -53,9 +53,9 @@ class RowMask:
         # FlashAttention would look for documents in the positions.
         kwargs.pop(POSITION_IDS, None)
         by_token = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
-        return self._attend(Call(own, module, args, kwargs), *by_token).unsqueeze(0)
+        return self._attend(AttentionCall(own, module, args, kwargs), *by_token).unsqueeze(0)
 
-    def _attend(self, call: "Call", query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, call: "AttentionCall", query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Takes and returns tensors of shape `[tokens, heads, size]`."""
         raise NotImplementedError
 
@@ -64,7 +64,7 @@ class RowMask:
 MaskMaker = Callable[[str, bool, Rule], RowMask]
 
 
-class Call:
+class AttentionCall:
     """The model's own attention for one layer, on the shape `[rows, tokens, heads, size]`."""
 
     def __init__(self, own: Attention, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -118,7 +118,7 @@ class _InBlocks(RowMask):
             for number, block in enumerate(blocks)
         ]
 
-    def _attend(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         blocks = zip(
             _in_rows(query, self._queries, self._query_columns),
             _in_rows(key, self._keys, self._key_columns),
@@ -199,7 +199,7 @@ class _EndToEnd(RowMask):
         self._is_flat_row = not documents.shares and size == len(tokens)
         self._bounds, self._longest = uploaded.int(), int(rows.lengths.max())
 
-    def _attend(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         def with_bounds(*tensors: Tensor, bounds: Tensor, longest: int) -> Tensor:
             named = dict.fromkeys(CU_SEQ_LENS, bounds) | dict.fromkeys(MAX_LENGTHS, longest)
             return call(tensors[0][None], tensors[1][None], tensors[2][None], None, **named)
@@ -228,7 +228,7 @@ class _OfPacks(RowMask):
         self._end_to_end = _EndToEnd(documents, size, rule) if is_plain else None
 
     @uncompiled
-    def _attend(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._end_to_end and (kernel := _varlen.kernel_for(call, query, key, value)):
             return self._end_to_end.through(kernel, query, key, value)
         in_buckets = functools.partial(self._in_buckets._attend, call)

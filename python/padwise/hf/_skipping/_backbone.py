@@ -25,7 +25,7 @@ from padwise.hf._skipping._layout import Arguments, CannotLayOut
 from padwise.hf._skipping._outcome import Outcome
 from padwise.hf._skipping._patch import Patch, current_scope, passed_through, uncompiled
 from padwise.hf._skipping._planner import Plan, Planner
-from padwise.hf._skipping._rows import EMBEDS, Rows, tensors_of
+from padwise.hf._skipping._rows import EMBEDS, PaddingKind, Rows, tensors_of
 from padwise.hf._skipping._survey import is_neftune
 
 _NO_CACHE = "with skip_padding, pass use_cache=True to get a cache that you can read or copy"
@@ -107,7 +107,7 @@ class Backbone(Patch):
         except CannotLayOut as obstacle:
             return rows, None, str(obstacle)
         if rows.is_padded and (plan or not self._may_skip(module, rows)):
-            outer.skipped.add(rows.padding(_pad_id(module)))
+            outer.skipped.add(_padding_kind(module, rows))
         return rows, plan, None
 
     def read(self, module: Any, arguments: Arguments) -> Rows | None:
@@ -130,7 +130,7 @@ class Backbone(Patch):
         skippable = outer.skippable if self.enabled else ()
         if outer.is_off or not rows.is_padded or skippable is None:
             return not outer.is_off
-        return rows.padding(_pad_id(module)) in skippable
+        return _padding_kind(module, rows) in skippable
 
     def _planned(self, module: Any, arguments: Arguments, rows: Rows) -> Plan | None:
         """Returns the plan that the head has made, if it has passed on the same call."""
@@ -250,8 +250,8 @@ def _embedding(module: Any) -> Any:
         return None
 
 
-def _pad_id(module: Any) -> int | None:
-    return getattr(module.config, "pad_token_id", None)
+def _padding_kind(module: Any, rows: Rows) -> PaddingKind:
+    return rows.padding_kind(getattr(module.config, "pad_token_id", None))
 
 
 def _check_mask(arguments: Arguments, outer: Rows | None) -> None:

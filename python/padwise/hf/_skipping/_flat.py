@@ -57,7 +57,8 @@ class Flat:
         return self.documents.shares
 
     @property
-    def name(self) -> str:
+    def description(self) -> str:
+        """How the layout saves work, in the words of a message."""
         return "computing each distinct token once" if self.shares else "computing only real tokens"
 
     @cached_property

@@ -40,7 +40,7 @@ class Groups:
     #: Whether to pass each token's column in the batch as its position.
     passes_columns: bool = False
 
-    name = "grouping rows of like lengths"
+    description = "grouping rows of like lengths"
 
     @classmethod
     def of_rows(cls, rows: Rows, cost: Cost, passes_columns: bool) -> Self:

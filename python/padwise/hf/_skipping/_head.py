@@ -35,7 +35,7 @@ from padwise.hf._skipping._planner import Plan
 from padwise.hf._skipping._probe import refused
 from padwise.hf._skipping._readers import is_only_loss_read
 from padwise.hf._skipping._replay import Replay
-from padwise.hf._skipping._rows import BOUNDS, Padding, Rows
+from padwise.hf._skipping._rows import BOUNDS, PaddingKind, Rows
 from padwise.hf._skipping._token_head import TokenHead, loss_of
 
 #: A `forward` or a loss from these packages only computes, so it may be called on other rows too.
@@ -58,7 +58,7 @@ class Head(Patch):
     def __init__(self) -> None:
         super().__init__()
         #: By kind of call, the kinds of padding that it was checked with.
-        self._checked: dict[Hashable, set[Padding]] = {}
+        self._checked: dict[Hashable, set[PaddingKind]] = {}
         self._token_heads: dict[Hashable, TokenHead | None] = {}
 
     @property
@@ -153,7 +153,7 @@ class Head(Patch):
             return False
         code = [self._kind.forward, loss_of(module), *self.wrapped()]
         return "ignore_index" not in arguments and all(
-            _home(own).startswith(_KNOWN) for own in code
+            _home_of_code(own).startswith(_KNOWN) for own in code
         )
 
     def _try_by_token(self, module: Any, arguments: Arguments) -> TokenHead | None:
@@ -227,7 +227,7 @@ def _has_few_targets(rows: Rows) -> bool:
     return bool((labels != IGNORED_LABEL).mean() <= WORTHWHILE)
 
 
-def _home(function: Any) -> str:
+def _home_of_code(function: Any) -> str:
     """Returns where the code of `function` is, whatever name `functools.wraps` has given it."""
     while isinstance(function, functools.partial):
         function = function.func

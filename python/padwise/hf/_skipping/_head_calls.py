@@ -22,7 +22,7 @@ _TARGET_COUNT = "num_items_in_batch"
 
 
 @dataclass(frozen=True)
-class Call:
+class HeadCall:
     """One call of a head on a flat row."""
 
     arguments: Arguments
@@ -66,7 +66,7 @@ class Call:
         return _among_zeros(values, self.sources[: len(values)], self.rows)
 
 
-class RealTokens(Call):
+class RealTokens(HeadCall):
     """The head gets each real token or, with `only_targets`, each that its loss needs."""
 
     @classmethod
@@ -90,7 +90,7 @@ class _Repeats(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DistinctTokens(Call):
+class DistinctTokens(HeadCall):
     """A causal head gets each distinct token or, with `only_targets`, each that has a target."""
 
     spread: Spread
@@ -133,7 +133,7 @@ class DistinctTokens(Call):
 
 
 @dataclass(frozen=True)
-class DistinctTargets(Call):
+class DistinctTargets(HeadCall):
     """A head that returns scores for its targets, and zeros elsewhere, scores each target once.
 
     TRL's fused head is one. Two targets are the same if one shared token predicts one label.

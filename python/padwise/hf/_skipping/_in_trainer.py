@@ -151,7 +151,7 @@ def _described(outcome: Outcome) -> str:
         return f"padwise lets attention cost only what the first batch's {documents} do."
     if layout is not None:
         saving = f"it takes {outcome.computed:,} places of {outcome.places:,}"
-        return f"padwise skips padding by {layout.name}. {first}: {saving}."
+        return f"padwise skips padding by {layout.description}. {first}: {saving}."
     if rows.is_padded or outcome.why_unshared:
         return f"padwise skips padding where that pays. {first}, and is as fast here as it is."
     return (

@@ -20,7 +20,7 @@ from padwise._models.twin import bound_to, is_twin
 from padwise._util.trees import tensors_in
 from padwise.hf._skipping._gradients import on_padded_gradient
 from padwise.hf._skipping._layout import Arguments
-from padwise.hf._skipping._rows import Padding, Rows
+from padwise.hf._skipping._rows import PaddingKind, Rows
 from padwise.hf._skipping._survey import Survey
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,7 +50,7 @@ class Scope:
     #: Whether to compute on every place. Packed documents stay apart all the same.
     is_off: bool = False
     #: The kinds of padding that may be skipped, or None for all.
-    skippable: Collection[Padding] | None = None
+    skippable: Collection[PaddingKind] | None = None
     #: Gets the call of the next patch inside, and returns its output.
     intercept: Callable[[Callable[[], Any]], Any] | None = None
     #: What the outer model was told of packed documents. It may not pass that on.
@@ -64,7 +64,7 @@ class Scope:
     #: Each backbone adds the rows of its batch, if they are padded.
     padded: list[Rows] = field(default_factory=list)
     #: It also adds their kind of padding, if it skipped that or was only kept from doing so.
-    skipped: set[Padding] = field(default_factory=set)
+    skipped: set[PaddingKind] = field(default_factory=set)
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)

@@ -136,7 +136,7 @@ class Planner:
             return Plan(Groups.of_documents(rows, cost._replace(fixed=fixed)), verdict, key)
         if verdict.refusal:
             raise CannotLayOut(verdict.refusal)
-        if verdict.reads_pad_ids and rows.padding(pad_id(survey.root.config)).has_other_ids:
+        if verdict.reads_pad_ids and rows.padding_kind(pad_id(survey.root.config)).has_other_ids:
             raise CannotLayOut("it counts left padding as tokens, unless that has its pad_token_id")
         return Plan(Groups.of_rows(rows, cost, verdict.positions is not None), verdict, key)
 

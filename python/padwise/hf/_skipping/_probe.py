@@ -20,7 +20,7 @@ from padwise._models.observer import Observer, made_up_ids, pad_id, special_ids
 from padwise._schema.names import ATTENTION_MASK, INPUT_IDS, POSITION_IDS, USE_CACHE
 from padwise._util.trees import tensors_in
 from padwise.hf._skipping._arguments import CACHE_FIELDS
-from padwise.hf._skipping._attention import Call, RowMask, Rule
+from padwise.hf._skipping._attention import AttentionCall, RowMask, Rule
 from padwise.hf._skipping._flat import Flat
 from padwise.hf._skipping._groups import Groups
 from padwise.hf._skipping._layout import HIDDEN, POOLED, Arguments, CannotLayOut, Cost, Positions
@@ -148,7 +148,7 @@ class _TokenWise(RowMask):
         self._size, self._looks_ahead = size, looks_ahead
         self._rule_looks_ahead = bool(seen.triu(1).any())
 
-    def _attend(self, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         others = tensors_in([call.args, call.kwargs])
         if any(tensor.dim() > 2 and self._size in tensor.shape for tensor in others):
             raise CannotLayOut("its attention takes a bias for each pair of tokens")

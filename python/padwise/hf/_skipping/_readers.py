@@ -22,21 +22,21 @@ def is_only_loss_read(module: Any, arguments: Arguments) -> bool:
     # PEFT passes embeddings for prompt learning, and one of those methods has a loss of its own.
     if arguments.get(INPUT_IDS) is None:
         return False
-    call: FrameType | None = sys._getframe()
-    while call is not None and _module_of(call).startswith(_PASSING):
-        call = call.f_back
-    if call is None or _module_of(call) != "transformers.trainer":
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _module_of(frame).startswith(_PASSING):
+        frame = frame.f_back
+    if frame is None or _module_of(frame) != "transformers.trainer":
         return False
-    own = call.f_locals
-    if call.f_code.co_name != "compute_loss" or own.get("return_outputs", True):
+    variables = frame.f_locals
+    if frame.f_code.co_name != "compute_loss" or variables.get("return_outputs", True):
         return False
     # For a loss function or label smoothing, the trainer takes the labels out of the batch.
-    if own.get(LABELS, True) is not None or own["self"].compute_loss_func is not None:
+    if variables.get(LABELS, True) is not None or variables["self"].compute_loss_func is not None:
         return False
-    callers = module, own["self"].model, own["model"]
+    callers = module, variables["self"].model, variables["model"]
     hooks = [_global_forward_hooks, *(caller._forward_hooks for caller in callers)]
     return all(home_of(hook).startswith(_PASSING) for held in hooks for hook in held.values())
 
 
-def _module_of(call: FrameType) -> str:
-    return str(call.f_globals.get("__name__"))
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

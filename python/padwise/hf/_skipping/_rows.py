@@ -28,7 +28,7 @@ BOUNDS = CU_SEQ_LENS[0]
 _PER_TOKEN = (ATTENTION_MASK, INPUT_IDS, POSITION_IDS, TOKEN_TYPE_IDS, LABELS)
 
 
-class Padding(NamedTuple):
+class PaddingKind(NamedTuple):
     """What a head could tell about a batch's padding, other than by its mask."""
 
     is_left: bool
@@ -120,10 +120,12 @@ class Rows:
         """Whether padding precedes any token, as a hole in the mask does too."""
         return bool((self.is_real[:, 1:] > self.is_real[:, :-1]).any())
 
-    def padding(self, pad_id: int | None) -> Padding:
+    def padding_kind(self, pad_id: int | None) -> PaddingKind:
         ids = self.values.get(INPUT_IDS)
         has_other_ids = ids is None or bool((ids[~self.is_real.ravel()] != pad_id).any())
-        return Padding(not self.is_real[:, 0].all(), not self.is_real[:, -1].all(), has_other_ids)
+        return PaddingKind(
+            not self.is_real[:, 0].all(), not self.is_real[:, -1].all(), has_other_ids
+        )
 
 
 def _tokens_of(arguments: Mapping[str, Any]) -> Any:

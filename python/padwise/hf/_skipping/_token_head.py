@@ -21,9 +21,9 @@ from padwise.hf._skipping._blocks import Documents
 from padwise.hf._skipping._flat import Flat
 from padwise.hf._skipping._head_calls import (
     LOG_PROBS,
-    Call,
     DistinctTargets,
     DistinctTokens,
+    HeadCall,
     RealTokens,
     with_tokens,
 )
@@ -121,7 +121,7 @@ class TokenHead:
 
     def _call(
         self, arguments: Arguments, rows: Rows, shared: Documents | None, only_loss: bool
-    ) -> Call:
+    ) -> HeadCall:
         if self.scores_targets:
             return DistinctTargets.of(arguments, rows, shared)
         if shared is not None:
