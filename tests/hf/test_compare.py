@@ -28,7 +28,7 @@ from trainer_support import (
 import padwise
 from padwise.hf import compare
 from padwise.hf._compare import measuring
-from padwise.hf._skipping import _patch, _planner, _probe
+from padwise.hf._skipping import _planner, _probe, _scope
 
 pytestmark = pytest.mark.filterwarnings("error:padwise")
 
@@ -62,7 +62,7 @@ def test_the_times_are_warm_and_in_turns(monkeypatch):
     monkeypatch.setattr(measuring, "time", types.SimpleNamespace(perf_counter=lambda: sum(spent)))
 
     def loss(model, batch):
-        is_stock = _patch.current_scope().is_unpatched
+        is_stock = _scope.current_scope().is_unpatched
         calls.append(is_stock)
         spent.append(100 if len(calls) <= 5 else 3 if is_stock else 1)
         return model(**batch).loss
@@ -88,7 +88,7 @@ def test_stock_is_stock_in_the_threads_of_a_backward_pass_too():
     def loss(model, batch):
         with places_seen(model) as seen, ThreadPoolExecutor(1) as thread:
             output = thread.submit(model, **batch).result()
-        shapes[_patch.current_scope().is_unpatched].update(seen)
+        shapes[_scope.current_scope().is_unpatched].update(seen)
         return output.loss
 
     compare(model, [batch := batch_of(model)], loss=loss)

@@ -23,9 +23,10 @@ from padwise.hf._skipping._arguments import (
 from padwise.hf._skipping._gradients import Guard
 from padwise.hf._skipping._layout import Arguments, CannotLayOut
 from padwise.hf._skipping._outcome import Outcome
-from padwise.hf._skipping._patch import Patch, current_scope, passed_through, uncompiled
+from padwise.hf._skipping._patch import Patch, passed_through, uncompiled
 from padwise.hf._skipping._planner import Plan, Planner
 from padwise.hf._skipping._rows import EMBEDS, PaddingKind, Rows, tensors_of
+from padwise.hf._skipping._scope import current_scope
 from padwise.hf._skipping._survey import is_neftune
 
 _NO_CACHE = "with skip_padding, pass use_cache=True to get a cache that you can read or copy"

@@ -23,19 +23,13 @@ from padwise.hf._skipping._arguments import MOVABLE, check_no_prefix, is_decodin
 from padwise.hf._skipping._backbone import Backbone, cannot_keep_apart
 from padwise.hf._skipping._flat import Flat
 from padwise.hf._skipping._layout import WORTHWHILE, Arguments, CannotLayOut
-from padwise.hf._skipping._patch import (
-    Patch,
-    current_scope,
-    passed_through,
-    patch_of,
-    scope,
-    uncompiled,
-)
+from padwise.hf._skipping._patch import Patch, passed_through, patch_of, uncompiled
 from padwise.hf._skipping._planner import Plan
 from padwise.hf._skipping._probe import refused
 from padwise.hf._skipping._readers import is_only_loss_read
 from padwise.hf._skipping._replay import Replay
 from padwise.hf._skipping._rows import BOUNDS, PaddingKind, Rows
+from padwise.hf._skipping._scope import current_scope, scope
 from padwise.hf._skipping._token_head import TokenHead, loss_of
 
 #: A `forward` or a loss from these packages only computes, so it may be called on other rows too.

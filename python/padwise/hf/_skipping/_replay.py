@@ -11,8 +11,9 @@ from padwise._models.observer import Observer
 from padwise._models.twin import twin_of
 from padwise._util.trees import tensors_in
 from padwise.hf._skipping._layout import Arguments
-from padwise.hf._skipping._patch import current_scope, passed_through, scope, uncompiled
+from padwise.hf._skipping._patch import passed_through, uncompiled
 from padwise.hf._skipping._rows import Rows
+from padwise.hf._skipping._scope import current_scope, scope
 from padwise.hf._skipping._snapshot import Snapshot
 from padwise.hf._skipping._tensors import are_close, copied, map_per_token, without_padding
 

@@ -28,9 +28,10 @@ from padwise.hf._skipping._head_calls import (
     with_tokens,
 )
 from padwise.hf._skipping._layout import HIDDEN, Arguments
-from padwise.hf._skipping._patch import passed_through, scope
+from padwise.hf._skipping._patch import passed_through
 from padwise.hf._skipping._replay import Recording, with_noise
 from padwise.hf._skipping._rows import Rows, upload
+from padwise.hf._skipping._scope import scope
 from padwise.hf._skipping._tensors import are_close, with_entries, without_padding, zeros
 
 _STOCK_PROPERTY = vars(PreTrainedModel)["loss_function"]
