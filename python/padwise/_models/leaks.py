@@ -22,14 +22,14 @@ from padwise._schema.names import (
 from padwise._util.trees import tensors_in
 
 #: The arguments that decide whether a model keeps documents apart.
-DECIDING = (ATTENTION_MASK, POSITION_IDS, *CU_SEQ_LENS, *MAX_LENGTHS, SEQ_IDX, LABELS)
+_DECIDING = (ATTENTION_MASK, POSITION_IDS, *CU_SEQ_LENS, *MAX_LENGTHS, SEQ_IDX, LABELS)
 
 _FIRST, _SECOND = 5, 4
 
 
 def deciding(arguments: Mapping[str, Any]) -> tuple[str, ...]:
     """Returns which of those arguments a call has, and `use_cache` if it turns the cache off."""
-    given = tuple([name for name in DECIDING if arguments.get(name) is not None])
+    given = tuple([name for name in _DECIDING if arguments.get(name) is not None])
     return (*given, USE_CACHE) if arguments.get(USE_CACHE) is False else given
 
 

@@ -103,7 +103,8 @@ class Backbone(Patch):
                 _check_mask(arguments, outer.rows)
             if rows is None:
                 return None, None, None
-            outer.padded.extend([rows] if rows.is_padded else [])
+            if rows.is_padded:
+                outer.padded.append(rows)
             plan = self._planned(module, arguments, rows) or self.plan(module, arguments, rows)
         except CannotLayOut as obstacle:
             return rows, None, str(obstacle)

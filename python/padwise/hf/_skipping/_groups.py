@@ -105,10 +105,8 @@ class Groups:
             call = gathered(module, arguments, rows, places)
             if rows.is_packed:
                 call[ATTENTION_MASK] = is_real
-                if call.get(INPUT_IDS) is not None:
-                    call[INPUT_IDS] = call[INPUT_IDS].masked_fill(
-                        is_real == 0, pad_id(module.config)
-                    )
+                if (ids := call.get(INPUT_IDS)) is not None:
+                    call[INPUT_IDS] = ids.masked_fill(is_real == 0, pad_id(module.config))
             if self.passes_columns:
                 call[POSITION_IDS] = places % rows.width
             calls.append(call)

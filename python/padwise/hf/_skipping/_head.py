@@ -145,10 +145,8 @@ class Head(Patch):
         ]
         if not all(name in _COVERED or (name == LABELS and name in rows.values) for name in names):
             return False
-        code = [self._kind.forward, loss_of(module), *self.wrapped()]
-        return "ignore_index" not in arguments and all(
-            _home_of_code(own).startswith(_KNOWN) for own in code
-        )
+        homes = map(_home_of_code, [self._kind.forward, loss_of(module), *self.wrapped()])
+        return "ignore_index" not in arguments and all(home.startswith(_KNOWN) for home in homes)
 
     def _try_by_token(self, module: Any, arguments: Arguments) -> TokenHead | None:
         try:

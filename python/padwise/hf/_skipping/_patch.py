@@ -133,7 +133,8 @@ class Patch:
         attributes = vars(module)
         if self.is_outermost(module):
             del attributes["forward"]
-            attributes.update({"forward": self._previous} if self._previous else {})
+            if self._previous:
+                attributes["forward"] = self._previous
         del attributes[PATCH]
         self._is_attached = False
 
@@ -184,7 +185,8 @@ class Patch:
         if self._survey is not None and self._survey.is_of(module):
             return self._survey
         survey = Survey(module)
-        self._survey = self._survey if is_twin(module) else survey
+        if not is_twin(module):
+            self._survey = survey
         return survey
 
     def leaks(self, module: Any, arguments: Arguments) -> bool:

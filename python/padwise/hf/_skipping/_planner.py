@@ -117,10 +117,8 @@ class Planner:
         if needs_one_call and not rows.is_packed:
             cause = "sharding" if survey.is_sharded() else "reentrant checkpointing"
             raise CannotLayOut(f"{cause} allows it only one call, and {not_flat}")
-        key, width = (
-            (conditions, pads_left),
-            int(rows.lengths.max()) if rows.is_packed else rows.width,
-        )
+        key = conditions, pads_left
+        width = int(rows.lengths.max()) if rows.is_packed else rows.width
         known = self._verdicts.get(key)
         if known is None or (not known.refusal and width >= 2 * known.width):
             self._check(
@@ -131,7 +129,8 @@ class Planner:
             )
         verdict = self._verdicts[key]
         if rows.is_packed and not (verdict.refusal and needs_one_call):
-            # Documents of one length need no padding, and so any model takes them.
+            # If calls cost nothing, each length gets its own. That needs no padding, so any model
+            # takes it. If they cost more than any batch does, there is only one.
             fixed = 0 if verdict.refusal else 1e18 if needs_one_call else cost.fixed
             return Plan(Groups.of_documents(rows, cost._replace(fixed=fixed)), verdict, key)
         if verdict.refusal:

@@ -156,9 +156,8 @@ class _TokenWise(RowMask):
         is_causal = getattr(call.module, "is_causal", True) if is_causal is None else is_causal
         self._looks_ahead.append(self._rule_looks_ahead or not is_causal)
         mixed = (query.mean((1, 2)) + key.mean((1, 2)))[:, None, None]
-        return (value.repeat_interleave(query.shape[1] // value.shape[1], 1) + mixed).to(
-            value.dtype
-        )
+        for_each_head = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+        return (for_each_head + mixed).to(value.dtype)
 
 
 class _Probe:
@@ -246,15 +245,10 @@ class FlatProbe(_Probe):
         rows, self.tracer.numbers = Rows.read(arguments)[0], []
         expected, numbers = self.forward(**arguments), self.tracer.numbers
         self.tracer.is_flat = True
-        rule = next(
-            (
-                rule
-                for rule in self._rules()
-                if self._holds(rule, arguments, rows, expected, numbers)
-            ),
-            None,
-        )
-        if rule is None:
+        for rule in self._rules():
+            if self._holds(rule, arguments, rows, expected, numbers):
+                break
+        else:
             raise CannotLayOut("its outputs depend on where a token is in the batch")
         is_causal = self._check_mixing(rule, ids, is_real)
         if is_causal and not self.conditions.takes_embeds:
@@ -268,7 +262,7 @@ class FlatProbe(_Probe):
         # Beyond its positions, a model on a GPU would fail for good.
         positions = getattr(self.twin.config, "max_position_embeddings", None) or 0
         has_room = pad_id(self.twin.config) + len(_FLAT_MASK[0]) < positions
-        return ["columns", "counted", *(["after pad id"] if has_room else [])]  # type: ignore[list-item]
+        return ["columns", "counted", "after pad id"] if has_room else ["columns", "counted"]
 
     def _layout(self, rows: Rows, rule: Positions, shares: bool = False) -> Flat:
         return Flat.of(rows, rule, pad_id(self.twin.config), shares, self.survey.configs)

@@ -20,7 +20,7 @@ from padwise.hf._skipping._tensors import are_close, copied, map_per_token, with
 #: Changes an output that belongs to these rows.
 Edit = Callable[[Any, Rows], Any]
 
-READS_PADDING = (
+_READS_PADDING = (
     "its head reads the outputs at padded places, as question answering and pooling without the "
     "mask do"
 )
@@ -84,14 +84,14 @@ class Replay:
         after = Snapshot(self._arguments, self._module)
         try:
             results = []
-            for edit in (with_zeros, with_noise):
+            for edit in (_with_zeros, with_noise):
                 after.restore()
                 results.append(self._results(edit, batches, has_own_outputs, is_sharded))
         except Exception as error:
             return f"its head could not be checked ({error!r})"
         finally:
             after.restore()
-        return None if are_close(results[0], results[1], 1e-6) else READS_PADDING
+        return None if are_close(results[0], results[1], 1e-6) else _READS_PADDING
 
     def _results(
         self, edit: Edit, batches: list[Rows], has_own_outputs: bool, is_sharded: bool
@@ -130,7 +130,7 @@ def _digested(output: Any, rows: Rows) -> Any:
     return map_per_token(digest, output, rows.mask)
 
 
-def with_zeros(output: Any, rows: Rows) -> Any:
+def _with_zeros(output: Any, rows: Rows) -> Any:
     return without_padding(output, rows.mask)
 
 

@@ -59,8 +59,8 @@ class Rows:
     @classmethod
     def read(cls, arguments: Mapping[str, Any], flag: Tensor | None = None) -> tuple[Self, bool]:
         """Returns the rows of a call that `tensors_of` accepts, and the value of `flag`."""
-        tensors = tensors_of(arguments)
-        shape, device = _tokens_of(arguments).shape[:2], _tokens_of(arguments).device
+        tensors, tokens = tensors_of(arguments), _tokens_of(arguments)
+        shape, device = tokens.shape[:2], tokens.device
         wanted = [*tensors.values(), *([] if flag is None else [flag])]
         joined = torch.cat([tensor.to(device, torch.int64).flatten() for tensor in wanted])
         ends = np.cumsum([tensor.numel() for tensor in wanted])
@@ -123,9 +123,8 @@ class Rows:
     def padding_kind(self, pad_id: int | None) -> PaddingKind:
         ids = self.values.get(INPUT_IDS)
         has_other_ids = ids is None or bool((ids[~self.is_real.ravel()] != pad_id).any())
-        return PaddingKind(
-            not self.is_real[:, 0].all(), not self.is_real[:, -1].all(), has_other_ids
-        )
+        is_left, is_right = not self.is_real[:, 0].all(), not self.is_real[:, -1].all()
+        return PaddingKind(is_left, is_right, has_other_ids)
 
 
 def _tokens_of(arguments: Mapping[str, Any]) -> Any:

@@ -19,13 +19,11 @@ class Snapshot:
         self._copies_tensors = module is not None
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._note(arguments)
-        for part in _own_parts(module) if module is not None else ():
-            self._note(vars(part))
-        self._random = (
-            None
-            if module is None
-            else (random.getstate(), np.random.get_state(), torch.get_rng_state())
-        )
+        self._random: tuple[Any, Any, Tensor] | None = None
+        if module is not None:
+            for part in _own_parts(module):
+                self._note(vars(part))
+            self._random = random.getstate(), np.random.get_state(), torch.get_rng_state()
 
     def _note(self, value: Any) -> None:
         saved: Any
@@ -35,7 +33,7 @@ class Snapshot:
             saved, members = value.clone(), []
         elif isinstance(value, MutableMapping):
             saved = dict(value)
-            members = [it for key, it in saved.items() if key not in _TORCHS_OWN]
+            members = [member for key, member in saved.items() if key not in _TORCHS_OWN]
         elif isinstance(value, list | tuple):
             saved = members = list(value)
         else:

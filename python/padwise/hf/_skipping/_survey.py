@@ -37,12 +37,9 @@ class Survey:
     """
 
     def __init__(self, root: Any) -> None:
-        self.root, named = (
-            root,
-            list({part: (name, part) for name, part in _walk(root, "")}.values()),
-        )
-        self._names = [name for name, _ in named]
-        self.parts = parts = [part for _, part in named]
+        self.root = root
+        self._names = {part: name for name, part in _walk(root, "")}
+        self._parts = parts = list(self._names)
         self._attributes = [vars(part) for part in parts]
         self._children = [
             part._modules
@@ -65,9 +62,8 @@ class Survey:
         self._modules_seen, self._hooks_seen = _changes.modules_added(), -1
         self._structure = hash(tuple(type(part).__name__ for part in parts))
         configs = (getattr(part, "config", None) for part in parts if "config" in vars(part))
-        alike = (
-            config for config in configs if type(config) is type(getattr(root, "config", None))
-        )
+        config_class = type(getattr(root, "config", None))
+        alike = (config for config in configs if type(config) is config_class)
         #: The configs by which the modules choose their attention. It is usually a single one.
         self.configs = list({id(config): config for config in alike}.values())
         self.has_batch_norm = any(isinstance(part, _BatchNorm) for part in parts)
@@ -97,7 +93,7 @@ class Survey:
             return
         for hooks in self._hooks_before, self._hooks_after:
             for number in compress(count(1), hooks):
-                part = self.parts[number]
+                part = self._parts[number]
                 if part is end and hooks is self._hooks_before:
                     continue
                 homes = [
@@ -107,7 +103,7 @@ class Survey:
                     # PEFT hands `adapter_names` to its layers in hooks that last for one call.
                     if home.startswith("peft."):
                         raise CannotLayOut("its adapters differ from row to row")
-                    name = self._names[number]
+                    name = self._names[part]
                     raise CannotLayOut(f"its module {name!r} has a hook, which may expect rows")
         self._hooks_seen = added
 
@@ -124,14 +120,15 @@ class Survey:
         """Under reentrant checkpointing, DDP fails if a layer runs twice before a backward pass."""
         if initialized_distributed() is None or not self.root.training:
             return False
-        functions = (own.get("_gradient_checkpointing_func") for own in self._attributes)
-        return any(getattr(own, "keywords", {}).get("use_reentrant") for own in functions)
+        functions = (held.get("_gradient_checkpointing_func") for held in self._attributes)
+        return any(getattr(function, "keywords", {}).get("use_reentrant") for function in functions)
 
 
 def _walk(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     yield name, module
-    for own, child in () if name and PATCH in vars(module) else module.named_children():
-        yield from _walk(child, f"{name}.{own}" if name else own)
+    if not name or PATCH not in vars(module):
+        for key, child in module.named_children():
+            yield from _walk(child, f"{name}.{key}" if name else key)
 
 
 def is_neftune(hook: object) -> bool:

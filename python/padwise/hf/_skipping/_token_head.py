@@ -141,7 +141,8 @@ def _in_pieces(head: Callable[[], Any], rows: Rows, vocabulary: int) -> Any:
     states: list[Any] = []
 
     def once(piece: Tensor, backbone: Callable[[], Any]) -> Any:
-        states.extend([] if states else [backbone()])
+        if not states:
+            states.append(backbone())
         return with_tokens(states[0], piece)
 
     [places], logits = upload([rows.places], rows.device), None
@@ -192,10 +193,8 @@ def _ignores_first_labels(head: Callable[..., Any], like: Tensor) -> bool:
 def _takes_shifted(module: Any, head: TokenHead) -> bool:
     """Returns whether the stock `forward` hands its logits to the stock loss of a causal model."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    calls_loss = code is not None and {"loss_function", "kwargs"} <= {
-        *code.co_names,
-        *code.co_varnames,
-    }
+    names = () if code is None else code.co_names + code.co_varnames
+    calls_loss = "loss_function" in names and "kwargs" in names
     return head.shifts and calls_loss and loss_of(module) is ForCausalLMLoss
 
 
