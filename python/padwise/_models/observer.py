@@ -30,7 +30,7 @@ class Observer(TorchFunctionMode):
         #: How far rounding may move the results of the calls so far.
         self.rounding = _FULL_PRECISION
         if self._device.type == "cuda" and _allows_tf32():
-            self.rounding = _ROUNDING[torch.float16]  # The two have as many digits.
+            self.rounding = _ROUNDING[torch.float16]  # TF32 has as many digits as float16.
 
     @property
     def isolation(self) -> float:

@@ -56,7 +56,7 @@ def _loss_of_model(model: Any, batch: Any) -> Any:
 
 
 class TrainerJob:
-    """It calls `compute_loss` and not `training_step`, since that may step an optimizer."""
+    """This job calls `compute_loss` and not `training_step`, since that may step an optimizer."""
 
     def __init__(self, trainer: Any) -> None:
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:

@@ -182,7 +182,7 @@ def _gradient_error(job: Job, step: Any, patches: Sequence[Patch], meter: Meter)
     weights = [weight for weight in job.models[0].parameters() if weight.requires_grad]
 
     def gradient_of(weight: Tensor) -> Tensor:
-        """The host holds it, since an accelerator may have no room for a second one."""
+        """Returns the gradient on the host, since an accelerator may have no room for two."""
         return torch.zeros(()) if weight.grad is None else weight.grad.cpu()
 
     with kept([], meter.devices):

@@ -1,4 +1,4 @@
-"""`skip_padding`. docs/architecture.md says how its parts fit together."""
+"""Implements `skip_padding`. docs/architecture.md says how its parts fit together."""
 
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ def skip_padding(
     """Changes `model` in place so that it computes each token once, and returns it.
 
     It computes no padding, and keeps packed documents apart. Outputs keep their shapes, and their
-    values at real tokens. Where a result would change, it warns and computes as before.
+    values at real tokens. Where a result would change, it warns and runs unpatched.
 
     Args:
         model: A `transformers` model, or a module that holds some.

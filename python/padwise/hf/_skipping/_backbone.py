@@ -49,7 +49,7 @@ class Backbone(Patch):
     def __init__(self) -> None:
         super().__init__()
         self.share_prefixes: bool | None = None
-        #: It is told what became of each call, other than those of generation.
+        #: The listener is told what became of each call, other than those of generation.
         self.listener: Callable[[Outcome], None] | None = None
         self._planner, self._guard = Planner(self._forward, self.warn), Guard()
 
@@ -146,7 +146,7 @@ class Backbone(Patch):
         return plan  # type: ignore[no-any-return]
 
     def plan(self, module: Any, arguments: Arguments, rows: Rows) -> Plan | None:
-        """Returns None if there is nothing to gain. It raises if a gain is out of reach."""
+        """Returns a call's plan, or None if it has no gain. Raises if a gain is out of reach."""
         if not (rows.is_packed or self._may_skip(module, rows)):
             return None
         self._planner.refusals = {}

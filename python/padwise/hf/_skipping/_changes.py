@@ -16,7 +16,7 @@ def modules_added() -> int:
 
 
 def hooks_added() -> int:
-    """torch numbers the hooks of modules and those of tensors alike. Ours do not count."""
+    """Returns the number of hooks so far, on modules and on tensors, other than our own."""
     return RemovableHandle.next_id - _counts["own hooks"]
 
 

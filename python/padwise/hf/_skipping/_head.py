@@ -47,7 +47,7 @@ class _ByToken(NamedTuple):
 
 
 class Head(Patch):
-    """It is checked once for each kind of call, since labels or a flag change what it computes."""
+    """A head is checked for each kind of call, since labels or a flag change what it computes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -174,7 +174,7 @@ class Head(Patch):
     ) -> Any:
         is_new, checked = kind not in self._checked, self._checked.get(kind, set())
         is_sharded, skippable = self._is_sharded(module), current_scope().skippable
-        # Its `forward` may communicate, and then all ranks must run it equally often.
+        # A user's `forward` may communicate, and then all ranks must run it equally often.
         is_in_step = not self.is_stock and initialized_distributed() is not None
         # A rank cannot repeat such a call by itself, so it computes on padding until it is checked.
         waits = is_new if is_in_step else is_sharded

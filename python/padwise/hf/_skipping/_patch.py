@@ -37,7 +37,7 @@ def uncompiled(function: Function) -> Function:
 
 
 def passed_through(function: Function) -> Function:
-    """The same, but the model's own code is still compiled where `function` calls it."""
+    """Hides `function` from `torch.compile`, but not the model's own code that it calls."""
     return cast(Function, torch.compiler.disable(function, recursive=False))
 
 
@@ -46,7 +46,7 @@ class Trial:
     """Models compute on padding until a gradient shows that the loss ignores their padding."""
 
     patches: list["Patch"]
-    #: It is called if a model is used without gradients while the trial is open.
+    #: This is called if a model is used without gradients while the trial is open.
     explain: Callable[[], None]
     is_open: bool = True
     has_seen_gradient: bool = False
@@ -56,7 +56,8 @@ class Trial:
     def end_step(self) -> bool:
         """Lets the models skip that this step has cleared, and returns whether there are any.
 
-        Not sooner, since a cached loss repeats its calls within a step and needs the same dropout.
+        They wait until now, since a cached loss repeats its calls within a step and needs the same
+        dropout.
         """
         closes, cleared = self.is_open and self.has_seen_gradient, self.cleared
         self.is_open, self.cleared = self.is_open and not closes, set()
@@ -83,7 +84,7 @@ class Patch:
         self._leaks: dict[object, bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what checks have found, since a copy may be run in other conditions."""
+        """Leaves out what checks have found, since a copy may be run in other conditions."""
         return {
             "version": _PICKLE_VERSION,
             "kind": self._kind,
@@ -104,11 +105,11 @@ class Patch:
 
     @property
     def __code__(self) -> CodeType:
-        """`torch.export` reads it."""
+        """`torch.export` reads the code of a `forward`."""
         return self._kind.forward.__code__
 
     def attach(self, module: nn.Module) -> None:
-        # Not a hook, because PEFT and sentence-transformers call `forward` directly.
+        # A hook would not do, because PEFT and sentence-transformers call `forward` directly.
         attributes = vars(module)
         self._kind, self._previous = type(module), attributes.get("forward")
         attributes[PATCH], attributes["forward"] = self, Bound(self, module)
@@ -129,7 +130,7 @@ class Patch:
                 yield layer
 
     def detach(self, module: nn.Module) -> None:
-        """If something was wrapped around it since, it stays there and does nothing."""
+        """Removes this patch. If something has been wrapped around it, it stays but is idle."""
         attributes = vars(module)
         if self.is_outermost(module):
             del attributes["forward"]
@@ -140,7 +141,7 @@ class Patch:
 
     @property
     def __call__(self) -> Callable[..., Any]:
-        """A property, because `torch.export` refuses to enter a function that is passed through."""
+        """This is a property, since `torch.export` does not enter what is passed through."""
         is_recorded = torch.jit.is_tracing() or _is_exporting()  # type: ignore[attr-defined, no-untyped-call]
         return self._intercepted if self._is_attached and not is_recorded else self._stock
 

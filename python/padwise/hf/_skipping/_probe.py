@@ -34,7 +34,7 @@ _HARMLESS = (USE_CACHE, "output_hidden_states", "output_attentions")
 #: Settings that no backbone reads, and that `Trainer.train` copies from the tokenizer.
 _FOR_GENERATION = ("bos_token_id", "eos_token_id")
 
-#: A full row, one that begins like it, one that is padded on the left, and one with a hole.
+#: The mask has a full row, one that begins like it, one padded on the left, and one with a hole.
 _FLAT_MASK = ("1111111111111", "1111111110000", "0000000111111", "0011011000000")
 _SHARED_TOKENS = 5
 _NARROW = 29
@@ -259,7 +259,7 @@ class FlatProbe(_Probe):
     def _rules(self) -> list[Positions]:
         if self.conditions.takes_positions:
             return ["given"]
-        # Beyond its positions, a model on a GPU would fail for good.
+        # A position beyond the model's table would leave a GPU unusable for the whole process.
         positions = getattr(self.twin.config, "max_position_embeddings", None) or 0
         has_room = pad_id(self.twin.config) + len(_FLAT_MASK[0]) < positions
         return ["columns", "counted", "after pad id"] if has_room else ["columns", "counted"]
@@ -287,7 +287,7 @@ class FlatProbe(_Probe):
     def _check_mixing(self, rule: Positions, ids: Tensor, is_real: Any) -> bool:
         """Raises if any token affects another outside attention. Returns whether it is causal.
 
-        One token of the first row becomes NaN, and the last row gets other ids.
+        One token of the first row becomes NaN, and the row before the last gets other ids.
         """
         looks_ahead: list[bool] = []
         changed, is_changed = ids.clone(), torch.zeros_like(ids, dtype=torch.bool)

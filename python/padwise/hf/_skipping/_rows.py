@@ -87,7 +87,7 @@ class Rows:
 
     @cached_property
     def mask(self) -> Tensor:
-        """`is_real` on the device."""
+        """This is `is_real` on the device."""
         if ATTENTION_MASK in self.tensors:
             return self.tensors[ATTENTION_MASK].expand(self.shape) != 0
         return torch.ones(self.shape, dtype=torch.bool, device=self.device)

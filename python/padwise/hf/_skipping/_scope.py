@@ -32,7 +32,7 @@ class Scope:
     planned: tuple[Arguments, Any] | None = None
     #: Each backbone adds the rows of its batch, if they are padded.
     padded: list[Rows] = field(default_factory=list)
-    #: It also adds their kind of padding, if it skipped that or was only kept from doing so.
+    #: Each backbone adds its kind of padding, if it skipped that or was only kept from doing so.
     skipped: set[PaddingKind] = field(default_factory=set)
 
 

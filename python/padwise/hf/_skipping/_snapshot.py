@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-#: Such as the parameters, which FSDP swaps in the middle of a call.
+#: These attributes are not looked into. FSDP swaps the parameters in the middle of a call.
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers", "_forward_hooks", "_forward_pre_hooks"}
 
 
 class Snapshot:
     def __init__(self, arguments: Any, module: nn.Module | None) -> None:
-        """Without `module`, it is cheap: it notes only what the dicts and lists hold."""
+        """Without `module`, a snapshot is cheap: it notes only what the dicts and lists hold."""
         self._copies_tensors = module is not None
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._note(arguments)
@@ -67,7 +67,10 @@ class Snapshot:
 
 
 def _own_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Without the models inside it, which only compute, and note which hooks they have added."""
+    """Yields the modules of `module`, except for the `transformers` models within it.
+
+    Those only compute, and what they note of the hooks that they have added must stay.
+    """
     yield module
     for child in module.children():
         if not isinstance(child, PreTrainedModel):

@@ -117,7 +117,10 @@ class Survey:
         return is_managed or hasattr(next(self.root.parameters(), None), "ds_id")
 
     def reduces_in_each_call(self) -> bool:
-        """Under reentrant checkpointing, DDP fails if a layer runs twice before a backward pass."""
+        """Returns whether the model trains on several ranks with reentrant checkpointing.
+
+        DDP then fails if a layer runs twice before a backward pass.
+        """
         if initialized_distributed() is None or not self.root.training:
             return False
         functions = (held.get("_gradient_checkpointing_func") for held in self._attributes)

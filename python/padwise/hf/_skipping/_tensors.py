@@ -39,7 +39,8 @@ def map_per_token(function: Callable[[Tensor, Tensor], Tensor], tree: Any, mask:
     def apply(tensor: Tensor) -> Tensor:
         if tensor.dim() > 2 and tensor.shape[:2] == mask.shape:
             is_real = mask.view(*mask.shape, *[1] * (tensor.dim() - 2))
-        elif tensor.dim() == 2 and len(tensor) == mask.numel():  # A router's logits are so.
+        elif tensor.dim() == 2 and len(tensor) == mask.numel():
+            # A router's logits have one axis for all places.
             is_real = mask.view(-1, 1)
         else:
             return tensor

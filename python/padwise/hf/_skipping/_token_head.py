@@ -35,7 +35,7 @@ from padwise.hf._skipping._scope import scope
 from padwise.hf._skipping._tensors import are_close, with_entries, without_padding, zeros
 
 _STOCK_PROPERTY = vars(PreTrainedModel)["loss_function"]
-#: The rows that are not padded on the left begin alike.
+#: This is the mask of the made-up rows. Those that are not padded on the left begin alike.
 _MASK = ("1111111", "1111100", "0011100", "1111000")
 _SHARED_TOKENS = 3
 #: Without gradients, logits are made in pieces of this share of the batch, and of no fewer values.
@@ -52,7 +52,7 @@ class TokenHead:
     large_logits: int = 0
     #: Whether its loss is the same if it gets only the tokens that predict a target.
     loss_needs_only_targets: bool = False
-    #: Whether all of its outputs are, since it returns scores for the targets in place of logits.
+    #: Whether it returns scores for the targets in place of logits, and so needs no other token.
     scores_targets: bool = False
 
     @classmethod
@@ -180,7 +180,10 @@ def _with_nans(output: Any, rows: Rows) -> Any:
 
 
 def _ignores_first_labels(head: Callable[..., Any], like: Tensor) -> bool:
-    """With no other label, a first one that counts changes the loss in any precision."""
+    """Returns whether the loss leaves out the first label of a row, as one that shifts does.
+
+    With no other label, a first one that counts changes the loss in any precision.
+    """
     losses = []
     for first in (0, 1):  # A model that is sure of one has a loss of zero, but not for both.
         labels = torch.full_like(like, IGNORED_LABEL)
@@ -208,7 +211,10 @@ def loss_of(module: Any) -> object:
 
 
 def _is_per_token(output: Any, rows: Rows, has_labels: bool) -> bool:
-    """A head that picks a token from each row would index beyond the flat one."""
+    """Returns whether `output` has values for each token, none for a whole row, and no NaN.
+
+    A head that picks a token from each row would index beyond the flat one.
+    """
     tensors = tensors_in(output)
     by_row = [tensor for tensor in tensors if tensor.dim() and len(tensor) == len(rows.mask)]
     widths = (rows.width, rows.width - 1)

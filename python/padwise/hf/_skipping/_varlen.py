@@ -53,7 +53,7 @@ def _attend(*tensors: Tensor, bounds: Tensor, longest: int, scale: float | None)
 
 @torch.no_grad()
 def _agrees(kernel: Callable[..., Tensor], call: Any, *likes: Tensor) -> bool:
-    """Compares the two on made-up values for two documents."""
+    """Returns whether `kernel` gives what `call` does, on made-up values for two documents."""
     half, generator = _TRIED_TOKENS // 2, torch.Generator().manual_seed(0)
     tensors = [
         torch.randn(_TRIED_TOKENS, *like.shape[1:], generator=generator).to(like) for like in likes
