@@ -114,6 +114,27 @@ def compare_communicating():
         return gradient_error(*(step(it, batch, lambda loss: loss)[1] for it in models))
 
 
+class Embedding(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = model_of("bert", "AutoModel")
+        self.encoder.embeddings.dropout.p = 0.5
+
+    def forward(self, input_ids, attention_mask):
+        return self.encoder(input_ids, attention_mask)[0][:, 0]
+
+
+def compare_repeated_calls():
+    """As GradCache does, it embeds two batches without gradients, and then again with them."""
+    model, passes = padwise.hf.skip_padding(Embedding()), []
+    for has_gradients in False, True:
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(has_gradients):
+            batches = [batch_of(model.encoder, labels=None, seed=seed) for seed in range(2)]
+            passes.append(torch.cat([model(**batch).detach() for batch in batches]))
+    return float((passes[0] - passes[1]).abs().max())
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     distributed.init_process_group("gloo")
@@ -121,6 +142,7 @@ if __name__ == "__main__":
     results = {f"{name} {it}": compare(wrap, it) for name, wrap in wraps.items() for it in MODELS}
     results["a check that fails"] = compare_with_a_failing_check()
     results["packs"] = compare_packs()
+    results["repeated calls"] = compare_repeated_calls()
     results["a module that communicates"] = compare_communicating()
     Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))
     distributed.destroy_process_group()

@@ -53,6 +53,8 @@ class Head(Patch):
         super().__init__()
         #: By kind of call, the kinds of padding that it was checked with.
         self._checked: dict[Hashable, set[PaddingKind]] = {}
+        #: The kinds whose first call waited for its check, and may yet be repeated with gradients.
+        self._may_repeat: set[Hashable] = set()
         self._token_heads: dict[Hashable, TokenHead | None] = {}
 
     @property
@@ -180,6 +182,13 @@ class Head(Patch):
         waits = is_new if is_in_step else is_sharded
         if waits:
             skippable = checked if skippable is None else checked.intersection(skippable)
+        # A cached loss repeats its calls in their order, with gradients and with the same dropout.
+        # So the repeat of a call that waited computes on padding too.
+        if is_in_step and is_new and not is_learning(module):
+            self._may_repeat.add(kind)
+        elif kind in self._may_repeat and is_learning(module):
+            self._may_repeat.remove(kind)
+            skippable = ()
 
         replay = Replay(module, self.stock, args, kwargs, is_new)
         with scope(intercept=replay.recording.record, skippable=skippable) as inner:
