@@ -73,7 +73,9 @@ def timed(peers: dict[str, Callable[[], Any]]) -> tuple[dict[str, float], dict[s
         results[name] = peers[name]()
 
     seconds = in_turns(
-        {name: partial(keeping, name) for name in peers}, 3, lambda _: engine_module._engines.clear()
+        {name: partial(keeping, name) for name in peers},
+        3,
+        lambda _: engine_module._engines.clear(),
     )
     return seconds, results
 

@@ -114,6 +114,16 @@ def compare_communicating():
         return gradient_error(*(step(it, batch, lambda loss: loss)[1] for it in models))
 
 
+def compare_late_padding():
+    """Rank 0 meets its first padding in the second call, when it cannot check the module alone."""
+    stock, fast = pair_of(Communicating().eval())
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        for lengths in STEPS[0][distributed.get_rank()], LENGTHS:
+            batch = batch_of(stock.encoder, lengths=lengths, labels=None)
+            error = abs(float(fast(**batch) / stock(**batch)) - 1)
+    return error
+
+
 class Embedding(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -142,6 +152,7 @@ if __name__ == "__main__":
     results = {f"{name} {it}": compare(wrap, it) for name, wrap in wraps.items() for it in MODELS}
     results["a check that fails"] = compare_with_a_failing_check()
     results["packs"] = compare_packs()
+    results["late padding"] = compare_late_padding()
     results["repeated calls"] = compare_repeated_calls()
     results["a module that communicates"] = compare_communicating()
     Path(sys.argv[1], f"{distributed.get_rank()}.json").write_text(json.dumps(results))

@@ -232,7 +232,8 @@ def test_what_holds_no_model_is_refused(model):
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard needs a GPU there")
 def test_two_ranks_whose_batches_differ(tmp_path):
     results = run_on_ranks(Path(__file__).with_name("skip_on_ranks.py"), tmp_path)
-    for name in "a module that communicates", "a check that fails", "packs", "repeated calls":
+    own_modules = "a module that communicates", "late padding", "repeated calls"
+    for name in *own_modules, "a check that fails", "packs":
         assert max(results.pop(name)) < 1e-4, name
     assert len(results) == 9
     for name, ranks in results.items():

@@ -57,8 +57,8 @@ class Observer(TorchFunctionMode):
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if function in _DROPOUTS:
-            rate, is_training = [*args[1:], kwargs.get("p"), kwargs.get("training")][:2]
-            self.draws |= bool(rate and is_training)
+            given = dict(zip(("p", "train"), args[1:], strict=False)) | kwargs
+            self.draws |= bool(given.get("p") and (given.get("train") or given.get("training")))
             return args[0]
         if function is functional.scaled_dot_product_attention and kwargs.get("dropout_p"):
             self.draws, kwargs["dropout_p"] = True, 0.0

@@ -35,6 +35,10 @@ from padwise.hf._skipping._token_head import TokenHead, loss_of
 #: A `forward` or a loss from these packages only computes, so it may be called on other rows too.
 _KNOWN = ("transformers.", "trl.", "accelerate.", "torch.")
 _COVERED = (*MOVABLE, *CU_SEQ_LENS, SEQ_IDX)
+_NOT_IN_FIRST_BATCH = (
+    "on several ranks it can be checked only at its first call, which had no such padding on this "
+    "rank; begin with a padded batch on every rank"
+)
 
 
 class _ByToken(NamedTuple):
@@ -178,8 +182,8 @@ class Head(Patch):
         is_sharded, skippable = self._is_sharded(module), current_scope().skippable
         # A user's `forward` may communicate, and then all ranks must run it equally often.
         is_in_step = not self.is_stock and initialized_distributed() is not None
-        # A rank cannot repeat such a call by itself, so it computes on padding until it is checked.
-        waits = is_new if is_in_step else is_sharded
+        # A rank cannot repeat such a call by itself, so it skips only padding that was checked.
+        waits = is_in_step or is_sharded
         if waits:
             skippable = checked if skippable is None else checked.intersection(skippable)
         # A cached loss repeats its calls in their order, with gradients and with the same dropout.
@@ -194,7 +198,10 @@ class Head(Patch):
         with scope(intercept=replay.recording.record, skippable=skippable) as inner:
             output = self.stock(module, *args, **kwargs)
         kinds = inner.skipped
-        if not (is_new if is_in_step else self.enabled and not inner.is_off and kinds - checked):
+        is_unchecked = self.enabled and not inner.is_off and bool(kinds - checked)
+        if is_in_step and is_unchecked and not is_new:
+            self.warn(_NOT_IN_FIRST_BATCH)
+        if not (is_new if is_in_step else is_unchecked):
             return output
 
         self._checked[kind] = checked | kinds

@@ -202,7 +202,7 @@ class Patch:
         if why not in self.objections:
             self.objections.append(why)
             warnings.warn(
-                f"padwise lets {self._kind.__name__} compute on padding as before: {escaped(why)}. "
+                f"padwise lets {self._kind.__name__} compute on padding: {escaped(why)}. "
                 "skip_padding(model, False) ends this warning",
                 stacklevel=1,
             )
