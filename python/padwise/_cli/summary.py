@@ -14,8 +14,9 @@ from padwise._data.source_view import SourceView
 from padwise._data.targets import count_targets, holds_token_ids, lengths_of, target_columns
 from padwise._data.view import View
 from padwise._loader.batching import Batching
+from padwise._schema.classify import classify
 from padwise._schema.names import ATTENTION_MASK, SEQ_LENGTHS
-from padwise._schema.roles import Column, classify, named_or_main
+from padwise._schema.roles import Column, named_or_main
 from padwise._util import Integers
 
 _PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)

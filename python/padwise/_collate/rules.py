@@ -16,6 +16,7 @@ from padwise._collate.recipe import NO_EVIDENCE, Evidence
 from padwise._collate.spec import Copy, Padding, Words
 from padwise._data.view import View
 from padwise._errors import DataError
+from padwise._schema.classify import classify
 from padwise._schema.names import (
     ATTENTION_MASK,
     IGNORED_LABEL,
@@ -34,7 +35,7 @@ from padwise._schema.names import (
     require_columns,
 )
 from padwise._schema.notes import Note, notes_of, separator_ids
-from padwise._schema.roles import Column, check_types, classify, ids_for, main_column
+from padwise._schema.roles import Column, check_types, ids_for, main_column
 from padwise._schema.types import Leaf, Path
 
 #: The options for text, such as `padding_side`, do not apply to columns with these roles.

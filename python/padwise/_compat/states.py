@@ -16,9 +16,10 @@ from padwise._data.packs import is_packable, packed_columns
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
+from padwise._schema.classify import classify_by_fixed_names
 from padwise._schema.metadata import unasked_columns
 from padwise._schema.names import SEQ_LENGTHS
-from padwise._schema.roles import Column, classify_by_fixed_names, main_column
+from padwise._schema.roles import Column, main_column
 from padwise._schema.types import Path
 from padwise._stream.policy import CURRENT, Policy
 

@@ -16,7 +16,7 @@ from padwise._data.packs import PackedColumn, Packs, packed_columns, packed_sche
 from padwise._data.source import Source, member
 from padwise._data.view import View
 from padwise._errors import DataError, RowError
-from padwise._schema.roles import classify
+from padwise._schema.classify import classify
 from padwise._schema.types import Leaf, list_lengths
 from padwise._schema.unify import cast_array
 from padwise._util import Integers

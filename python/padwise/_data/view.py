@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from padwise import _native
 from padwise._data.packs import PackedColumn, Packs
-from padwise._schema.roles import Column, classify
+from padwise._schema.classify import classify
+from padwise._schema.roles import Column
 from padwise._schema.types import Leaf, Path
 from padwise._util import Integers
 from padwise._util.cached import cached_property

@@ -12,9 +12,10 @@ import xxhash
 from padwise._errors import DataError
 from padwise._files.formats.megatron import DTYPES, HEADER, MAGIC
 from padwise._files.manifest import SavedShard
+from padwise._schema.classify import classify
 from padwise._schema.names import INPUT_IDS
 from padwise._schema.notes import note_of
-from padwise._schema.roles import classify, main_column
+from padwise._schema.roles import main_column
 from padwise._schema.types import list_lengths, offsets_of, storage_array
 from padwise._util.messages import Warnings
 

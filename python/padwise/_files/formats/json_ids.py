@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from padwise._files.formats.json_text import JsonRow
 from padwise._files.formats.lines import BadLine
+from padwise._schema.classify import classify_by_fixed_names
 from padwise._schema.names import INPUT_IDS, LABELS, LOSS_MASK
-from padwise._schema.roles import Column, classify_by_fixed_names
+from padwise._schema.roles import Column
 from padwise._schema.types import Leaf, list_lengths
 
 _EXACT_FLOATS = 2**53
