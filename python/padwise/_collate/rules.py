@@ -16,6 +16,7 @@ from padwise._collate.recipe import NO_EVIDENCE, Evidence
 from padwise._collate.spec import Copy, Padding, Words
 from padwise._data.view import View
 from padwise._errors import DataError
+from padwise._schema.choosing import columns_to_read, require_columns
 from padwise._schema.classify import classify
 from padwise._schema.names import (
     ATTENTION_MASK,
@@ -31,8 +32,6 @@ from padwise._schema.names import (
     SPECIAL_TOKENS_MASK,
     TARGET_MASKS,
     check_tokenized,
-    columns_to_read,
-    require_columns,
 )
 from padwise._schema.notes import Note, notes_of, separator_ids
 from padwise._schema.roles import Column, check_types, ids_for, main_column

@@ -18,8 +18,9 @@ from padwise._data.source_view import SourceView
 from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._data.zipped import Zipped
 from padwise._errors import DataError
+from padwise._schema.choosing import with_boundaries
 from padwise._schema.metadata import index_names
-from padwise._schema.names import INPUT_IDS, SEQ_LENGTHS, with_boundaries
+from padwise._schema.names import INPUT_IDS, SEQ_LENGTHS
 from padwise._schema.notes import with_notes
 from padwise._schema.unify import with_same_columns
 from padwise._util.pickling import Pickled

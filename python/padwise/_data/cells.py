@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from padwise import _native
 from padwise._errors import DataError
 from padwise._schema.chats import are_chat_values, chat_array
-from padwise._schema.names import require_columns
+from padwise._schema.choosing import require_columns
 from padwise._schema.types import MAX_DEPTH, Path
 
 #: The Python values of the columns that hold no numbers, by the path of the column.

@@ -22,7 +22,7 @@ from padwise._data.source_view import SourceView
 from padwise._data.tokenize import tokenize_view
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.names import columns_to_read, require_columns
+from padwise._schema.choosing import columns_to_read, require_columns
 from padwise._schema.notes import own_metadata
 from padwise._schema.roles import named_or_main
 from padwise._util import Integers, arguments

@@ -13,7 +13,7 @@ import pyarrow as pa
 from padwise._data.fragment import Fragment, Origin, table_batches
 from padwise._errors import DataError
 from padwise._files.manifest import MANIFEST
-from padwise._schema.names import columns_to_read, with_boundaries
+from padwise._schema.choosing import columns_to_read, with_boundaries
 from padwise._schema.notes import merged_metadata
 from padwise._util import Integers, optional
 from padwise._util.pickling import Pickled

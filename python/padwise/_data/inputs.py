@@ -19,15 +19,14 @@ from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.metadata import as_unasked
-from padwise._schema.names import (
-    INPUT_IDS,
-    check_not_rows,
+from padwise._schema.choosing import (
     columns_to_read,
     require_columns,
     with_boundaries,
     with_chosen_columns,
 )
+from padwise._schema.metadata import as_unasked
+from padwise._schema.names import INPUT_IDS, check_not_rows
 from padwise._schema.types import empty_batch, storage_array, storage_type
 from padwise._util import optional
 from padwise._util.messages import Warnings

@@ -14,6 +14,7 @@ from padwise._data.source_view import SourceView
 from padwise._data.targets import count_targets, target_columns
 from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._errors import DataError, RowError
+from padwise._schema.choosing import require_columns
 from padwise._schema.names import (
     ATTENTION_MASK,
     LABELS,
@@ -22,7 +23,6 @@ from padwise._schema.names import (
     is_named_as_tokens,
     may_mark_documents,
     may_mark_targets,
-    require_columns,
 )
 from padwise._schema.notes import note_of
 from padwise._schema.roles import Column, main_column

@@ -12,8 +12,9 @@ from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._data.zipped import Zipped
 from padwise._errors import DataError
+from padwise._schema.choosing import require_columns
 from padwise._schema.metadata import projected_schema
-from padwise._schema.names import SEQ_LENGTHS, require_columns
+from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.types import list_array
 
 #: Maps the old name of each column to keep to its new name, in the order of the result.

@@ -12,8 +12,8 @@ from padwise._files.formats import FORMATS, format_of
 from padwise._files.storage.content import opened
 from padwise._files.storage.retry import Retry
 from padwise._files.unasked import with_stored_columns, with_unasked_columns
+from padwise._schema.choosing import columns_to_read, with_chosen_columns
 from padwise._schema.metadata import index_names, index_ranges, unasked_columns
-from padwise._schema.names import columns_to_read, with_chosen_columns
 from padwise._schema.types import empty_batch
 from padwise._schema.unify import with_null_columns
 

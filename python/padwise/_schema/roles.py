@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from padwise._errors import DataError
+from padwise._schema.choosing import require_columns
 from padwise._schema.names import (
     COMPANIONS,
     IGNORED_LABEL,
@@ -20,7 +21,6 @@ from padwise._schema.names import (
     WORD_IDS,
     check_tokenized,
     is_named_as_labels,
-    require_columns,
     shares_affix,
 )
 from padwise._schema.types import MAX_DEPTH, Leaf, Path

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from padwise._errors import DataError, RowError
-from padwise._schema.names import in_any_case
+from padwise._schema.choosing import in_any_case
 from padwise._schema.notes import Note, notes_of, with_notes
 from padwise._text.chat import encoding
 from padwise._text.chat.findings import NO_TARGET, Findings, unknown_role

@@ -12,7 +12,7 @@ from padwise._errors import DataError
 from padwise._files.file import File, Part, cut_off, part_size, require_in_file, require_rows, runs
 from padwise._files.formats.format import ColumnChoice, Format, SchemaAndBatches
 from padwise._files.storage.content import Content
-from padwise._schema.names import with_boundaries
+from padwise._schema.choosing import with_boundaries
 
 _AS_BYTES = {pa.string().id: pa.binary(), pa.large_string().id: pa.large_binary()}
 

@@ -19,8 +19,9 @@ from padwise._files.formats.json_ids import has_inexact_floats, with_integer_ids
 from padwise._files.formats.json_text import MAX_DEPTH, TOO_DEEP, JsonRow, each_line, parse_lines
 from padwise._files.formats.lines import BadLine
 from padwise._schema.chats import are_chat_values, chat_array, is_always_exact, is_chat_struct
+from padwise._schema.choosing import with_boundaries
 from padwise._schema.keys import MAX_KEYS, TOO_MANY_KEYS, KeyCount, keys_within
-from padwise._schema.names import SEQ_LENGTHS, with_boundaries
+from padwise._schema.names import SEQ_LENGTHS
 from padwise._schema.types import inner_types
 from padwise._util.messages import columns_option
 

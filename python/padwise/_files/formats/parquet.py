@@ -10,7 +10,7 @@ from padwise._files.file import Part, part_size, require_in_file, require_rows, 
 from padwise._files.formats.format import ColumnChoice, Format, SchemaAndBatches
 from padwise._files.storage.blocks import LARGEST_REQUEST
 from padwise._files.storage.content import Content
-from padwise._schema.names import with_boundaries
+from padwise._schema.choosing import with_boundaries
 
 _BATCH_BYTES = 4 * 2**20
 #: The most rows in a batch. A limit in bytes is not enough, because the footer understates the size

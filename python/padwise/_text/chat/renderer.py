@@ -10,13 +10,8 @@ import pyarrow as pa
 
 from padwise._errors import RowError
 from padwise._schema.chats import without_nulls
-from padwise._schema.names import (
-    CHAT_TEMPLATE_KWARGS,
-    CONVERSATIONS,
-    MESSAGES,
-    TOOLS,
-    in_any_case,
-)
+from padwise._schema.choosing import in_any_case
+from padwise._schema.names import CHAT_TEMPLATE_KWARGS, CONVERSATIONS, MESSAGES, TOOLS
 from padwise._text.chat import messages
 from padwise._text.chat.marks import left_out
 from padwise._text.chat.messages import ASSISTANT, Chat, is_target

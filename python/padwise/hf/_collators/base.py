@@ -13,7 +13,8 @@ from padwise._collate.recipe import Evidence, Recipe
 from padwise._collate.spec import Padding
 from padwise._data.view import View
 from padwise._errors import DataError
-from padwise._schema.names import INPUT_IDS, SEQ_LENGTHS, require_columns
+from padwise._schema.choosing import require_columns
+from padwise._schema.names import INPUT_IDS, SEQ_LENGTHS
 from padwise._schema.roles import Column
 from padwise._schema.types import Leaf
 from padwise._util.pickling import Pickled
