@@ -26,7 +26,7 @@ from padwise._schema.choosing import (
     with_chosen_columns,
 )
 from padwise._schema.metadata import as_unasked
-from padwise._schema.names import INPUT_IDS, check_not_rows
+from padwise._schema.names import INPUT_IDS, check_dicts_hold_columns
 from padwise._schema.types import empty_batch, storage_array, storage_type
 from padwise._util import optional
 from padwise._util.messages import Warnings
@@ -64,7 +64,7 @@ def open_source(
             [_open(item, columns, split, cache_dir, options, storage_options) for item in items]
         )
     if items is source and _are_rows(items):
-        check_not_rows([column.leaf for column in view.columns.values()])
+        check_dicts_hold_columns([column.leaf for column in view.columns.values()])
     return view
 
 

@@ -163,7 +163,7 @@ def _how_to_tokenize(leaf: Leaf) -> str:
     )
 
 
-def check_not_rows(leaves: Sequence[Leaf]) -> None:
+def check_dicts_hold_columns(leaves: Sequence[Leaf]) -> None:
     """Raises `DataError` if the columns seem to come from a list of rows.
 
     `Dataset` reads each dict in a list as a dict of columns. A row such as `{"input_ids": [5, 6]}`
@@ -177,7 +177,7 @@ def check_not_rows(leaves: Sequence[Leaf]) -> None:
         )
 
 
-def check_not_row(schema: pa.Schema) -> None:
+def check_function_gave_batch(schema: pa.Schema) -> None:
     """Raises `DataError` if a stream's source function seems to have given a row, not a batch.
 
     Read as a dict of columns, a row would turn into one row for each of its tokens.

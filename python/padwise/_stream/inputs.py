@@ -24,7 +24,7 @@ from padwise._data.inputs import (
 )
 from padwise._data.map import owned
 from padwise._data.view import CACHED_BATCH_BYTES, View
-from padwise._schema.names import check_not_row
+from padwise._schema.names import check_function_gave_batch
 from padwise._stream.files import ShardedFiles
 from padwise._stream.node import name_of
 from padwise._stream.policy import Policy
@@ -167,7 +167,7 @@ class ShardedFunction(Sharded):
         else:
             batches = arrow_batches(owned(data), columns)
             if isinstance(data, Mapping):
-                check_not_row(batches[0].schema)
+                check_function_gave_batch(batches[0].schema)
             yield from batches
 
     def identity(self, policy: Policy) -> str:
