@@ -133,6 +133,21 @@ class Fragment(Picklable):
             )
 
 
+@dataclass(frozen=True)
+class Patchwork(Fragment):
+    """Runs of rows from several places, copied together because many small chunks are slow."""
+
+    #: The name of each run's place, the run's first row there, and its number of rows.
+    runs: Sequence[tuple[str, int, int]] = ()
+
+    def describe(self, row: int) -> str:
+        for name, first_row, rows in self.runs:
+            if row < rows:
+                return f"row {first_row + row} of {name}"
+            row -= rows
+        raise IndexError("the fragment has no such row")
+
+
 def _renames(names: Mapping[str, str]) -> bool:
     return any(old != new for old, new in names.items())
 

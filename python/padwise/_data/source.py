@@ -1,14 +1,13 @@
 """A source: record batches end to end, never copied and never concatenated."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from padwise import _native
-from padwise._data.fragment import Fragment
+from padwise._data.fragment import Fragment, Patchwork
 from padwise._schema.types import Leaf, Path, empty_batch, is_list, storage_array, unflattened
 from padwise._schema.unify import cast_array, unify_schemas
 from padwise._util import Integers
@@ -17,21 +16,6 @@ from padwise._util.pickling import Picklable, Pickled
 
 #: Importing up to this many chunks into the core takes negligible time.
 _FEW_CHUNKS = 64
-
-
-@dataclass(frozen=True)
-class Patchwork(Fragment):
-    """Runs of rows from several places, copied together because many small chunks are slow."""
-
-    #: The name of each run's place, the run's first row there, and its number of rows.
-    runs: Sequence[tuple[str, int, int]] = ()
-
-    def describe(self, row: int) -> str:
-        for name, first_row, rows in self.runs:
-            if row < rows:
-                return f"row {first_row + row} of {name}"
-            row -= rows
-        raise IndexError("the fragment has no such row")
 
 
 class Source(Picklable):

@@ -14,9 +14,10 @@ import pyarrow as pa
 
 from padwise import _native
 from padwise._data.dataset import Dataset, view_of
+from padwise._data.fragment import Patchwork
 from padwise._data.mix import NO_LIMIT, Counts, MixOptions, mix_views, source_numbers
 from padwise._data.mix_report import MixReport, SourceName
-from padwise._data.source import Patchwork, Source
+from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._errors import DataError
 from padwise._schema.notes import is_same_schema
