@@ -11,12 +11,13 @@ from padwise._data.fragment import Fragment
 from padwise._data.padding import real_lengths, stored_mask
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
-from padwise._data.targets import count_targets, holds_token_ids, lengths_of, target_columns
+from padwise._data.targets import count_targets, holds_token_ids, target_columns
 from padwise._data.view import View
 from padwise._loader.batching import Batching
 from padwise._schema.classify import classify
 from padwise._schema.names import ATTENTION_MASK, SEQ_LENGTHS
 from padwise._schema.roles import Column, named_or_main
+from padwise._schema.types import list_lengths
 from padwise._util import Integers
 
 _PERCENTILES = (0, 25, 50, 75, 90, 95, 99, 100)
@@ -91,7 +92,7 @@ class Survey:
         """Adds the batch's targets to the totals behind `target_share`."""
         aligned = []
         for column in self._deciding:
-            own = lengths_of(batch, column)
+            own = list_lengths(batch[column.name])
             if np.array_equal(own, lengths):
                 aligned.append(column)
             elif column.is_labels and holds_token_ids(batch, column):

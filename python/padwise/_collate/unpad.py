@@ -1,6 +1,5 @@
 """Converts padded tensors back to Arrow lists."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from padwise._data.cells import to_numpy
-from padwise._schema.types import list_array
-from padwise._util import Integers
+from padwise._schema.types import lists_of, rows_of
 
 
 def unpad(values: Any, mask: Any) -> pa.Array:
@@ -34,25 +32,6 @@ def unpad(values: Any, mask: Any) -> pa.Array:
     # A tensor is indexed on its own device, so that no padding is copied from there.
     chosen = values[np.nonzero(kept)]
     return lists_of(rows_of(_numbers(chosen, "values")), kept.sum(axis=1))
-
-
-def lists_of(items: pa.Array, lengths: Integers) -> pa.Array:
-    """Returns `items` split into consecutive lists of the given `lengths`."""
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
-    kind = pa.list_ if len(items) < 2**31 else pa.large_list
-    return list_array(kind(items.type), offsets, items)
-
-
-def rows_of(values: NDArray[Any]) -> pa.Array:
-    """Returns an Arrow array with an item for each index along the first axis of `values`.
-
-    Further axes become fixed-size lists. The result may share the memory of `values`.
-    """
-    array = pa.array(values.reshape(-1))
-    for axis in range(values.ndim - 1, 0, -1):
-        type, count = pa.list_(array.type, values.shape[axis]), math.prod(values.shape[:axis])
-        array = pa.Array.from_buffers(type, count, [None], children=[array])
-    return array
 
 
 def _numbers(value: Any, name: str) -> NDArray[Any]:

@@ -40,10 +40,6 @@ def _is_float_labels(column: Column) -> bool:
     return column.is_labels and column.leaf.kind == "float"
 
 
-def lengths_of(batch: pa.RecordBatch, column: Column) -> Integers:
-    return list_lengths(batch[column.name])
-
-
 def count_targets(
     batch: pa.RecordBatch, columns: list[Column], start: int = 0, stop: int = INT64_MAX
 ) -> Integers:
@@ -51,7 +47,7 @@ def count_targets(
 
     A token is a target if all `columns` say so. Within a row, they must have the same length.
     """
-    lengths = lengths_of(batch, columns[0])
+    lengths = list_lengths(batch[columns[0].name])
     is_target = np.logical_and.reduce(
         [_is_target(batch[column.name], column) for column in columns]
     )

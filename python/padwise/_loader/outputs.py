@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from padwise._collate.unpad import lists_of, rows_of
 from padwise._data.cells import to_numpy, to_table
 from padwise._data.map import owned
 from padwise._data.view import View
 from padwise._errors import DataError, escaped
 from padwise._loader.per_token import Unpad, Unpadding
 from padwise._schema.names import ATTENTION_MASK
+from padwise._schema.types import lists_of, rows_of
 from padwise._schema.unify import unify_schemas
 from padwise._util import Integers
 

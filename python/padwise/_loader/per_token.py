@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from padwise._collate.collator import Collator, is_multi_hot
 from padwise._collate.options import setting
-from padwise._collate.unpad import lists_of, unpad
+from padwise._collate.unpad import unpad
 from padwise._data.cells import to_numpy
 from padwise._data.view import View
 from padwise._schema.names import ATTENTION_MASK, IGNORED_LABEL, USE_CACHE, is_named_as_labels
 from padwise._schema.roles import Column, main_column
+from padwise._schema.types import lists_of
 from padwise._util import Integers, arguments
 from padwise._util.cached import cached_property
 

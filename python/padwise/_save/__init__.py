@@ -2,7 +2,6 @@
 
 from padwise._save.folder import SaveOptions, prepare_new, save, save_as_they_are
 from padwise._save.rows import Piece, Position, Savable, counted_from
-from padwise._save.shards import combined
 from padwise._save.staging import prepare
 
 __all__ = [
@@ -10,7 +9,6 @@ __all__ = [
     "Position",
     "Savable",
     "SaveOptions",
-    "combined",
     "counted_from",
     "prepare",
     "prepare_new",

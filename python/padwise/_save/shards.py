@@ -17,7 +17,7 @@ from padwise._save.rows import Piece
 from padwise._save.staging import sync
 from padwise._schema.names import INPUT_IDS
 from padwise._schema.notes import is_same_schema
-from padwise._schema.types import is_list
+from padwise._schema.types import combined, is_list
 
 #: The size to aim for in each Arrow record batch and each Parquet row group.
 _GROUP_BYTES = {"arrow": 4 * 2**20, "parquet": 16 * 2**20}
@@ -125,14 +125,6 @@ class ShardWriter:
             self._syncing.result()
             self._synced_bytes = self.bytes
             self._syncing = self._threads.submit(sync, self.path)
-
-
-def combined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
-    """Returns `batches` as one, unless their dictionaries together outgrow their type of index."""
-    try:
-        return list(pa.Table.from_batches(batches).combine_chunks().to_batches())
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return batches
 
 
 def _tokens_in(batch: pa.RecordBatch) -> int:

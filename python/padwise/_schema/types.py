@@ -134,6 +134,14 @@ def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
+def combined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """Returns `batches` as one, unless their dictionaries together outgrow their type of index."""
+    try:
+        return list(pa.Table.from_batches(batches).combine_chunks().to_batches())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return batches
+
+
 def list_lengths(array: pa.Array) -> Integers:
     """Returns the length of each list, and 0 for a null."""
     array = storage_array(array)
@@ -157,3 +165,22 @@ def list_array(
     if types.is_list(type):
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, type, mask=nulls)
     return pa.LargeListArray.from_arrays(offsets, values, type, mask=nulls)
+
+
+def lists_of(items: pa.Array, lengths: Integers) -> pa.Array:
+    """Returns `items` split into consecutive lists of the given `lengths`."""
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    kind = pa.list_ if len(items) < 2**31 else pa.large_list
+    return list_array(kind(items.type), offsets, items)
+
+
+def rows_of(values: NDArray[Any]) -> pa.Array:
+    """Returns an Arrow array with an item for each index along the first axis of `values`.
+
+    Further axes become fixed-size lists. The result may share the memory of `values`.
+    """
+    array = pa.array(values.reshape(-1))
+    for axis in range(values.ndim - 1, 0, -1):
+        type, count = pa.list_(array.type, values.shape[axis]), math.prod(values.shape[:axis])
+        array = pa.Array.from_buffers(type, count, [None], children=[array])
+    return array

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from padwise._save import combined
+from padwise._schema.types import combined
 from padwise._stream.node import BULK_BYTES
 from padwise._stream.shares import PartSlice
 from padwise._util.threads import Prefetcher, ThreadGroup
