@@ -13,9 +13,8 @@ from padwise import _files
 from padwise._cli.sources import chosen_columns, find_sources
 from padwise._cli.summary import WAYS, Summary, Survey, summarize
 from padwise._cli.tokenizing import holds_chats, refuse_flags, tokenized
-from padwise._errors import DataError
+from padwise._errors import DataError, escaped
 from padwise._schema.names import INPUT_IDS
-from padwise._util.messages import escaped
 
 _BAR_WIDTH = 40
 _PERCENTILE_NAMES = {"0": "min", "50": "median", "100": "max"}

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 import padwise
 from padwise._cli.inspect import inspect_files
 from padwise._cli.prepare import EOS, pack_files, tokenize_files
-from padwise._util.messages import escaped, naming_flags
+from padwise._errors import escaped
+from padwise._util.messages import naming_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

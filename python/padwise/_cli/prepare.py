@@ -18,13 +18,12 @@ from padwise._data.ipc import spool_in
 from padwise._data.packs import PackOptions
 from padwise._data.source import Source
 from padwise._data.source_view import SourceView
-from padwise._errors import DataError
+from padwise._errors import DataError, escaped
 from padwise._schema.classify import classify
 from padwise._schema.notes import note_of
 from padwise._schema.roles import main_column
 from padwise._schema.unify import with_same_columns
 from padwise._util.arguments import parse_size
-from padwise._util.messages import escaped
 
 #: This value of `--separator` stands for the end-of-text token.
 EOS = "eos"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-from padwise._errors import escaped as escaped
+from padwise._errors import escaped
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _on_command_line = False

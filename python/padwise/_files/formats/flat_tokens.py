@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from padwise._errors import DataError
+from padwise._errors import DataError, escaped
 from padwise._files.file import File, Part, TokenLayout, cut_off, require_in_file
 from padwise._files.formats.format import ColumnChoice, Format, RecordBatches, SchemaAndBatches
 from padwise._files.formats.megatron import MAGIC as MEGATRON_MAGIC
@@ -18,7 +18,7 @@ from padwise._files.formats.unreadable import LFS_POINTER
 from padwise._files.storage.content import Content
 from padwise._schema.names import INPUT_IDS
 from padwise._util import Integers
-from padwise._util.messages import escaped, option, warn
+from padwise._util.messages import option, warn
 
 #: The token type of an llm.c file, by the magic number and version that start its header. The
 #: number of tokens follows them, and zeros pad the header to 256 int32 values.
