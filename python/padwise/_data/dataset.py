@@ -28,6 +28,7 @@ from padwise._schema.roles import named_or_main
 from padwise._util import Integers, arguments
 from padwise._util.cached import cached_property
 from padwise._util.pickling import Pickled, PublicObject
+from padwise._util.threads import thread_count
 
 
 class Dataset(PublicObject):
@@ -399,7 +400,7 @@ class Dataset(PublicObject):
         cache_dir: str | os.PathLike[str] | None,
         progress: bool,
     ) -> Self:
-        threads = _text.thread_count(num_threads)
+        threads = thread_count(num_threads)
         folder = cache.folder(cache_dir) or self._cache_dir
         arguments.flag("progress", progress)
         return self._of(

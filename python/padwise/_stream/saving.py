@@ -13,8 +13,7 @@ from padwise._stream.pack import Pack
 from padwise._stream.policy import CURRENT
 from padwise._stream.source import StreamSource, sources_of
 from padwise._stream.tokenize import Tokenize
-from padwise._text import thread_count
-from padwise._util.threads import ThreadGroup
+from padwise._util.threads import ThreadGroup, thread_count
 
 
 def savable(root: Node, epoch: int, tallies: dict[Node, Any]) -> _save.Savable:

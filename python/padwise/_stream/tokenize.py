@@ -14,11 +14,11 @@ from padwise._data.tokenize import PIECE_BYTES, Tokenized, tokenize_piece
 from padwise._data.view import View
 from padwise._stream.node import BULK_BYTES, Context, Node, Stage, Window
 from padwise._stream.policy import Policy
-from padwise._text import EngineDiffers, Findings, Task, TaskRun, engine_revision, thread_count
+from padwise._text import EngineDiffers, Findings, Task, TaskRun, engine_revision
 from padwise._util.cached import cached_property
 from padwise._util.messages import Warnings
 from padwise._util.pickling import Pickled
-from padwise._util.threads import Prefetcher
+from padwise._util.threads import Prefetcher, thread_count
 
 _PIECES_AHEAD_A_THREAD, _BULK_PIECES_AHEAD_A_THREAD = 8, 3
 #: A run may never reach the end of a pass, so what is amiss with chats is said after this many.

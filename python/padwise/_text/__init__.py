@@ -4,14 +4,7 @@ from padwise._text.chat.findings import Findings
 from padwise._text.encoder import EngineDiffers
 from padwise._text.engine import engine_revision
 from padwise._text.run import TaskRun
-from padwise._text.task import (
-    ChatKeywords,
-    Task,
-    TextKeywords,
-    chat_task,
-    text_task,
-    thread_count,
-)
+from padwise._text.task import ChatKeywords, Task, TextKeywords, chat_task, text_task
 
 __all__ = [
     "ChatKeywords",
@@ -23,5 +16,4 @@ __all__ = [
     "chat_task",
     "engine_revision",
     "text_task",
-    "thread_count",
 ]

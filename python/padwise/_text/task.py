@@ -1,6 +1,5 @@
 """Checks the arguments of `tokenize` and `tokenize_chat`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -207,10 +206,3 @@ def _inputs(**names: str | None) -> tuple[str, ...]:
         if not isinstance(name, str) and (name is not None or argument == "column"):
             raise TypeError(f"{argument} must be the name of a column, not {type(name).__name__}")
     return tuple(name for name in names.values() if name is not None)
-
-
-def thread_count(num_threads: int | None) -> int:
-    """Returns `num_threads`, or by default the number of CPUs that this process may use."""
-    if num_threads is not None:
-        return arguments.integer("num_threads", num_threads, 1)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

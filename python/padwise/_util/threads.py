@@ -14,6 +14,8 @@ from typing import Any, Generic, Self, TypeVar
 # `_stop_all`, and exit handlers run in the reverse order of their registration.
 import pyarrow.fs  # noqa: F401
 
+from padwise._util import arguments
+
 T = TypeVar("T")
 
 # A thread inside a user's function or a blocking read cannot be interrupted, only waited for.
@@ -22,6 +24,13 @@ _SECONDS_TO_STOP_AT_EXIT = 2.0
 # Ctrl-C does not end a wait if it arrives just before the wait, or on another thread. So the
 # consumer wakes up this often.
 _SECONDS_TO_SEE_A_SIGNAL = 0.5
+
+
+def thread_count(num_threads: int | None) -> int:
+    """Returns `num_threads`, or by default the number of CPUs that this process may use."""
+    if num_threads is not None:
+        return arguments.integer("num_threads", num_threads, 1)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Stopped(RuntimeError):
