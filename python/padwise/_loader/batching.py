@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from padwise import _native
 from padwise._collate.cost import TokenCosts
 from padwise._errors import RowError
+from padwise._schema.types import offsets_of
 from padwise._util import Integers, arguments
 from padwise._util.pickling import Picklable, Pickled
 
@@ -41,8 +42,7 @@ class Batches:
 
     def take(self, chosen: Integers) -> "Batches":
         """Returns the batches with the numbers `chosen`, in that order."""
-        offsets = np.zeros(len(chosen) + 1, np.int64)
-        np.cumsum(self.rows[chosen], out=offsets[1:])
+        offsets = offsets_of(self.rows[chosen])
         return Batches(_native.gather_runs(self.order, self.offsets, chosen), offsets)
 
     def shuffled(self, seed: int) -> "Batches":

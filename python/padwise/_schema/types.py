@@ -169,9 +169,8 @@ def list_array(
 
 def lists_of(items: pa.Array, lengths: Integers) -> pa.Array:
     """Returns `items` split into consecutive lists of the given `lengths`."""
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
     kind = pa.list_ if len(items) < 2**31 else pa.large_list
-    return list_array(kind(items.type), offsets, items)
+    return list_array(kind(items.type), offsets_of(lengths), items)
 
 
 def rows_of(values: NDArray[Any]) -> pa.Array:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from padwise._schema.types import list_array
+from padwise._schema.types import list_array, offsets_of
 from padwise._text.texts import EncodeOptions
 from padwise._util import Integers
 
@@ -50,7 +50,7 @@ class Framing:
             if truncation["direction"] == "left":
                 runs, flags = runs[:, ::-1], flags[::-1]
             self._is_kept = np.repeat(np.tile(flags, len(lengths)), runs.ravel())
-        self.offsets: Integers = np.concatenate([[0], np.cumsum(kept + added)])
+        self.offsets = offsets_of(kept + added)
         self._before = self.offsets[:-1, None] + np.arange(len(frame.leading))
         self._after = self.offsets[1:, None] + np.arange(-len(frame.trailing), 0)
         self._is_inner = np.ones(self.offsets[-1], bool)

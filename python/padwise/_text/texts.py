@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from padwise._errors import DataError, RowError
 from padwise._files import read_option
-from padwise._schema.types import Leaf, is_list, list_array, list_lengths, storage_array
+from padwise._schema.types import Leaf, is_list, list_array, list_lengths, offsets_of, storage_array
 from padwise._util import Integers
 from padwise._util.pickling import Picklable, Pickled
 
@@ -121,7 +121,7 @@ class Flattened:
             lengths = list_lengths(lists[0])
             for row in np.flatnonzero(lengths != list_lengths(lists[-1]))[:1]:
                 raise self.error(1, row, f"its list is not as long as that in {names[0]!r}")
-            self._levels.append(np.concatenate([[0], np.cumsum(lengths)]))
+            self._levels.append(offsets_of(lengths))
             parents = np.repeat(np.arange(len(lengths)), lengths)
             self.columns = [
                 column.flatten() if is_list(column.type) else column.take(parents)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from padwise._errors import DataError, RowError
 from padwise._schema.names import IGNORED_LABEL, NO_WORD
-from padwise._schema.types import Leaf, list_lengths, storage_array
+from padwise._schema.types import Leaf, list_lengths, offsets_of, storage_array
 from padwise._text.encoder import Encoder
 from padwise._text.engine import Engine
 from padwise._text.frame import Frame, Framing, unframed
@@ -69,7 +69,7 @@ class WordEncoder:
         pieces = distinct.take(words.indices)
         ends, sizes = np.cumsum(counts), list_lengths(pieces)
         numbers = (np.arange(len(sizes)) - np.repeat(ends - counts, counts)).astype(np.int32)
-        lengths = np.diff(np.concatenate([[0], np.cumsum(sizes)])[ends], prepend=0)
+        lengths = np.diff(offsets_of(sizes)[ends], prepend=0)
         framing = Framing(lengths, self.frame, self._options.truncation)
         ids = framing.apply(pieces.flatten().to_numpy(), *self.frame)
         word_ids = framing.apply(np.repeat(numbers, sizes), NO_WORD, NO_WORD)

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from padwise._schema.types import offsets_of
 from padwise._text.chat.renderer import Rendered
 from padwise._text.encoder import Encoder
 from padwise._text.texts import Texts
@@ -38,5 +39,5 @@ def _shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> i
 
 
 def rows_without_targets(masks: pa.ListArray) -> Integers:
-    targets_before = np.concatenate([[0], np.cumsum(masks.values.to_numpy(), dtype=np.int64)])
+    targets_before = offsets_of(masks.values.to_numpy())
     return np.flatnonzero(np.diff(targets_before[masks.offsets.to_numpy()]) == 0)

@@ -20,6 +20,7 @@ from padwise._schema.names import (
     POSITION_IDS,
     TOKEN_TYPE_IDS,
 )
+from padwise._schema.types import offsets_of
 from padwise._util import Integers
 
 EMBEDS = "inputs_embeds"
@@ -160,7 +161,7 @@ def tensors_of(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def _lengths(is_real: NDArray[np.bool_], bounds: Integers | None) -> Integers:
     """Returns the real tokens in each document. A document ends at a bound or with its row."""
-    before = np.concatenate([[0], np.cumsum(is_real)])
+    before = offsets_of(is_real.ravel())
     ends = before[:: is_real.shape[1]]
     if bounds is not None:
         if bounds.min() < 0 or bounds.max() not in (is_real.size, before[-1]):
