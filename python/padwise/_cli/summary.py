@@ -9,7 +9,6 @@ from padwise import _files, _native
 from padwise._collate.cost import TokenCost
 from padwise._data.fragment import Fragment
 from padwise._data.padding import real_lengths, stored_mask
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.targets import count_targets, holds_token_ids, target_columns
 from padwise._data.view import View
@@ -66,7 +65,7 @@ class Survey:
 
     def add(self, batch: pa.RecordBatch, name: str, first_row: int) -> None:
         """Adds the rows of `batch`, which an error names by `name` and their number there."""
-        view = SourceView.of(Source([Fragment([batch], name, first_row)]))
+        view = SourceView.of_fragment(Fragment([batch], name, first_row))
         column = named_or_main(view.columns, self.column.name)
         stored, real = view.lengths(column.leaf), real_lengths(view, column)
         self.rows += len(batch)

@@ -50,7 +50,7 @@ def plain(view: View) -> SourceView:
     """Returns the rows as a `SourceView` without packs, copying them unless `view` is one."""
     if isinstance(view, SourceView) and not view.packs:
         return view
-    return SourceView.of(Source([Fragment(list(view.batches()), copied_from=view)]))
+    return SourceView.of_fragment(Fragment(list(view.batches()), copied_from=view))
 
 
 def parts_of(view: View, with_boundaries: bool = True) -> Sequence[SourceView]:
@@ -104,7 +104,7 @@ def _projected(part: SourceView, names: Names) -> list[SourceView]:
     changed = {old: new for old, new in names.items() if old not in kept}
     batches = [batch.select(list(changed)) for batch in part.batches()]
     copy = Fragment(batches, copied_from=part).projected(changed)
-    return [*_projected(part, kept), SourceView.of(Source([copy]))]
+    return [*_projected(part, kept), SourceView.of_fragment(copy)]
 
 
 def rules_of(part: SourceView, names: Names | None = None) -> dict[str, tuple[object, ...]]:

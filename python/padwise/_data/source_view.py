@@ -58,9 +58,13 @@ class SourceView(View):
         return cls(source, source.order, None)
 
     @classmethod
+    def of_fragment(cls, fragment: Fragment) -> Self:
+        return cls.of(Source([fragment]))
+
+    @classmethod
     def of_batches(cls, batches: Sequence[pa.RecordBatch]) -> Self:
         """Returns a view of `batches`, which have no name and no origin."""
-        return cls.of(Source([Fragment(batches)]))
+        return cls.of_fragment(Fragment(batches))
 
     def reordered(self, positions: Integers) -> Self:
         order = positions if self.order is None else self.order[positions]

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from padwise._data import cache, export
 from padwise._data.fragment import Fragment
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._text import EngineDiffers, Findings, Task, TaskRun, engine_revision
@@ -43,10 +42,10 @@ def tokenize_view(
         return entry.with_metadata(run.metadata(view.schema))
 
     with suppress(EngineDiffers):
-        return SourceView.of(Source([fragment()]))
+        return SourceView.of_fragment(fragment())
     # A sample showed that the engine differs from the user's tokenizer. The rows before that sample
     # may be wrong too, so the user's tokenizer starts again from the first row.
-    return SourceView.of(Source([fragment()]))
+    return SourceView.of_fragment(fragment())
 
 
 def _batches(

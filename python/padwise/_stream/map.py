@@ -6,7 +6,6 @@ from typing import Any
 
 from padwise._data.fragment import Fragment
 from padwise._data.map import SAME_COLUMNS, MapOptions, mapped
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._schema.unify import CommonSchema
 from padwise._stream.node import Context, RowQueue, Stage, Window, name_of
@@ -39,7 +38,7 @@ class Map(Stage):
             threads=options.num_threads,
         ):
             if fragment.rows:
-                view = SourceView.of(Source([fragment]))
+                view = SourceView.of_fragment(fragment)
                 common.add(str(fragment.name), view.schema)
                 yield Window(view, own_cursor)
 

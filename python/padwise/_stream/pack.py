@@ -10,7 +10,6 @@ from padwise import _native
 from padwise._data.fragment import Fragment
 from padwise._data.pack import document_lengths, pack_view, packable_columns
 from padwise._data.packs import PackOptions, PackReport
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.view import CACHED_BATCH_BYTES, View
 from padwise._schema.implied import ids_that_imply
@@ -56,7 +55,7 @@ class _Plan(NamedTuple):
 def _copied(plan: _Plan) -> Window:
     """Copies the packs out, once, since the next stage may join this window to others."""
     copied = Fragment(list(plan.packs.batches(CACHED_BATCH_BYTES)), "the packs", plan.first_row)
-    return Window(SourceView.of(Source([copied])), plan.cursor)
+    return Window(SourceView.of_fragment(copied), plan.cursor)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,6 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from padwise import _files
-from padwise._data.fragment import Fragment
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._stream.policy import Policy
 from padwise._util import Integers
@@ -110,4 +108,4 @@ class Sharded(Picklable, ABC):
 
 
 def row_bytes(batch: pa.RecordBatch) -> Integers:
-    return SourceView.of(Source([Fragment([batch])])).row_bytes()
+    return SourceView.of_batches([batch]).row_bytes()

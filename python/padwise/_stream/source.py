@@ -13,7 +13,6 @@ import pyarrow as pa
 from padwise import _native
 from padwise._data.fragment import Fragment
 from padwise._data.map import transformed
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._schema.unify import CommonSchema
 from padwise._stream.files import ShardedFiles
@@ -88,7 +87,7 @@ class StreamSource(Node):
         for fragment, own, own_cursor, read in made:
             context.tallies[self] = read
             if fragment.rows:
-                view = SourceView.of(Source([fragment]))
+                view = SourceView.of_fragment(fragment)
                 # This raises an error if the files disagree on their columns.
                 common.add(str(fragment.name), view.schema)
                 yield Window(view if own is None else view.select(own), own_cursor)
@@ -157,7 +156,7 @@ def _own_rows(
 
 
 def _copy_of(chunk: Chunk, rows: Integers) -> Chunk:
-    whole = SourceView.of(Source([Fragment([chunk.batch], chunk.name, chunk.first_row)]))
+    whole = SourceView.of_fragment(Fragment([chunk.batch], chunk.name, chunk.first_row))
     return replace(chunk, batch=whole.take(rows), name=f"this share of {chunk.origin}", first_row=0)
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from padwise._data.fragment import Fragment
-from padwise._data.source import Source
 from padwise._data.source_view import SourceView
 from padwise._data.tokenize import PIECE_BYTES, Tokenized, tokenize_piece
 from padwise._data.view import View
@@ -151,5 +150,5 @@ def _view_of(batches: list[pa.RecordBatch], original: View) -> View:
     if isinstance(original, SourceView) and original.order is None:
         first, *others = original.source.fragments
         if not others:
-            return SourceView.of(Source([Fragment(batches, first.name, first.first_row)]))
-    return SourceView.of(Source([Fragment(batches, "the tokenized rows")]))
+            return SourceView.of_fragment(Fragment(batches, first.name, first.first_row))
+    return SourceView.of_fragment(Fragment(batches, "the tokenized rows"))
