@@ -19,7 +19,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 from padwise._loader.state import differences
-from padwise._util.optional import initialized_distributed
+from padwise._util.optional import data_loader_worker, initialized_distributed
 
 T = TypeVar("T")
 
@@ -141,8 +141,7 @@ class Meeting:
 
 def can_meet() -> bool:
     """Returns whether this process is a rank. A forked worker must not use its rank's socket."""
-    loading = sys.modules.get("torch.utils.data")
-    return bool(initialized_distributed()) and not (loading and loading.get_worker_info())
+    return bool(initialized_distributed()) and not data_loader_worker()
 
 
 def _decide(store: Any, question: str, proposal: bool) -> bool:

@@ -32,6 +32,7 @@ from padwise._util.arguments import parse_size
 from padwise._util.optional import (
     ACCELERATE_LOADERS,
     calls_from,
+    data_loader_worker,
     initialized_distributed,
     model_parallel_peers,
 )
@@ -237,8 +238,7 @@ class Stream(PublicObject):
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
         """Yields light rows. In a `DataLoader` worker, it yields only that worker's share."""
-        loading = sys.modules.get("torch.utils.data")
-        worker = loading.get_worker_info() if loading else None
+        worker = data_loader_worker()
         share = Share(worker.id, worker.num_workers) if worker else Share()
         self._require_split()
         with closing(self._windows(share)) as views:

@@ -48,6 +48,12 @@ def initialized_distributed() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
+def data_loader_worker() -> Any:
+    """Returns torch's `WorkerInfo` if this process is a `DataLoader` worker, and else None."""
+    module = sys.modules.get("torch.utils.data")
+    return module.get_worker_info() if module else None
+
+
 def model_parallel_peers() -> int:
     """Returns how many consecutive ranks must get the same batch, by `accelerate`'s device mesh.
 
