@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from padwise._collate.trainers import guard_dispatcher
+from padwise._collate.dispatcher import guard_dispatcher
 from padwise._models.door import guard_models
 from padwise._schema.names import USE_CACHE
 from padwise._util.trees import map_columns

@@ -1,30 +1,29 @@
-"""What `transformers` and `accelerate` would do to a batch, unless they were stopped.
+"""What `transformers` would do to a batch, unless it were stopped.
 
-A `Trainer` or a dispatcher does not tell a collator that it is at work, so both are found on the
-call stack. A `DataLoader` worker that was forked still has the calls of its parent there.
+A `Trainer` does not tell a collator that it is at work, so it is found on the call stack. A
+`DataLoader` worker that was forked still has the calls of its parent there.
 """
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from padwise._collate.dispatcher import guard_dispatcher
+from padwise._collate.options import CollateOptions
+from padwise._collate.recipe import Recipe
 from padwise._data.view import View
 from padwise._errors import DataError
 from padwise._models.door import guard_models
 from padwise._schema.names import DECODER_INPUT_IDS, LABELS, SEQ_LENGTHS, TARGET_MASKS
-from padwise._util.optional import ACCELERATE_LOADERS, calls_from, installed_version, is_older_than
-
-if TYPE_CHECKING:
-    from padwise._collate.options import CollateOptions
-    from padwise._collate.recipe import Recipe
+from padwise._util.optional import calls_from, installed_version, is_older_than
 
 _TRAINER = "transformers.trainer"
 #: By method of `Trainer`, the argument in which it takes a dataset.
 _DATASET_ARGUMENTS = {"evaluate": "eval_dataset", "predict": "test_dataset"}
 
 
-def needed_columns(options: "CollateOptions", names: Iterable[str]) -> list[str]:
+def needed_columns(options: CollateOptions, names: Iterable[str]) -> list[str]:
     """Returns those of `names` that no model takes, but that decide whether a batch is right."""
     masks = TARGET_MASKS if options.objective == "causal" else ()
     chosen = options.columns
@@ -35,7 +34,7 @@ def needed_columns(options: "CollateOptions", names: Iterable[str]) -> list[str]
     ]
 
 
-def check_trainer(collator: object, recipe: "Recipe", view: View) -> None:
+def check_trainer(collator: object, recipe: Recipe, view: View) -> None:
     """Raises if a `Trainer` calls `collator` directly, and its batches would be wrong there."""
     if _is_packed(recipe):
         # A `collate_fn` that wraps the collator may return a plain dict, which cannot guard itself.
@@ -66,7 +65,7 @@ def check_trainer(collator: object, recipe: "Recipe", view: View) -> None:
         )
 
 
-def _is_packed(recipe: "Recipe") -> bool:
+def _is_packed(recipe: Recipe) -> bool:
     return any("documents" in group for group in recipe.groups)
 
 
@@ -85,41 +84,7 @@ def _dataset_in_use(trainer: Any, calls: Iterable[FrameType]) -> object:
     return trainer.train_dataset
 
 
-def guard_dispatcher() -> Any:
-    """Returns accelerate's dispatcher if it is the caller, and keeps it from cutting a batch.
-
-    The dispatcher serves every iterable dataset. It gives each process a slice of every tensor, as
-    if all had one entry for each row. That cuts `cu_seq_lens_q`, even for a single process.
-    """
-    if (module := sys.modules.get(ACCELERATE_LOADERS)) is None:
-        return None
-    for call in calls_from(ACCELERATE_LOADERS):
-        caller = call.f_locals.get("self")
-        if isinstance(caller, module.DataLoaderDispatcher):
-            if caller.slice_fn is module.slice_tensors:
-                caller.slice_fn = _share_of
-            return caller
-    return None
-
-
-def cannot_dispatch(what: str) -> DataError:
-    return DataError(
-        f"accelerate would cut {what} among the processes as if each tensor had one entry for each "
-        'row; pass accelerator_config={"dispatch_batches": False} to TrainingArguments, or use a '
-        "padwise.Loader"
-    )
-
-
-def _share_of(batch: Any, rows: slice, process_index: int, num_processes: int) -> Any:
-    if num_processes == 1:
-        return batch
-    values = batch.values() if isinstance(batch, Mapping) else ()
-    if len({value.shape[:1] for value in values if hasattr(value, "shape")}) > 1:
-        raise cannot_dispatch("this batch")
-    return sys.modules[ACCELERATE_LOADERS].slice_tensors(batch, rows)
-
-
-def check_versions(recipe: "Recipe") -> None:
+def check_versions(recipe: Recipe) -> None:
     """Raises if the libraries in use would let packed documents attend to each other.
 
     Older versions of transformers ignore `position_ids` when they build an attention mask.

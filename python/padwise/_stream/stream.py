@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, Unpack
 import pyarrow as pa
 
 from padwise import _files, _save, _text
-from padwise._collate.trainers import cannot_dispatch, guard_dispatcher
+from padwise._collate.dispatcher import cannot_dispatch, guard_dispatcher
 from padwise._data.map import Function, MapOptions
 from padwise._data.packs import Overflow, PackOptions, Strategy
 from padwise._data.rows import row_pool
