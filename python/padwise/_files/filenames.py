@@ -13,10 +13,12 @@ _TEXT = re.compile(rf"\.(csv|tsv|txt)({_CODEC})?(\?[^/]*)?$", re.IGNORECASE)
 _OF_A_COPY = re.compile(
     rf"(-of-\d{{3,6}}(-[0-9a-f]{{16}})?)?({_FORMAT})?({_CODEC})?$", re.IGNORECASE
 )
+#: This pattern matches the files in which `datasets` caches a result, such as that of `map`.
+DATASETS_CACHE = r"cache-[0-9a-f]{8,}.*\.arrow"
 _BESIDE_DATA = re.compile(
     rf"(readme|license|licence|notice|citation)((?!({_FORMAT}|\.[ct]sv)$)\.\w+)?"
     r"|dataset_(infos?|dict)\.json"
-    r"|cache-[0-9a-f]{8,}.*\.arrow|thumbs\.db|desktop\.ini|.*\.(crc|lock)"
+    rf"|{DATASETS_CACHE}|thumbs\.db|desktop\.ini|.*\.(crc|lock)"
     r"|.*_\$folder\$",  # Hadoop marks a folder in a bucket this way.
     re.IGNORECASE,
 )

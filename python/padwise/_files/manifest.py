@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from padwise._errors import DataError
+from padwise._files.filenames import DATASETS_CACHE
 
 #: The underscore makes Parquet readers skip this file.
 MANIFEST = "_padwise.json"
@@ -40,7 +41,7 @@ def is_shard_name(name: str) -> bool:
 
 def is_leftover(name: str) -> bool:
     """Returns whether the name is that of a shard or cache file that `datasets` leaves behind."""
-    return is_shard_name(name) or re.fullmatch(r"cache-[0-9a-f]{8,}.*\.arrow", name) is not None
+    return is_shard_name(name) or re.fullmatch(DATASETS_CACHE, name) is not None
 
 
 def manifest_text(format: str, shards: Sequence[SavedShard]) -> str:
