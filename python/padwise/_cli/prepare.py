@@ -123,12 +123,12 @@ def tokenize_files(options: Namespace) -> None:
     destination = _save.prepare(options.destination, options.overwrite)
     ids = tokenized(files, options, options.chat)._savable()
 
-    def at_least_one_row(start: _save.Position) -> Generator[_save.Piece, None, None]:
-        with closing(ids.read(start)) as pieces:
-            if (first := next(pieces, None)) is not None:
+    def at_least_one_row(start: _save.RowAddress) -> Generator[_save.Portion, None, None]:
+        with closing(ids.read(start)) as portions:
+            if (first := next(portions, None)) is not None:
                 yield first
-                yield from pieces
-            elif start == _save.Position():
+                yield from portions
+            elif start == _save.RowAddress():
                 raise DataError(f"{files[0].name} has no rows to tokenize")
 
     saved = _save.save(replace(ids, read=at_least_one_row), destination, saving, "Tokenizing")

@@ -131,9 +131,9 @@ def file_stamp(file: _files.File, may_read: bool = True) -> str:
 def savable(view: View) -> _save.Savable:
     """Returns `view` as `save` takes it."""
 
-    def read(start: _save.Position) -> Generator[_save.Piece, None, None]:
+    def read(start: _save.RowAddress) -> Generator[_save.Portion, None, None]:
         for positions in view.pieces(CACHED_BATCH_BYTES, start.offset):
-            yield _save.Piece(view.take(positions), _save.Position(None, positions.start))
+            yield _save.Portion(view.take(positions), _save.RowAddress(None, positions.start))
 
     return _save.Savable(read, lambda: stamp(view), schema=view.schema, rows=len(view))
 

@@ -16,7 +16,7 @@ from padwise._errors import escaped
 from padwise._files import manifest
 from padwise._save import megatron
 from padwise._save.journal import Journal
-from padwise._save.rows import Piece, Pieces, Position, Savable
+from padwise._save.rows import Portion, Portions, RowAddress, Savable
 from padwise._save.shards import ShardWriter, Written, even_counts, write_shards
 from padwise._save.staging import Stage, prepare, staged
 from padwise._save.storable import require_storable, storable_schema
@@ -98,8 +98,10 @@ def save(
             return saved
         has_widened = not all(is_same_schema(shard.schema, common.schema) for shard in shards)
         if has_widened or options.limit(saved.rows) != limit:
-            pieces = (Piece(batch, Position()) for batch in batches)
-            shards = write_shards(pieces, stage.shards, "second", format, options.limit(saved.rows))
+            portions = (Portion(batch, RowAddress()) for batch in batches)
+            shards = write_shards(
+                portions, stage.shards, "second", format, options.limit(saved.rows)
+            )
         _list_shards(stage, shards, format, common.schema)
         return saved
 
@@ -141,7 +143,7 @@ class _Start(NamedTuple):
     """The shards that a save has taken over from an earlier one, and the rows that follow them."""
 
     shards: list[Written]
-    rest: Pieces
+    rest: Portions
     journal: Journal | None
 
     @property
@@ -178,7 +180,7 @@ def _opened(stage: Stage, source: Savable, settings: object, resume: bool) -> It
         else:
             logging.getLogger("padwise").info("going on after %d shards", len(resumed[0]))
     stage.clear_others()
-    shards, rest = resumed or ([], source.read(Position()))
+    shards, rest = resumed or ([], source.read(RowAddress()))
     # A stream's threads must not outlive a failed save.
     with closing(rest):
         yield _Start(shards, rest, journal)

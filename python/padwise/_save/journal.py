@@ -21,7 +21,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from padwise._save.rows import Piece, Pieces, Position, Savable
+from padwise._save.rows import Portion, Portions, RowAddress, Savable
 from padwise._save.shards import Written
 from padwise._save.staging import RECORD, sync
 
@@ -36,7 +36,7 @@ class Journal:
         self._folder = folder
         self._key = _digest(json.dumps([version("padwise"), key]))
 
-    def record(self, number: int, shard: Written, last: Piece) -> None:
+    def record(self, number: int, shard: Written, last: Portion) -> None:
         """Syncs shard `number` to the disk and writes its record. `last` starts at its last row."""
         sync(shard.path)
         record = {
@@ -54,7 +54,7 @@ class Journal:
 
     def resume(
         self, others: Iterable[Path], source: Savable
-    ) -> tuple[list[Written], Pieces] | None:
+    ) -> tuple[list[Written], Portions] | None:
         """Takes over the most shards that one of the folders `others` has finished for this key.
 
         It returns them with the rows that follow, or None if there are none to take over.
@@ -64,16 +64,16 @@ class Journal:
         if not records:
             return None
         # The key knows a function only by its name, so the last saved row is made and compared.
-        pieces = source.read(Position(*records[-1]["last"]))
-        first = next((piece for piece in pieces if len(piece.batch)), None)
+        portions = source.read(RowAddress(*records[-1]["last"]))
+        first = next((portion for portion in portions if len(portion.batch)), None)
         try:
             if first is not None and _row_digest(first.batch) == records[-1]["last_row"]:
                 shards = [self._take(number, own, folder) for number, own in enumerate(records)]
-                return shards, _chained(first.without_first(1), pieces)
+                return shards, _chained(first.without_first(1), portions)
         except FileNotFoundError:  # The save that wrote the shards has finished meanwhile.
             for path in self._folder.iterdir():
                 path.unlink()
-        pieces.close()
+        portions.close()
         return None
 
     def _records_in(self, folder: Path) -> Iterator[dict[str, Any]]:
@@ -105,7 +105,7 @@ class Journal:
         sync(self._folder)
 
 
-def _chained(first: Piece, rest: Pieces) -> Pieces:
+def _chained(first: Portion, rest: Portions) -> Portions:
     with closing(rest):
         yield first
         yield from rest

@@ -8,34 +8,34 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 
-class Position(NamedTuple):
+class RowAddress(NamedTuple):
     """Names a row: it comes `offset` rows after a stream's `cursor`, or after the start."""
 
     cursor: Any = None
     offset: int = 0
 
-    def after(self, rows: int) -> "Position":
+    def after(self, rows: int) -> "RowAddress":
         return self._replace(offset=self.offset + rows)
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     batch: pa.RecordBatch
-    #: The position of the batch's first row.
-    start: Position
+    #: The address of the batch's first row.
+    start: RowAddress
 
-    def without_first(self, rows: int) -> "Piece":
-        return Piece(self.batch.slice(rows), self.start.after(rows))
+    def without_first(self, rows: int) -> "Portion":
+        return Portion(self.batch.slice(rows), self.start.after(rows))
 
 
-Pieces = Generator[Piece, None, None]
+Portions = Generator[Portion, None, None]
 
 
 @dataclass(frozen=True)
 class Savable:
     """The rows of a dataset, a stream or a cache entry, as a save reads them."""
 
-    #: Yields the rows from a position on. It is called only after all arguments have been checked.
-    read: Callable[[Position], Pieces]
+    #: Yields the rows from an address on. It is called only after all arguments have been checked.
+    read: Callable[[RowAddress], Portions]
     #: Returns plain data that changes whenever the rows may have.
     key: Callable[[], object] = lambda: None
     #: Whether `key` takes no time worth mentioning. Then even a save that was not asked to be
@@ -46,9 +46,9 @@ class Savable:
     rows: int | None = None
 
 
-def counted_from(start: Position, batches: Generator[pa.RecordBatch, None, None]) -> Pieces:
-    """Returns the pieces for `batches`, whose first row is at `start`."""
+def counted_from(start: RowAddress, batches: Generator[pa.RecordBatch, None, None]) -> Portions:
+    """Returns the portions for `batches`, whose first row is at `start`."""
     with closing(batches):
         for batch in batches:
-            yield Piece(batch, start)
+            yield Portion(batch, start)
             start = start.after(len(batch))

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from padwise._save.rows import Piece
+from padwise._save.rows import Portion
 from padwise._save.staging import sync
 from padwise._schema.names import INPUT_IDS
 from padwise._schema.notes import is_same_schema
@@ -86,12 +86,12 @@ class ShardWriter:
     def write(self, batch: pa.RecordBatch) -> None:
         self._tokens += _tokens_in(batch)
         while batch.num_rows:
-            piece = batch.slice(0, max(1, rows_within(batch, 2 * self._group_bytes)))
-            batch = batch.slice(piece.num_rows)
-            size = pa.ipc.get_record_batch_size(piece)
-            self.rows += piece.num_rows
+            head = batch.slice(0, max(1, rows_within(batch, 2 * self._group_bytes)))
+            batch = batch.slice(head.num_rows)
+            size = pa.ipc.get_record_batch_size(head)
+            self.rows += head.num_rows
             self.bytes += size
-            self._pending.append(piece)
+            self._pending.append(head)
             self._pending_bytes += size
             if self._pending_bytes * 2 > self._group_bytes:
                 self._flush()
@@ -157,14 +157,14 @@ def even_counts(rows: int, shards: int) -> list[int]:
 
 
 def write_shards(
-    pieces: Iterable[Piece],
+    portions: Iterable[Portion],
     folder: Path,
     stem: str,
     format: str,
     limit: int | list[int],
     before: Sequence[Written] = (),
     convert: Callable[[pa.RecordBatch], pa.RecordBatch] = lambda batch: batch,
-    record: Callable[[int, Written, Piece], None] | None = None,
+    record: Callable[[int, Written, Portion], None] | None = None,
 ) -> list[Written]:
     """Writes the rows to files named `{stem}-0`, `{stem}-1` and so on, and returns all of them.
 
@@ -185,7 +185,7 @@ def write_shards(
             return limit[len(written)] - shard.rows
         return max(rows_within(batch, limit - shard.bytes), shard.rows == 0)
 
-    def finish(full: ShardWriter, last: Piece) -> None:
+    def finish(full: ShardWriter, last: Portion) -> None:
         nonlocal shard
         finished, shard = full.finish(), None
         if record is not None:
@@ -193,15 +193,15 @@ def write_shards(
         written.append(finished)
 
     try:
-        for piece in pieces:
-            batch = convert(piece.batch)
+        for portion in portions:
+            batch = convert(portion.batch)
             while batch.num_rows:
                 if shard is None:
                     shard = ShardWriter(folder / f"{stem}-{len(written)}", batch.schema, format)
                 if rows := min(room(shard, batch), batch.num_rows):
                     shard.write(batch.slice(0, rows))
-                    last = piece.without_first(rows - 1)
-                    batch, piece = batch.slice(rows), piece.without_first(rows)
+                    last = portion.without_first(rows - 1)
+                    batch, portion = batch.slice(rows), portion.without_first(rows)
                 if batch.num_rows:
                     finish(shard, last)
         if shard is not None:

@@ -17,14 +17,14 @@ from padwise._util.threads import ThreadGroup, thread_count
 
 
 def savable(root: Node, epoch: int, tallies: dict[Node, Any]) -> _save.Savable:
-    def read(start: _save.Position) -> Generator[_save.Piece, None, None]:
+    def read(start: _save.RowAddress) -> Generator[_save.Portion, None, None]:
         skip, bulk_threads = start.offset, _bulk_threads(root)
         with ThreadGroup() as threads:
             context = Context(
                 threads, epoch, Share(), tallies, is_saving=True, bulk_threads=bulk_threads
             )
             for window in _windows_from(root, context, start.cursor):
-                yield from _pieces(window, skip, is_copy=isinstance(root, Pack))
+                yield from _portions(window, skip, is_copy=isinstance(root, Pack))
                 skip = 0
 
     def key() -> object:
@@ -57,12 +57,12 @@ def _bulk_threads(root: Node) -> int:
     return max((thread_count(stage.num_threads) for stage in stages), default=1)
 
 
-def _pieces(window: Window, skip: int, is_copy: bool) -> Iterator[_save.Piece]:
+def _portions(window: Window, skip: int, is_copy: bool) -> Iterator[_save.Portion]:
     """Yields the window's rows but the first `skip`. Packs were copied out when they were made."""
-    view, start = window.view, _save.Position(window.cursor)
+    view, start = window.view, _save.RowAddress(window.cursor)
     if is_copy and isinstance(view, SourceView) and not skip:
         for chunk, row in zip(view.source.chunks, view.source.starts.tolist(), strict=False):
-            yield _save.Piece(chunk, start.after(row))
+            yield _save.Portion(chunk, start.after(row))
         return
     for positions in view.pieces(CACHED_BATCH_BYTES, min(skip, len(view))):
-        yield _save.Piece(view.take(positions), start.after(positions.start))
+        yield _save.Portion(view.take(positions), start.after(positions.start))

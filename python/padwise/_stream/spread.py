@@ -27,7 +27,7 @@ _WHOLE = Interval(Fraction(0), Fraction(1))
 
 
 @dataclass(frozen=True)
-class Piece:
+class ShardPiece:
     """The `fraction` of every batch of a shard."""
 
     shard: Shard
@@ -80,7 +80,9 @@ class Seat:
         return own
 
 
-def spread(layout: Layout, splits: Sequence[Share], seed: int) -> tuple[list[Piece], Seat | None]:
+def spread(
+    layout: Layout, splits: Sequence[Share], seed: int
+) -> tuple[list[ShardPiece], Seat | None]:
     """Returns the pieces that a share reads, in stored order, and its seat if it is in a team.
 
     The share is `splits[0]`, or what the later splits leave of it. Those decide nothing about the
@@ -98,20 +100,20 @@ def spread(layout: Layout, splits: Sequence[Share], seed: int) -> tuple[list[Pie
     return pieces, None
 
 
-def _of_team(shards: Sequence[Shard], team: Share, seed: int) -> list[Piece]:
+def _of_team(shards: Sequence[Shard], team: Share, seed: int) -> list[ShardPiece]:
     """Returns the stripes and the whole shards that a team reads, in stored order."""
     total = sum(shard.size for shard in shards)
-    stripes: list[tuple[int, Piece]] = []
-    wholes: list[tuple[int, Piece]] = []
+    stripes: list[tuple[int, ShardPiece]] = []
+    wholes: list[tuple[int, ShardPiece]] = []
     for at, shard in enumerate(shards):
         if shard.cut is None:
-            wholes.append((at, Piece(shard)))
+            wholes.append((at, ShardPiece(shard)))
         elif team.count == 1:
-            wholes += [(at, Piece(Shard.of(part.size, part))) for part in shard.parts()]
+            wholes += [(at, ShardPiece(Shard.of(part.size, part))) for part in shard.parts()]
         else:
             rounds = -(-_STRIPES_A_TEAM * shard.size // total)
             own = _stripes(shard.size, shard.cut, rounds, team, _native.mix([seed, at]))
-            stripes += [(at, Piece(Shard.of(part.size, part))) for part in own]
+            stripes += [(at, ShardPiece(Shard.of(part.size, part))) for part in own]
     pieces = sorted(stripes + _dealt(wholes, team, seed), key=lambda pair: pair[0])
     return [piece for _, piece in pieces]
 
@@ -127,7 +129,9 @@ def _stripes(
             yield cut(span)
 
 
-def _dealt(pieces: list[tuple[int, Piece]], share: Share, seed: int) -> list[tuple[int, Piece]]:
+def _dealt(
+    pieces: list[tuple[int, ShardPiece]], share: Share, seed: int
+) -> list[tuple[int, ShardPiece]]:
     """Returns a share of numbered pieces, in the order of their numbers.
 
     Small pieces may have as many rows as large ones, so each power of two is shared out by itself.
@@ -141,7 +145,9 @@ def _dealt(pieces: list[tuple[int, Piece]], share: Share, seed: int) -> list[tup
     return sorted(taken, key=lambda pair: pair[0])
 
 
-def _hand(pieces: list[tuple[int, Piece]], share: Share, seed: int) -> Iterator[tuple[int, Piece]]:
+def _hand(
+    pieces: list[tuple[int, ShardPiece]], share: Share, seed: int
+) -> Iterator[tuple[int, ShardPiece]]:
     """Deals pieces in rounds, one to each hand, and yields the share's.
 
     The hands are laid end to end and cut into equal lengths, which divides a piece at either end.
@@ -157,7 +163,7 @@ def _hand(pieces: list[tuple[int, Piece]], share: Share, seed: int) -> Iterator[
             yield at, replace(piece, fraction=Interval(*fraction))
 
 
-def among_readers(pieces: Sequence[Piece], readers: int) -> list[list[Piece]]:
+def among_readers(pieces: Sequence[ShardPiece], readers: int) -> list[list[ShardPiece]]:
     """Returns the pieces of each reader, which know how far into its reading they lie."""
     lists = [pieces[reader::readers] for reader in range(readers)]
     return [
@@ -174,7 +180,7 @@ def ending(epoch: int) -> Fraction:
     return 1 - epoch * GOLDEN % 1
 
 
-def turned(pieces: list[Piece], epoch: int) -> list[Piece]:
+def turned(pieces: list[ShardPiece], epoch: int) -> list[ShardPiece]:
     """Returns the pieces in their order, but starting after the one in which the epoch ends."""
     ends = [0, *accumulate(piece.size for piece in pieces)]
     first = bisect_left(ends, ending(epoch) * ends[-1])

@@ -24,7 +24,7 @@ _PIECES_AHEAD_A_THREAD, _BULK_PIECES_AHEAD_A_THREAD = 8, 3
 _ROWS_BEFORE_A_REPORT = 10_000
 
 
-class _Piece(NamedTuple):
+class _WindowPiece(NamedTuple):
     """The rows of a window that one thread tokenizes in one call."""
 
     window: Window
@@ -92,7 +92,7 @@ class Tokenize(Stage):
         """
         threads, differences = thread_count(self.num_threads), list[EngineDiffers]()
 
-        def attempt(piece: _Piece) -> tuple[_Piece, bool, Tokenized | None]:
+        def attempt(piece: _WindowPiece) -> tuple[_WindowPiece, bool, Tokenized | None]:
             is_by_engine = not differences
             try:
                 return piece, is_by_engine, tokenize_piece(piece.window.view, run, piece.positions)
@@ -135,11 +135,11 @@ class Tokenize(Stage):
     def _warnings(self) -> Warnings:
         return Warnings()
 
-    def _pieces(self, context: Context, cursor: Any) -> Generator[_Piece, None, None]:
+    def _pieces(self, context: Context, cursor: Any) -> Generator[_WindowPiece, None, None]:
         size = BULK_BYTES if context.bulk_threads else PIECE_BYTES
         for window in self.inputs[0].windows(context, cursor):
             for positions in window.view.pieces(size):
-                yield _Piece(window, positions)
+                yield _WindowPiece(window, positions)
 
 
 def _view_of(batches: list[pa.RecordBatch], original: View) -> View:
