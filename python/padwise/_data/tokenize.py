@@ -11,7 +11,7 @@ from padwise._data import cache, export
 from padwise._data.fragment import Fragment
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
-from padwise._text import EngineDiffers, Findings, Task, TaskRun, engine_revision
+from padwise._text import ChatFindings, EngineDiffers, Task, TaskRun, engine_revision
 from padwise._util.messages import with_progress
 from padwise._util.threads import Prefetcher, ThreadGroup
 
@@ -51,7 +51,7 @@ def tokenize_view(
 def _batches(
     view: View, run: TaskRun, threads: int, start: int
 ) -> Generator[pa.RecordBatch, None, None]:
-    work, findings = functools.partial(tokenize_piece, view, run), Findings()
+    work, findings = functools.partial(tokenize_piece, view, run), ChatFindings()
     with ThreadGroup() as group:
         pieces = view.pieces(PIECE_BYTES, start)
         for made in Prefetcher(group, pieces, work, limit=_PIECES_AHEAD, threads=threads):
@@ -62,7 +62,7 @@ def _batches(
 
 class Tokenized(NamedTuple):
     batches: list[pa.RecordBatch]
-    findings: Findings
+    findings: ChatFindings
 
 
 def tokenize_piece(view: View, run: TaskRun, positions: range) -> Tokenized:
@@ -70,7 +70,7 @@ def tokenize_piece(view: View, run: TaskRun, positions: range) -> Tokenized:
     inputs = run.inputs(view.schema)
     names = list(inputs.values())
 
-    def encoded(read: Callable[[str], pa.Array]) -> tuple[list[pa.Array], Findings]:
+    def encoded(read: Callable[[str], pa.Array]) -> tuple[list[pa.Array], ChatFindings]:
         texts = {kind: read(name) for kind, name in inputs.items()}
         return run.encode(inputs, texts, lambda row: view.describe_position(positions[row]))
 

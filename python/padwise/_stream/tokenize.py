@@ -13,7 +13,7 @@ from padwise._data.tokenize import PIECE_BYTES, Tokenized, tokenize_piece
 from padwise._data.view import View
 from padwise._stream.node import BULK_BYTES, Context, Node, Stage, Window
 from padwise._stream.policy import Policy
-from padwise._text import EngineDiffers, Findings, Task, TaskRun, engine_revision
+from padwise._text import ChatFindings, EngineDiffers, Task, TaskRun, engine_revision
 from padwise._util.cached import cached_property
 from padwise._util.messages import Warnings
 from padwise._util.pickling import Pickled
@@ -71,7 +71,7 @@ class Tokenize(Stage):
         return (Window(window.view, {"now": now, "rows": window.cursor}) for window in windows)
 
     def _tokenized_windows(self, context: Context, cursor: Any, run: TaskRun) -> Iterator[Window]:
-        findings = Findings()
+        findings = ChatFindings()
         for window, pieces in self._checked(context, cursor, run):
             for piece in pieces:
                 if findings.rows < _ROWS_BEFORE_A_REPORT or not findings.counts:
@@ -127,7 +127,7 @@ class Tokenize(Stage):
             )
             held, has_passed_rows = [], True
 
-    def _report(self, findings: Findings, are_all_rows: bool) -> None:
+    def _report(self, findings: ChatFindings, are_all_rows: bool) -> None:
         with self._warnings.covering():
             findings.report(are_all_rows)
 

@@ -12,7 +12,7 @@ from padwise._errors import DataError, RowError
 from padwise._schema.choosing import in_any_case
 from padwise._schema.notes import Note, notes_of, with_notes
 from padwise._text.chat import encoding
-from padwise._text.chat.findings import NO_TARGET, Findings, unknown_role
+from padwise._text.chat.findings import NO_TARGET, ChatFindings, unknown_role
 from padwise._text.chat.renderer import Renderer
 from padwise._text.describe import settings_note
 from padwise._text.encoder import Encoder, warn_of_refusal
@@ -107,7 +107,7 @@ class TaskRun:
         names: Mapping[str, str],
         columns: Mapping[str, pa.Array],
         describe: Callable[[int], str],
-    ) -> tuple[list[pa.Array], Findings]:
+    ) -> tuple[list[pa.Array], ChatFindings]:
         """Returns the new columns for the `inputs`, and what is amiss with their rows.
 
         `describe` names a row for a message.
@@ -116,8 +116,8 @@ class TaskRun:
             if self._renderer:
                 return self._encode_chats(self._renderer, names, columns, describe)
             if self._words:
-                return _encode_words(self._words, names, columns), Findings()
-            return self._encode_texts(names, columns), Findings()
+                return _encode_words(self._words, names, columns), ChatFindings()
+            return self._encode_texts(names, columns), ChatFindings()
         except RowError as error:
             raise error.named(describe) from None
 
@@ -146,7 +146,7 @@ class TaskRun:
         names: Mapping[str, str],
         columns: Mapping[str, pa.Array],
         describe: Callable[[int], str],
-    ) -> tuple[list[pa.Array], Findings]:
+    ) -> tuple[list[pa.Array], ChatFindings]:
         rows, roles = renderer.render(names, columns)
         problems: dict[str, Any] = {unknown_role(role): own for role, own in roles.items()}
         if len(self._task.outputs) == 1:
@@ -156,7 +156,7 @@ class TaskRun:
             encode = encoding.encode_completions if has_completions else encoding.encode_chats
             made = encode(self._encoder, rows)
             problems[NO_TARGET] = encoding.rows_without_targets(made[1])
-        return made, Findings.of(len(rows), problems, describe)
+        return made, ChatFindings.of(len(rows), problems, describe)
 
     def put_in(
         self, batch: pa.RecordBatch, names: Sequence[str], made: Sequence[pa.Array]

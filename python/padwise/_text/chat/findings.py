@@ -16,7 +16,7 @@ def unknown_role(role: str) -> str:
 
 
 @dataclass
-class Findings:
+class ChatFindings:
     """How many of some rows have each problem, and which row has it first."""
 
     rows: int = 0
@@ -31,7 +31,7 @@ class Findings:
         counts = Counter({problem: len(own) for problem, own in found.items()})
         return cls(rows, counts, {problem: describe(own[0]) for problem, own in found.items()})
 
-    def add(self, later: "Findings") -> None:
+    def add(self, later: "ChatFindings") -> None:
         self.rows += later.rows
         self.counts += later.counts
         self.first = later.first | self.first

@@ -24,7 +24,7 @@ from padwise.hf._skipping._gradients import Guard
 from padwise.hf._skipping._layout import Arguments, CannotLayOut
 from padwise.hf._skipping._outcome import Outcome
 from padwise.hf._skipping._patch import Patch, passed_through, uncompiled
-from padwise.hf._skipping._planner import Plan, Planner
+from padwise.hf._skipping._planner import CallPlan, Planner
 from padwise.hf._skipping._rows import EMBEDS, PaddingKind, Rows, tensors_of
 from padwise.hf._skipping._scope import current_scope
 from padwise.hf._skipping._survey import is_neftune
@@ -94,7 +94,7 @@ class Backbone(Patch):
     @uncompiled
     def _prepare(
         self, module: Any, arguments: Arguments
-    ) -> tuple[Rows | None, Plan | None, str | None]:
+    ) -> tuple[Rows | None, CallPlan | None, str | None]:
         """Returns the call's rows, and either its plan or what is in the way of one."""
         outer, rows = current_scope(), self.read(module, arguments)
         try:
@@ -134,7 +134,7 @@ class Backbone(Patch):
             return not outer.is_off
         return _padding_kind(module, rows) in skippable
 
-    def _planned(self, module: Any, arguments: Arguments, rows: Rows) -> Plan | None:
+    def _planned(self, module: Any, arguments: Arguments, rows: Rows) -> CallPlan | None:
         """Returns the plan that the head has made, if it has passed on the same call."""
         own, plan = current_scope().planned or ({}, None)
         if plan is None or plan.layout.rows is not rows or arguments.get(USE_CACHE):
@@ -145,7 +145,7 @@ class Backbone(Patch):
         check_movable(module, arguments, self.__signature__.parameters, rows)
         return plan  # type: ignore[no-any-return]
 
-    def plan(self, module: Any, arguments: Arguments, rows: Rows) -> Plan | None:
+    def plan(self, module: Any, arguments: Arguments, rows: Rows) -> CallPlan | None:
         """Returns a call's plan, or None if it has no gain. Raises if a gain is out of reach."""
         if not (rows.is_packed or self._may_skip(module, rows)):
             return None
@@ -166,7 +166,12 @@ class Backbone(Patch):
 
     @uncompiled
     def _finish(
-        self, module: Any, output: Any, plan: Plan, arguments: Arguments, return_dict: bool | None
+        self,
+        module: Any,
+        output: Any,
+        plan: CallPlan,
+        arguments: Arguments,
+        return_dict: bool | None,
     ) -> Any:
         self.watch(module, output, plan.layout.rows)
         if plan.verdict.caches and arguments.get(USE_CACHE) is None:
@@ -203,14 +208,16 @@ class Backbone(Patch):
         return f"it fails on that layout ({error!r})"
 
     @uncompiled
-    def _report(self, plan: Plan | None, failure: str | None) -> None:
+    def _report(self, plan: CallPlan | None, failure: str | None) -> None:
         if failure is not None:
             if plan is not None:
                 self._planner.refuse(plan, failure)
             self.warn(failure)
 
     @uncompiled
-    def _tell(self, module: Any, rows: Rows | None, plan: Plan | None, failure: str | None) -> None:
+    def _tell(
+        self, module: Any, rows: Rows | None, plan: CallPlan | None, failure: str | None
+    ) -> None:
         if self.listener is not None and rows is not None and not is_twin(module):
             layout, refusals = plan and plan.layout, dict(self._planner.refusals)
             self.listener(Outcome(rows, layout, refusals, failure, self._may_skip(module, rows)))

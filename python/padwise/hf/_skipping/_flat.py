@@ -29,7 +29,7 @@ from padwise.hf._skipping._layout import (
     positions_of,
 )
 from padwise.hf._skipping._patch import passed_through, uncompiled
-from padwise.hf._skipping._routing import Route
+from padwise.hf._skipping._routing import Routing
 from padwise.hf._skipping._rows import Rows, upload
 from padwise.hf._skipping._tensors import Spread, with_entries
 
@@ -97,9 +97,9 @@ class Flat:
         return self._put_back(module, output, spread)
 
     @uncompiled
-    def _route(self, module: Any, masks: MaskMaker | None) -> Route:
+    def _route(self, module: Any, masks: MaskMaker | None) -> Routing:
         hidden_size = hidden_size_of(module.config)
-        return Route(self.configs, masks or row_masks(self.documents, self.size, hidden_size))
+        return Routing(self.configs, masks or row_masks(self.documents, self.size, hidden_size))
 
     @uncompiled
     def _gather(self, module: Any, arguments: Arguments) -> tuple[Arguments, Spread]:

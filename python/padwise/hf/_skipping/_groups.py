@@ -27,7 +27,7 @@ from padwise.hf._skipping._rows import Rows, upload
 from padwise.hf._skipping._tensors import Spread, with_entries
 
 
-class Group(NamedTuple):
+class PaddedGroup(NamedTuple):
     #: For each place of the call, its place in the batch.
     sources: Integers
     is_real: NDArray[np.bool_]
@@ -36,7 +36,7 @@ class Group(NamedTuple):
 @dataclass(frozen=True)
 class Groups:
     rows: Rows
-    groups: Sequence[Group]
+    groups: Sequence[PaddedGroup]
     #: Whether to pass each token's column in the batch as its position.
     passes_columns: bool = False
 
@@ -54,7 +54,7 @@ class Groups:
             width = spans[members].max()
             firsts = np.maximum(ends[members] - width, 0) + members * rows.width
             sources = firsts[:, None] + np.arange(width)
-            groups.append(Group(sources, rows.is_real.take(sources)))
+            groups.append(PaddedGroup(sources, rows.is_real.take(sources)))
         return cls(rows, groups, passes_columns)
 
     @classmethod
@@ -64,7 +64,7 @@ class Groups:
         for members in grouped(np.arange(len(rows.lengths)), rows.lengths, *cost):
             columns, lengths = np.arange(rows.lengths[members].max()), rows.lengths[members, None]
             tokens = rows.starts[members, None] + np.minimum(columns, lengths - 1)
-            groups.append(Group(rows.places[tokens], columns < lengths))
+            groups.append(PaddedGroup(rows.places[tokens], columns < lengths))
         return cls(rows, groups)
 
     @property

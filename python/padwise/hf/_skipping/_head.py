@@ -24,7 +24,7 @@ from padwise.hf._skipping._backbone import Backbone, cannot_keep_apart
 from padwise.hf._skipping._flat import Flat
 from padwise.hf._skipping._layout import WORTHWHILE, Arguments, CannotLayOut
 from padwise.hf._skipping._patch import Patch, passed_through, patch_of, uncompiled
-from padwise.hf._skipping._planner import Plan
+from padwise.hf._skipping._planner import CallPlan
 from padwise.hf._skipping._probe import refused
 from padwise.hf._skipping._readers import is_only_loss_read
 from padwise.hf._skipping._replay import Replay
@@ -45,7 +45,7 @@ class _ByToken(NamedTuple):
     head: TokenHead
     backbone: Any
     rows: Rows
-    plan: Plan | None
+    plan: CallPlan | None
     #: Whether nothing but the loss is read of the head's output.
     only_loss: bool
 

@@ -27,7 +27,7 @@ from padwise.hf._skipping._rows import Rows
 from padwise.hf._skipping._survey import Survey
 
 
-class Plan(NamedTuple):
+class CallPlan(NamedTuple):
     layout: Flat | Groups
     verdict: Verdict
     #: The key under which the planner keeps that verdict.
@@ -66,7 +66,7 @@ class Planner:
         rows: Rows,
         share_prefixes: bool | None,
         embeds_first: bool,
-    ) -> Plan | None:
+    ) -> CallPlan | None:
         """Returns None if no layout that the model allows would pay."""
         conditions = Conditions.of(survey, arguments)
         conditions = conditions._replace(takes_embeds=conditions.takes_embeds or embeds_first)
@@ -85,13 +85,13 @@ class Planner:
             raise CannotLayOut(POOLS_PADDING)
         return plan._replace(embeds_first=embeds_first)
 
-    def refuse(self, plan: Plan, why: str) -> None:
+    def refuse(self, plan: CallPlan, why: str) -> None:
         """Withdraws a verdict, because its layout has failed on a real batch."""
         self._verdicts[plan.key] = Verdict(why)
 
     def _flat(
         self, survey: Survey, conditions: Conditions, rows: Rows, share_prefixes: bool | None
-    ) -> Plan | str:
+    ) -> CallPlan | str:
         """Returns the plan for the flat layout, or why there is none."""
         if conditions not in self._verdicts:
             self._check(conditions, survey, conditions, lambda *given: FlatProbe(*given).run())
@@ -109,9 +109,11 @@ class Planner:
         shares &= verdict.is_causal and not conditions.takes_embeds
         rule: Positions = verdict.positions or "columns"
         layout = Flat.of(rows, rule, pad_id(survey.root.config), shares, survey.configs)
-        return Plan(layout, verdict, conditions)
+        return CallPlan(layout, verdict, conditions)
 
-    def _groups(self, survey: Survey, conditions: Conditions, rows: Rows, not_flat: str) -> Plan:
+    def _groups(
+        self, survey: Survey, conditions: Conditions, rows: Rows, not_flat: str
+    ) -> CallPlan:
         cost, pads_left = _cost(survey, rows), rows.pads_left and not rows.is_packed
         needs_one_call = survey.is_sharded() or survey.reduces_in_each_call()
         if needs_one_call and not rows.is_packed:
@@ -132,12 +134,12 @@ class Planner:
             # If calls cost nothing, each length gets its own. That needs no padding, so any model
             # takes it. If they cost more than any batch does, there is only one.
             fixed = 0 if verdict.refusal else 1e18 if needs_one_call else cost.fixed
-            return Plan(Groups.of_documents(rows, cost._replace(fixed=fixed)), verdict, key)
+            return CallPlan(Groups.of_documents(rows, cost._replace(fixed=fixed)), verdict, key)
         if verdict.refusal:
             raise CannotLayOut(verdict.refusal)
         if verdict.reads_pad_ids and rows.padding_kind(pad_id(survey.root.config)).has_other_ids:
             raise CannotLayOut("it counts left padding as tokens, unless that has its pad_token_id")
-        return Plan(Groups.of_rows(rows, cost, verdict.positions is not None), verdict, key)
+        return CallPlan(Groups.of_rows(rows, cost, verdict.positions is not None), verdict, key)
 
     def _check(
         self, key: Hashable, survey: Survey, conditions: Conditions, probe: Callable[..., Verdict]

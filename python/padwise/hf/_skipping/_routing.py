@@ -5,7 +5,7 @@ two that are registered here do what the model's own do, unless the call is a fl
 can be routed while other threads use the model.
 
 A checkpointed layer runs again in the backward pass, and finds its rows in its mask. Each mask
-therefore holds the `Route`, and the config gets its own name back when the last of them is gone.
+therefore holds the `Routing`, and the config gets its own name back when the last of them is gone.
 """
 
 import sys
@@ -32,7 +32,7 @@ _EAGER = "eager"
 _lock = threading.RLock()
 #: The number of routes through each config, by its `id`.
 _routes: Counter[int] = Counter()
-_current: ContextVar["Route | None"] = ContextVar("route", default=None)
+_current: ContextVar["Routing | None"] = ContextVar("route", default=None)
 
 
 def attention_of(config: Any) -> str:
@@ -40,7 +40,7 @@ def attention_of(config: Any) -> str:
     return str(config._attn_implementation or _EAGER).removeprefix(_PREFIX)
 
 
-class Route:
+class Routing:
     """The routing for one flat call. Until it is left, this thread's masks come from `masks`."""
 
     def __init__(self, configs: list[Any], masks: MaskMaker) -> None:
