@@ -31,7 +31,7 @@ class RowMask:
     """Stands in for the attention mask of a flat row of `size` tokens."""
 
     #: This keeps the model routed while a checkpointed layer may run again.
-    route: object = None
+    routing: object = None
 
     def __init__(self, size: int, rule: Rule) -> None:
         if any(tensor.numel() > 1 for tensor in _captured(rule["mask_function"])):

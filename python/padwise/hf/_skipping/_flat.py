@@ -89,15 +89,15 @@ class Flat:
         A check passes `masks`, to put something else in the place of attention.
         """
         flat, spread = self._gather(module, arguments)
-        route = self._route(module, masks)
+        routing = self._routing(module, masks)
         try:
             output = forward(**flat)
         finally:
-            route.leave()
+            routing.leave()
         return self._put_back(module, output, spread)
 
     @uncompiled
-    def _route(self, module: Any, masks: MaskMaker | None) -> Routing:
+    def _routing(self, module: Any, masks: MaskMaker | None) -> Routing:
         hidden_size = hidden_size_of(module.config)
         return Routing(self.configs, masks or row_masks(self.documents, self.size, hidden_size))
 

@@ -28,11 +28,11 @@ from padwise.hf._skipping._patch import uncompiled
 _PREFIX = "padwise|"
 _EAGER = "eager"
 
-# A route may end in the garbage collector, on a thread that holds the lock already.
+# A routing may end in the garbage collector, on a thread that holds the lock already.
 _lock = threading.RLock()
-#: The number of routes through each config, by its `id`.
-_routes: Counter[int] = Counter()
-_current: ContextVar["Routing | None"] = ContextVar("route", default=None)
+#: The number of routings through each config, by its `id`.
+_routings: Counter[int] = Counter()
+_current: ContextVar["Routing | None"] = ContextVar("routing", default=None)
 
 
 def attention_of(config: Any) -> str:
@@ -47,7 +47,7 @@ class Routing:
         self.masks = masks
         with _lock:
             for config in configs:
-                _routes[id(config)] += 1
+                _routings[id(config)] += 1
                 _rename(config, _registered(attention_of(config)))
         weakref.finalize(self, _end, configs)
         self._token = _current.set(self)
@@ -60,9 +60,9 @@ class Routing:
 def _end(configs: list[Any]) -> None:
     with _lock:
         for config in configs:
-            _routes[id(config)] -= 1
-            if not _routes[id(config)]:
-                del _routes[id(config)]
+            _routings[id(config)] -= 1
+            if not _routings[id(config)]:
+                del _routings[id(config)]
                 _rename(config, attention_of(config))
 
 
@@ -94,11 +94,11 @@ def _registered(own: str) -> str:
 
 @uncompiled
 def _mask(own: str, is_compiled: bool, rule: dict[str, Any]) -> Any:
-    if (route := _current.get()) is None:
+    if (routing := _current.get()) is None:
         own_mask = ALL_MASK_ATTENTION_FUNCTIONS.get(own)
         return own_mask and own_mask(**rule)
-    mask = route.masks(own, is_compiled, rule)
-    mask.route = route
+    mask = routing.masks(own, is_compiled, rule)
+    mask.routing = routing
     return mask
 
 
