@@ -1,7 +1,7 @@
 //! Makes one batch: plans every output, checks their size, and only then fills them.
 
 use crate::checks::Made;
-use crate::fill::fill;
+use crate::fill::{Outputs, fill};
 use crate::masking::mask;
 use crate::plan::{Nulls, Placed, Plan, Reader};
 use crate::random::Random;
@@ -67,7 +67,11 @@ pub fn collate(
         return Err(error.in_column(largest.map_or("", |plan| plan.column)));
     }
 
-    let mut tensors = fill(&plans)?;
+    let outputs = match recipe.groups.iter().any(|group| group.masking.is_some()) {
+        true => Outputs::ReadNext,
+        false => Outputs::HandedOut,
+    };
+    let mut tensors = fill(&plans, outputs)?;
     let mut random = Random::new(seed);
     let (mut findings, mut number) = (Vec::new(), 0);
     for ((group, placed), first) in recipe.groups.iter().zip(&groups).zip(first_plans) {
@@ -100,7 +104,8 @@ fn apply(
     random: &mut Random,
 ) -> Result<()> {
     let offsets_input = masking.words.as_ref().and_then(|words| words.offsets_input);
-    let offsets = fill(offsets_input.and_then(|it| placed.scratch(it)).as_slice())?;
+    let scratch = offsets_input.and_then(|input| placed.scratch(input));
+    let offsets = fill(scratch.as_slice(), Outputs::ReadNext)?;
     let offsets = offsets.first().map(Tensor::elements);
     let (before, after) = tensors.split_at_mut(masking.labels_output);
     let (ids, labels) = (&mut before[masking.ids_output], &mut after[0]);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Deserialize;
 
-use crate::fill::fill;
+use crate::fill::{Outputs, fill};
 use crate::interrupt::Pulse;
 use crate::plan::{Grid, Nulls, Plan, Reader};
 use crate::pool::with_capacity;
@@ -73,7 +73,7 @@ pub fn export(
         Some(*count as i64)
     });
     Ok(Lists {
-        values: fill(&[plan])?.remove(0),
+        values: fill(&[plan], Outputs::ReadNext)?.remove(0),
         offsets: starts.chain([grid.width]).map(|at| at as i64).collect(),
         piece_lens: lines.pieces.iter().map(|piece| piece.len as i64).collect(),
         piece_offsets: pieces_before.collect(),

@@ -97,7 +97,7 @@ impl<'a> Span<'a> {
 
 impl Origin<'_> {
     #[inline]
-    fn skip(self, count: usize) -> Self {
+    pub fn skip(self, count: usize) -> Self {
         match self {
             Self::Stored(values, start) => Self::Stored(values, start + count),
             Self::Constant(_) => self,

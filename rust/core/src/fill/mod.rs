@@ -1,7 +1,12 @@
 //! The kernel that carries out plans, in one pass over each output.
 
+#[cfg(target_arch = "x86_64")]
+mod streaming;
+
 use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use bytemuck::{bytes_of, cast_slice_mut, fill_zeroes};
 use multiversion::multiversion;
@@ -28,6 +33,20 @@ const MEMSET_BYTES: usize = 1024;
 const SHARED_BYTES: usize = 1 << 20;
 /// How many bytes of a shared batch a thread takes at a time.
 const TASK_BYTES: usize = 128 << 10;
+/// After a pause of this length, other work has probably pushed the pool out of the caches.
+const COLD_AFTER: Duration = Duration::from_millis(2);
+
+/// When the last shared batch was finished. It is only ever taken with `try_lock`, because a fork
+/// may leave it locked.
+static LAST_SHARED: Mutex<Option<Instant>> = Mutex::new(None);
+
+/// What happens to the outputs after the fill.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Outputs {
+    /// padwise reads them next, so they should stay in the cache.
+    ReadNext,
+    HandedOut,
+}
 
 /// A stretch of one output, which starts at element `start`, and the spans in it.
 struct Task<'a> {
@@ -38,7 +57,7 @@ struct Task<'a> {
 }
 
 /// Allocates and writes one tensor for each plan.
-pub(crate) fn fill(plans: &[Plan]) -> Result<Vec<Tensor>> {
+pub(crate) fn fill(plans: &[Plan], outputs: Outputs) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::with_capacity(plans.len());
     // The pool is last in, first out. Allocating in reverse gives each output the buffer that it
     // had in the last batch, which is still in the cache of the core that will write it.
@@ -53,9 +72,16 @@ pub(crate) fn fill(plans: &[Plan]) -> Result<Vec<Tensor>> {
         out: tensor.elements_mut(),
     });
     if plans.iter().map(Plan::bytes).sum::<usize>() < SHARED_BYTES {
-        wholes.try_for_each(Task::write)?;
-    } else {
-        share(wholes.flat_map(Task::split).collect(), Task::write)?;
+        wholes.try_for_each(|task| task.write(false))?;
+        return Ok(tensors);
+    }
+    let is_warm = |last: Option<Instant>| last.is_some_and(|last| last.elapsed() < COLD_AFTER);
+    let is_cold = LAST_SHARED.try_lock().is_ok_and(|last| !is_warm(*last));
+    let streams = is_cold && outputs == Outputs::HandedOut;
+    let tasks = wholes.flat_map(Task::split).collect();
+    share(tasks, |task: Task| task.write(streams))?;
+    if let Ok(mut last) = LAST_SHARED.try_lock() {
+        *last = Some(Instant::now());
     }
     Ok(tensors)
 }
@@ -77,15 +103,25 @@ impl<'a> Task<'a> {
         }
     }
 
-    fn write(self) -> Result<()> {
+    fn write(mut self, streams: bool) -> Result<()> {
+        let streamed = streams.then(|| streaming::try_write(&mut self)).flatten();
         let Self {
             plan,
             spans,
             start,
             out,
         } = self;
-        with_element!(plan.dtype, T => write::<T>(plan, spans, start, cast_slice_mut(out)))
-            .map_err(|error| error.in_column(plan.column))
+        let ordinary =
+            || with_element!(plan.dtype, T => write::<T>(plan, spans, start, cast_slice_mut(out)));
+        (streamed.unwrap_or_else(ordinary)).map_err(|error| error.in_column(plan.column))
+    }
+}
+
+/// Other processors have no streaming stores that padwise uses.
+#[cfg(not(target_arch = "x86_64"))]
+mod streaming {
+    pub(super) fn try_write(_: &mut super::Task) -> Option<crate::Result<()>> {
+        None
     }
 }
 
@@ -93,49 +129,47 @@ impl<'a> Task<'a> {
 /// output.
 #[multiversion(targets("x86_64+avx2"))]
 fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -> Result<()> {
-    let (pad, true) = T::exactly(plan.pad) else {
-        let (value, dtype) = (plan.pad, plan.dtype);
-        return Err(Fault::DoesNotFit { value, dtype }.into());
-    };
-    for (index, span) in spans.iter().enumerate().take(TOUCHED_SPANS) {
-        prefetch_span(
-            span,
-            if index < PREFETCH_SPANS {
-                PREFETCH_BYTES
-            } else {
-                1
-            },
-        );
-    }
+    let pad = pad_of(plan)?;
     let mut written = 0;
-    for (index, span) in spans.iter().enumerate() {
-        if let Some(ahead) = spans.get(index + PREFETCH_SPANS) {
-            prefetch_span(ahead, PREFETCH_BYTES);
-        }
+    for span in prefetching(spans, PREFETCH_BYTES) {
         let at = span.at - start;
         fill_gap(in_blocks(out, written..at), pad);
         written = at + span.len;
-        let target = in_blocks(out, at..written);
-        let is_plain = match span.origin {
-            Origin::Stored(values, first) => {
-                let read = first..values.len().min(first + target.len());
-                with_numbers!(values, read, numbers => convert(numbers, target))
-            }
-            Origin::Constant(value) => {
-                target.fill(T::exactly(value).0);
-                T::is_plain(value)
-            }
-            Origin::Count(first) => {
-                let count = (0..target.len() as i64).map(|step| first.wrapping_add(step));
-                convert(count.map(Number::Signed), target)
-            }
-        };
-        if !is_plain {
+        if !convert_from(span.origin, in_blocks(out, at..written)) {
             examine::<T>(plan, span)?;
         }
     }
     fill_gap(&mut out[written..], pad);
     Ok(())
+}
+
+#[inline(always)]
+fn pad_of<T: Element>(plan: &Plan) -> Result<T> {
+    let (value, dtype) = (plan.pad, plan.dtype);
+    match T::exactly(value) {
+        (pad, true) => Ok(pad),
+        _ => Err(Fault::DoesNotFit { value, dtype }.into()),
+    }
+}
+
+/// Fills `target` with the values of `origin`, or as much of it as there are stored values for.
+/// Returns what `convert` does.
+#[inline(always)]
+fn convert_from<T: Element>(origin: Origin, target: &mut [T]) -> bool {
+    match origin {
+        Origin::Stored(values, first) => {
+            let read = first..values.len().min(first + target.len());
+            with_numbers!(values, read, numbers => convert(numbers, target))
+        }
+        Origin::Constant(value) => {
+            target.fill(T::exactly(value).0);
+            T::is_plain(value)
+        }
+        Origin::Count(first) => {
+            let count = (0..target.len() as i64).map(|step| first.wrapping_add(step));
+            convert(count.map(Number::Signed), target)
+        }
+    }
 }
 
 #[inline(always)]
@@ -183,6 +217,20 @@ fn examine<T: Element>(plan: &Plan, span: &Span) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Yields `spans`, and meanwhile prefetches up to `most` bytes of each that is a few places ahead.
+#[inline(always)]
+fn prefetching<'a>(spans: &'a [Span], most: usize) -> impl Iterator<Item = &'a Span<'a>> {
+    for (index, span) in spans.iter().enumerate().take(TOUCHED_SPANS) {
+        prefetch_span(span, if index < PREFETCH_SPANS { most } else { 1 });
+    }
+    spans.iter().enumerate().map(move |(index, span)| {
+        if let Some(ahead) = spans.get(index + PREFETCH_SPANS) {
+            prefetch_span(ahead, most);
+        }
+        span
+    })
 }
 
 #[inline(always)]
