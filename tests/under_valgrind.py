@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 
@@ -39,6 +41,13 @@ def exercise():
     for _ in range(3):
         large = padwise.pad_batch({"x": np.ones((1000, 500), np.int32)}, return_tensors="np")
         assert large["x"].sum() == large["x_mask"].sum() == 500_000
+    # torch is too slow under valgrind, so NumPy takes one capsule, and the other is left unused.
+    capsules = []
+    with mock.patch("padwise._collate.builder._from_dlpack", return_value=capsules.append):
+        padwise.pad_batch({"input_ids": [[1, 2], [3]]})
+    owner = SimpleNamespace(__dlpack__=lambda **_: capsules[0], __dlpack_device__=lambda: (1, 0))
+    assert np.from_dlpack(owner).tolist() == [[1, 2], [3, 0]]
+    capsules.clear()
     for offsets in ([0, 1, 1000, 3], [0, 1, -5, 3], [0, 1, 1000]):
         try:
             padwise.pad_batch(raw_list(offsets, [1, 2, 3], pa.int64()), return_tensors="np")

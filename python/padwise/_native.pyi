@@ -35,7 +35,7 @@ class Recipe:
     """The core's instructions for making a batch.
 
     `spec` has the shape of `Recipe` in rust/core/src/recipe.rs. `keys` has the key in the batch of
-    each output.
+    each output. Tensors are what `from_dlpack` makes of a DLPack capsule, or else NumPy arrays.
     """
 
     def __new__(
@@ -43,7 +43,7 @@ class Recipe:
         spec: dict[str, Any],
         keys: Sequence[object],
         new_batch: Callable[[], dict[Any, Any]],
-        wrap: Callable[[NDArray[Any]], object] | None,
+        from_dlpack: Callable[[object], object] | None,
     ) -> Self: ...
 
 @final

@@ -1,7 +1,7 @@
 """Builds recipes. `Collator` and the converted collators use it, each with its own rules."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from padwise import _native
 from padwise._collate.batch import Batch
@@ -65,7 +65,7 @@ class Builder:
             {"groups": groups, "pad_nulls": options.pad_nulls, "max_bytes": options.max_bytes},
             [key[0] for key in paths] if is_final else paths,
             Batch,
-            importlib.import_module("torch").from_numpy if options.return_tensors == "pt" else None,
+            _from_dlpack() if options.return_tensors == "pt" else None,
         )
         return Recipe(
             native,
@@ -78,6 +78,15 @@ class Builder:
             self.may_restart,
             options,
         )
+
+
+def _from_dlpack() -> Callable[[object], object]:
+    """Returns the function that makes a torch tensor of a DLPack capsule.
+
+    The public one takes three times as long as the private one that it ends in.
+    """
+    torch = importlib.import_module("torch")
+    return getattr(torch._C, "_from_dlpack", torch.from_dlpack)  # type: ignore[no-any-return]
 
 
 class Group:

@@ -5,6 +5,7 @@
 
 mod arrow;
 mod cells;
+mod dlpack;
 mod error;
 mod indices;
 mod known;

@@ -30,14 +30,18 @@ pub fn to_numpy(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     }
 }
 
-fn wrap<T: Element>(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
-    // NumPy returns null if the product of the nonzero axes is out of range, even for an empty
-    // array.
+/// Returns an error if the product of the nonzero axes is out of range. That can happen for an empty
+/// tensor, and neither NumPy nor torch can compute its strides then.
+pub fn check_shape(tensor: &Tensor) -> PyResult<()> {
     let mut axes = tensor.shape().iter().map(|&len| len.max(1));
-    let bytes = axes.try_fold(size_of::<T>(), usize::checked_mul);
-    if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
-        return Err(PyValueError::new_err("the batch has an impossible shape"));
+    match axes.try_fold(tensor.dtype().size(), usize::checked_mul) {
+        Some(bytes) if bytes <= isize::MAX as usize => Ok(()),
+        _ => Err(PyValueError::new_err("the batch has an impossible shape")),
     }
+}
+
+fn wrap<T: Element>(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+    check_shape(&tensor)?;
     let data = tensor.elements_mut::<u8>().as_mut_ptr().cast::<T>();
     let memory = Bound::new(py, Memory(tensor))?;
     let shape = IxDyn(memory.get().0.shape());

@@ -9,6 +9,7 @@ use pyo3::types::{PyDict, PyTuple};
 use pythonize::depythonize;
 
 use crate::arrow::{Column, integers};
+use crate::dlpack::to_capsule;
 use crate::error::raise;
 use crate::indices::positions;
 use crate::output::{Integers, to_numpy};
@@ -29,7 +30,7 @@ pub struct Recipe {
     pub recipe: core::Recipe,
     keys: Vec<Py<PyAny>>,
     new_batch: Py<PyAny>,
-    wrap: Option<Py<PyAny>>,
+    from_dlpack: Option<Py<PyAny>>,
 }
 
 #[pymethods]
@@ -39,28 +40,28 @@ impl Recipe {
         spec: Any,
         keys: Vec<Py<PyAny>>,
         new_batch: Py<PyAny>,
-        wrap: Option<Py<PyAny>>,
+        from_dlpack: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         Ok(Self {
             recipe: depythonize(&spec)?,
             keys,
             new_batch,
-            wrap,
+            from_dlpack,
         })
     }
 }
 
 impl Recipe {
     /// Returns the outputs of `batch` in a new dict, with the findings of its checks. Each tensor
-    /// becomes a NumPy array, which is passed through `wrap` if that is set.
+    /// is what `from_dlpack` makes of it or, without that, a NumPy array.
     pub fn wrapped<'py>(&self, py: Python<'py>, batch: core::Batch) -> PyResult<Collated<'py>> {
         let result = self.new_batch.bind(py).call0()?.cast_into::<PyDict>()?;
         for (key, value) in self.keys.iter().zip(batch.values) {
-            let value = match (value, &self.wrap) {
+            let value = match (value, &self.from_dlpack) {
                 (Value::Integer(value), _) => value.into_pyobject(py)?.into_any(),
                 (Value::Tensor(tensor), None) => to_numpy(py, tensor)?,
-                (Value::Tensor(tensor), Some(wrap)) => {
-                    wrap.bind(py).call1((to_numpy(py, tensor)?,))?
+                (Value::Tensor(tensor), Some(from_dlpack)) => {
+                    from_dlpack.bind(py).call1((to_capsule(py, tensor)?,))?
                 }
             };
             result.set_item(key, value)?;
