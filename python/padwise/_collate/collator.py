@@ -18,7 +18,6 @@ from padwise._collate.recipe import NO_EVIDENCE, Evidence, Recipe
 from padwise._collate.remedies import remedy_for
 from padwise._collate.rules import Rules
 from padwise._data.dataset import with_views
-from padwise._data.fragment import Fragment
 from padwise._data.inputs import (
     ArrowArrayExportable,
     ArrowStreamExportable,
@@ -26,7 +25,7 @@ from padwise._data.inputs import (
     is_polars_frame,
     open_batch,
 )
-from padwise._data.source import Source, is_read_as_stored
+from padwise._data.source import is_read_as_stored
 from padwise._data.source_view import SourceView
 from padwise._data.view import View
 from padwise._errors import DataError, RowError
@@ -155,7 +154,7 @@ class Collator(PublicObject):
             return self._finished(batch, findings, recipe, None, ())
         # The schema is new, or the data is empty or faulty. Collating through a view finds the
         # recipe, or raises an error that names the row.
-        view = SourceView.of(Source([Fragment(self._chunks(data) if is_ready else chunks)]))
+        view = SourceView.of_batches(self._chunks(data) if is_ready else chunks)
         batch = self._run(view, _positions(view, indices), seed)
         self._learn(chunks[0], self._prepare(view)[2])
         return batch

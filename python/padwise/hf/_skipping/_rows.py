@@ -171,7 +171,7 @@ def _lengths(is_real: NDArray[np.bool_], bounds: Integers | None) -> Integers:
                 "tokens in this way: pad the rows in place of packing them"
             )
         ends = np.concatenate([ends, before[bounds] if bounds.max() == is_real.size else bounds])
-    return np.diff(np.unique(ends))
+    return np.asarray(np.diff(np.unique(ends)), np.int64)
 
 
 def upload(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
