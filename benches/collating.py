@@ -12,6 +12,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -43,9 +44,11 @@ import padwise
 Collate = Callable[[list[int]], Any]
 
 TOKENS = 40_000_000
-ROUNDS = 7
-#: How many tokens a round collates, for the slow peers and the fast ones.
-SLOW_TOKENS, FAST_TOKENS = 400_000, 8_000_000
+#: The quick peers are nearly level, so they take many short turns, apart from the slow ones. The
+#: host's speed then drifts little between one and the next.
+SLOW_ROUNDS, QUICK_ROUNDS = 5, 41
+#: How many tokens a turn collates.
+SLOW_TOKENS, QUICK_TOKENS = 400_000, 2_000_000
 #: What a step writes, which is more than the caches hold, and how many steps each peer follows.
 STEP_BYTES, STEPS = 128 << 20, 60
 
@@ -139,35 +142,20 @@ def compare(workload: Workload, tokenizer: Any, folder: Path, one_thread: bool) 
     for peer in peers.values():
         torch.testing.assert_close(dict(peer(order[0].tolist())), expected, rtol=0, atol=0)
 
-    counts = {
-        name: (SLOW_TOKENS if name in (STOCK, PAD_SEQUENCE, SWAPPED) else FAST_TOKENS)
-        // (size * workload.median)
-        for name in (*peers, FILL)
-    }
     fresh = itertools.cycle(order)
     lengths = np.diff(lists.offsets.to_numpy())
     memory = np.ones(2 * size * workload.cap, np.int64)
+    peers[FILL] = lambda output: output.fill(1)
 
-    def rounds(name: str) -> Iterator[list[Any]]:
-        for _ in range(ROUNDS):
-            batches = itertools.islice(fresh, counts[name])
-            if name == FILL:
-                yield [memory[: 2 * size * lengths[batch].max()] for batch in batches]
-            else:
-                yield [batch.tolist() for batch in batches]
+    def argument(name: str) -> Any:
+        batch = next(fresh)
+        return memory[: 2 * size * lengths[batch].max()] if name == FILL else batch.tolist()
 
-    def runner(name: str) -> Callable[[], None]:
-        work, peer = list(rounds(name)), peers.get(name, lambda output: output.fill(1))
-        turns = iter(work)
-
-        def run() -> None:
-            for batch in next(turns):
-                peer(batch)
-
-        return run
-
-    seconds = in_turns({name: runner(name) for name in counts}, ROUNDS)
-    each = {name: seconds[name] / counts[name] for name in counts}
+    slow = {name: peers[name] for name in (STOCK, PAD_SEQUENCE, SWAPPED, TAKE)}
+    quick = {name: peers[name] for name in (NUMBA, PADWISE, FILL)}
+    tokens = size * workload.median
+    each = back_to_back(slow, argument, SLOW_TOKENS // tokens, SLOW_ROUNDS)
+    each |= back_to_back(quick, argument, QUICK_TOKENS // tokens, QUICK_ROUNDS)
     title = f"{workload.name}, one thread" if one_thread else workload.name
     heading(f"{title}: {size} rows a batch, median {workload.median}, cap {workload.cap}")
     for name, taken in each.items():
@@ -182,6 +170,26 @@ def compare(workload: Workload, tokenizer: Any, folder: Path, one_thread: bool) 
     target = 1.1 if small or one_thread else 1.5
     between_steps({name: peers[name] for name in (STOCK, NUMBA, PADWISE)}, fresh, target)
     record_batches(workload, lists, judged)
+
+
+def back_to_back(
+    peers: dict[str, Callable[[Any], object]],
+    argument: Callable[[str], Any],
+    calls: int,
+    rounds: int,
+) -> dict[str, float]:
+    """Returns the seconds of one call of each peer. `argument` makes a new one for that peer."""
+    arguments: list[Any] = []
+
+    def renew(name: str) -> None:
+        arguments[:] = (argument(name) for _ in range(calls))
+
+    def turn(peer: Callable[[Any], object]) -> None:
+        for given in arguments:
+            peer(given)
+
+    seconds = in_turns({name: partial(turn, peer) for name, peer in peers.items()}, rounds, renew)
+    return {name: taken / calls for name, taken in seconds.items()}
 
 
 def between_steps(peers: dict[str, Collate], batches: Iterator[Any], target: float) -> None:
@@ -203,28 +211,18 @@ def between_steps(peers: dict[str, Collate], batches: Iterator[Any], target: flo
 def record_batches(workload: Workload, lists: pa.ListArray, judged: Callable[..., None]) -> None:
     """Each call gets a record batch that is new, and so is its schema."""
     size = workload.batch_size
-    count = FAST_TOKENS // (size * workload.median)
     starts = itertools.cycle(range(0, len(lists) - size, size))
-    batches: list[pa.RecordBatch] = []
 
-    def renew(_peer: str = "") -> None:
-        slices = (lists.slice(start, size) for start in itertools.islice(starts, count))
-        batches[:] = (pa.record_batch({"input_ids": it}) for it in slices)
+    def new_batch(_peer: str = "") -> pa.RecordBatch:
+        return pa.record_batch({"input_ids": lists.slice(next(starts), size)})
 
-    def runner(peer: Callable[[pa.RecordBatch], object]) -> Callable[[], None]:
-        def run() -> None:
-            for batch in batches:
-                peer(batch)
-
-        return run
-
-    renew()
     peers = {NUMBA: numba_on_buffers, "pad_batch": padwise.pad_batch}
-    for batch in batches[:2]:
+    for batch in new_batch(), new_batch():
         torch.testing.assert_close(*(dict(peer(batch)) for peer in peers.values()), rtol=0, atol=0)
-    seconds = in_turns({name: runner(peer) for name, peer in peers.items()}, ROUNDS, renew)
+    calls = QUICK_TOKENS // (size * workload.median)
+    seconds = back_to_back(peers, new_batch, calls, QUICK_ROUNDS)
     for name, taken in seconds.items():
-        report(f"a new record batch: {name}", taken / count * 1e6, "us")
+        report(f"a new record batch: {name}", taken * 1e6, "us")
     ratio, target = seconds[NUMBA] / seconds["pad_batch"], 1.0 if size <= 32 else 1.5
     judged("a new record batch: speed over Numba", ratio, "x", at_least=target)
 
@@ -338,5 +336,7 @@ def main(folder: Path) -> None:
     own_collate_fn(folder)
     worker_handover(folder)
     print("With one thread. Only the target between steps holds here.")
-    with mock.patch.dict(os.environ, PADWISE_NUM_THREADS="1"):
+    # In a new process glibc would unmap Numba's outputs after each batch, and fresh pages are slow.
+    keeps_memory = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+    with mock.patch.dict(os.environ, keeps_memory, PADWISE_NUM_THREADS="1"):
         in_new_process(compare_all, (BERT, BIG), folder, True)
