@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use bytemuck::{bytes_of, cast_slice_mut, fill_zeroes};
+use bytemuck::cast_slice_mut;
 use multiversion::multiversion;
 
 use crate::number::{Element, with_element};
@@ -21,14 +21,11 @@ use crate::{Fault, Number, Result, Tensor};
 /// How many spans ahead to prefetch stored values.
 const PREFETCH_SPANS: usize = 4;
 /// How many bytes of a span to prefetch. The hardware follows a longer span by itself.
-const PREFETCH_BYTES: usize = 512;
+const PREFETCH_BYTES: usize = 4096;
 /// How many spans to touch at the start, so that their page-table walks overlap.
 const TOUCHED_SPANS: usize = 64;
 /// How many bytes one iteration of a vectorized loop writes.
 const BLOCK_BYTES: usize = 128;
-/// A run of zeros of at least this size goes to `memset`, which can write whole cache lines without
-/// reading them.
-const MEMSET_BYTES: usize = 1024;
 /// A batch of at least this size is shared with the second thread.
 const SHARED_BYTES: usize = 1 << 20;
 /// How many bytes of a shared batch a thread takes at a time.
@@ -131,15 +128,15 @@ mod streaming {
 fn write<T: Element>(plan: &Plan, spans: &[Span], start: usize, out: &mut [T]) -> Result<()> {
     let pad = pad_of(plan)?;
     let mut written = 0;
-    for span in prefetching(spans, PREFETCH_BYTES) {
+    for span in prefetching(spans) {
         let at = span.at - start;
-        fill_gap(in_blocks(out, written..at), pad);
+        in_blocks(out, written..at).fill(pad);
         written = at + span.len;
         if !convert_from(span.origin, in_blocks(out, at..written)) {
             examine::<T>(plan, span)?;
         }
     }
-    fill_gap(&mut out[written..], pad);
+    out[written..].fill(pad);
     Ok(())
 }
 
@@ -169,15 +166,6 @@ fn convert_from<T: Element>(origin: Origin, target: &mut [T]) -> bool {
             let count = (0..target.len() as i64).map(|step| first.wrapping_add(step));
             convert(count.map(Number::Signed), target)
         }
-    }
-}
-
-#[inline(always)]
-fn fill_gap<T: Element>(gap: &mut [T], pad: T) {
-    if size_of_val(gap) >= MEMSET_BYTES && bytes_of(&pad).iter().all(|&byte| byte == 0) {
-        fill_zeroes(gap);
-    } else {
-        gap.fill(pad);
     }
 }
 
@@ -219,18 +207,22 @@ fn examine<T: Element>(plan: &Plan, span: &Span) -> Result<()> {
     Ok(())
 }
 
-/// Yields `spans`, and meanwhile prefetches up to `most` bytes of each that is a few places ahead.
+/// Yields `spans`, and meanwhile prefetches the one that is a few places ahead.
 #[inline(always)]
-fn prefetching<'a>(spans: &'a [Span], most: usize) -> impl Iterator<Item = &'a Span<'a>> {
+fn prefetching<'a>(spans: &'a [Span]) -> impl Iterator<Item = &'a Span<'a>> {
     for (index, span) in spans.iter().enumerate().take(TOUCHED_SPANS) {
-        prefetch_span(span, if index < PREFETCH_SPANS { most } else { 1 });
+        let is_soon = index < PREFETCH_SPANS;
+        prefetch_span(span, if is_soon { PREFETCH_BYTES } else { 1 });
     }
-    spans.iter().enumerate().map(move |(index, span)| {
-        if let Some(ahead) = spans.get(index + PREFETCH_SPANS) {
-            prefetch_span(ahead, most);
-        }
-        span
-    })
+    spans.iter().enumerate().map(
+        #[inline(always)]
+        |(index, span)| {
+            if let Some(ahead) = spans.get(index + PREFETCH_SPANS) {
+                prefetch_span(ahead, PREFETCH_BYTES);
+            }
+            span
+        },
+    )
 }
 
 #[inline(always)]

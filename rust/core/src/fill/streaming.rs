@@ -20,8 +20,6 @@ use crate::{DType, Result};
 const LANES: usize = size_of::<__m256i>() / size_of::<i64>();
 /// How many values are converted at a time, in a buffer that stays in the cache.
 const STAGED: usize = 128;
-/// How many bytes of a span to prefetch. The stores are quicker here, so more must be ready.
-const PREFETCH_BYTES: usize = 4096;
 
 /// Carries out `task`, or returns `None` if its type or this processor does not allow streaming.
 pub(super) fn try_write(task: &mut Task) -> Option<Result<()>> {
@@ -51,7 +49,7 @@ impl Drop for Fence {
 unsafe fn write(plan: &Plan, spans: &[Span], start: usize, out: &mut [i64]) -> Result<()> {
     let (pad, mut staged) = (pad_of(plan)?, [0; STAGED + LANES]);
     let mut written = 0;
-    for span in prefetching(spans, PREFETCH_BYTES) {
+    for span in prefetching(spans) {
         let at = span.at - start;
         let (gap, target) = out[written..at + span.len].split_at_mut(at - written);
         written = at + span.len;
