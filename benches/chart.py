@@ -31,7 +31,7 @@ WHOLE_JOBS = {
     "training a BERT classifier\nover Trainer; 4 layers, 79% padding": Source(
         "skipping", "classifier, on the CPU", "padwise, over stock"
     ),
-    "fine-tuning a Llama\nover SFTTrainer; 4 layers, 40% padding": Source(
+    "fine-tuning a Llama\nover SFTTrainer; 4 layers, 39% padding": Source(
         "trainers", "SFT on rows of 200", "padwise, over stock"
     ),
     "preference pairs\nover DPOTrainer; 4 layers, prompts of 200": Source(
