@@ -1,13 +1,14 @@
 """Fetches from a web server, and refuses each reply that is not what was asked for."""
 
 import io
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
-from fsspec.asyn import sync
+from fsspec.asyn import reset_lock, sync
 
 from padwise._files import filenames
 from padwise._files.storage.blocks import LARGEST_REQUEST
@@ -24,6 +25,11 @@ _MARKUP = re.compile(
 )
 _SIGN_IN = re.compile(r"(?i)((log|sign)[-_]?[io]n|sso|auth|authorize)(\.(php|html?|aspx?|jsp))?")
 _HTML = ("text/html", "application/xhtml+xml")
+
+# A forked child inherits fsspec's event loop, but not the thread that runs it. Newer versions of
+# fsspec make a new loop by themselves, but `datasets` may pin one that would hang.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=reset_lock)
 
 
 class _Body(io.RawIOBase):
