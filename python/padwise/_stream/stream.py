@@ -147,7 +147,8 @@ class Stream(PublicObject):
             raise ValueError(
                 "the IterableDataset is shuffled or interleaved without a seed, so each rank has "
                 "another order, and their shares would lose some rows and repeat others; give it "
-                "the same seed= on every rank"
+                "the same seed= on every rank. If it has one, upgrade to NumPy 2, since NumPy 1 "
+                "forgets the seed of a generator that is copied"
             )
 
     def map_batches(
