@@ -333,6 +333,8 @@ def test_from_a_file_without_a_header_to_packs(run, words):
     ids=["text", "targets", "words", "chat"],
 )
 def test_inspect_tokenizes(run, words, row, flags, tokens, target_share):
+    if "messages" in row:
+        pytest.importorskip("transformers", "4.57")
     Path("a.jsonl").write_text(json.dumps(row))
     summary = json.loads(run(f"inspect a.jsonl --tokenizer words --json {flags}").out)
     assert summary["target_share"] == target_share

@@ -53,7 +53,10 @@ def masks(group, wrap):
 def tensor_parallel():
     """Returns the rows of two loaders under the mesh that `Accelerator` makes on GPUs."""
     from accelerate import Accelerator, ParallelismConfig
+    from accelerate.utils import compare_versions
 
+    if compare_versions("transformers", "<", "4.52"):
+        return None
     layout = ParallelismConfig(dp_shard_size=2, tp_size=2)
     Accelerator(cpu=True).state.device_mesh = layout.get_device_mesh("cpu")
     return [

@@ -29,6 +29,7 @@ def test_masks_follow_the_rank_in_the_group(ranks, kind):
 
 
 def test_the_peers_of_accelerate_s_tensor_parallelism_get_the_same_rows(ranks):
+    pytest.importorskip("transformers", "4.52")
     for seen in zip(*ranks["tensor parallel"], strict=True):
         assert (seen[0], seen[2]) == (seen[1], seen[3])
         assert sorted(seen[0] + seen[2]) == list(range(24))

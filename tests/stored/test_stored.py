@@ -34,6 +34,13 @@ def without_use_cache(value):
     return list(map(without_use_cache, value)) if isinstance(value, list) else value
 
 
+def unpickled(path, folder, bert):
+    if path.stem == "stream-chat":
+        pytest.importorskip("transformers", "4.57")
+    with path.open("rb") as file:
+        return Unpickler(file, folder, bert).load()
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
@@ -50,13 +57,15 @@ def runs(folder, bert):
 @pytest.mark.slow
 def test_a_stored_pickle_gives_what_it_gave(path, folder, bert):
     expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
-    with path.open("rb") as file:
-        loaded = Unpickler(file, folder, bert).load()
+    loaded = unpickled(path, folder, bert)
     assert without_use_cache(use(path.stem, loaded)) == without_use_cache(expected)
 
 
 @pytest.mark.parametrize(("name", "stored"), STATES.values(), ids=STATES)
 def test_a_stored_state_finishes_its_epoch(name, stored, runs):
+    if name == "uneven-split":
+        # The order is that of the shuffle of `datasets`, which differs between its versions.
+        pytest.importorskip("datasets", "5.2")
     run = runs[name]
     run.load_state_dict(stored["state"])
     assert without_use_cache(rest_of(name, run)) == without_use_cache(stored["rest"]) != []
@@ -109,8 +118,7 @@ def test_every_attribute_is_declared_or_cached(folder, bert):
 @pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 @pytest.mark.slow
 def test_a_stored_pickle_can_be_stored_again(path, folder, bert):
-    with path.open("rb") as file:
-        loaded = Unpickler(file, folder, bert).load()
+    loaded = unpickled(path, folder, bert)
     again = pickle.dumps(loaded)
     assert b"padwise._" not in again
     assert use(path.stem, pickle.loads(again)) == use(path.stem, loaded)

@@ -49,6 +49,8 @@ def read(stream, epoch, **options):
 @pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
 @pytest.mark.slow
 def test_no_row_crosses_a_split(split):
+    if split is SPLITS["interleaved"]:
+        pytest.importorskip("numpy", "2")  # NumPy 1 hides its seed, so the ranks refuse it.
     for side in split():
         own, stream = sorted(int(row["n"]) for row in side), Stream(side, columns=["input_ids"])
         assert sorted(read(stream, 0)) == own
