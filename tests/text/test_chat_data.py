@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import sys
 from datetime import datetime
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -19,6 +21,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 @pytest.fixture
 def smollm2():
     return shared("smollm2")
+
+
+def stock_ids(tokenizer, *args, **options):
+    return tokenizer.apply_chat_template(*args, return_dict=True, **options)["input_ids"]
 
 
 def calling(arguments):
@@ -101,12 +107,26 @@ STORED = {
 def test_the_ids_are_those_of_the_rows_as_written(smollm2, tmp_path, kind, stored):
     rows, source = INEXACT[kind], STORED[stored](INEXACT[kind], tmp_path)
     expected = [
-        smollm2.apply_chat_template(row["messages"], row.get("tools"), chat_template=VERBATIM)
+        stock_ids(smollm2, row["messages"], row.get("tools"), chat_template=VERBATIM)
         for row in rows
     ]
     for data in (Dataset(source), Stream(source)):
         got = ids_of(data.tokenize_chat(smollm2, chat_template=VERBATIM))
-        assert got == [row["input_ids"] for row in expected]
+        assert got == expected
+
+
+def test_threads_do_not_mix_up_the_marked_turns(smollm2, request):
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+    template = (
+        "{{ messages[0].content }}:{% generation %} {{ messages[1].content }}{% endgeneration %}"
+    )
+    answers = [f"n{number}" for number in range(3000)]
+    chats = [chat("a " * (number % 9), answer) for number, answer in enumerate(answers)]
+    stream = Stream(Dataset({"messages": chats}), batch_size=50)
+    made = stream.tokenize_chat(smollm2, chat_template=template, num_threads=4)
+    rows = Dataset(pa.Table.from_batches(made.batches()))
+    assert [text.strip() for text in decoded_targets(smollm2, rows)] == answers
 
 
 @pytest.mark.parametrize("stored", ["lines", "columns", "blocks"])
@@ -120,7 +140,7 @@ def test_the_column_of_tools_is_used_unless_told_otherwise(smollm2):
     template, messages = template_of_trl("llama3_1"), chat("Hi", "Yes")
 
     def stock(tools):
-        return smollm2.apply_chat_template(messages, tools, chat_template=template)["input_ids"]
+        return stock_ids(smollm2, messages, tools, chat_template=template)
 
     def get_time(zone: str):
         """Tells the time.
@@ -144,9 +164,7 @@ def test_the_column_of_tools_is_used_unless_told_otherwise(smollm2):
 def test_share_gpt(smollm2):
     turns = [{"from": role, "value": role} for role in ("human", "gpt", "human", "model")]
     made = Dataset({"conversations": [turns]}).tokenize_chat(smollm2)
-    assert ids_of(made) == [
-        smollm2.apply_chat_template(chat("human", "gpt", "human", "model")).input_ids
-    ]
+    assert ids_of(made) == [stock_ids(smollm2, chat("human", "gpt", "human", "model"))]
     assert decoded_targets(smollm2, made) == ["gpt<|im_end|>model<|im_end|>"]
 
 
@@ -167,8 +185,8 @@ def test_a_completion_has_the_mask_that_trl_gives_it(smollm2, name):
     prompt, completion = chat("a", "b", "c"), chat("", "<i>d</i>")[1:]
     data = Dataset({"prompt": [prompt], "completion": [completion]})
     [row] = data.tokenize_chat(smollm2, "prompt", completion="completion", **options)
-    alone = smollm2.apply_chat_template(prompt, add_generation_prompt=True, **options).input_ids
-    ids = smollm2.apply_chat_template(prompt + completion, **options).input_ids
+    alone = stock_ids(smollm2, prompt, add_generation_prompt=True, **options)
+    ids = stock_ids(smollm2, prompt + completion, **options)
     shared = max(n for n in range(len(alone) + 1) if alone[:n] == ids[:n])
     assert row == {"input_ids": ids, "completion_mask": [0] * shared + [1] * (len(ids) - shared)}
 
@@ -185,7 +203,7 @@ def test_a_result_within_a_completion_is_no_target(smollm2):
 def test_prompts_have_no_mask(smollm2):
     data = Dataset({"messages": [chat("a")]})
     [row] = data.tokenize_chat(smollm2, add_generation_prompt=True, prefix="prompt_")
-    expected = smollm2.apply_chat_template(chat("a"), add_generation_prompt=True).input_ids
+    expected = stock_ids(smollm2, chat("a"), add_generation_prompt=True)
     assert row == {"prompt_input_ids": expected}
     with pytest.raises(ValueError, match="either completion or add_generation_prompt"):
         data.tokenize_chat(smollm2, add_generation_prompt=True, completion="b")
@@ -224,7 +242,7 @@ def test_the_date_can_be_pinned(smollm2):
     data = Dataset({"messages": [chat("a", "b")]})
     for name in ("llama3_2", "gptoss"):
         options = {"chat_template": template_of_trl(name)}
-        stock = smollm2.apply_chat_template(chat("a", "b"), **options).input_ids
+        stock = stock_ids(smollm2, chat("a", "b"), **options)
         assert ids_of(data.tokenize_chat(smollm2, **options)) == [stock]
         pinned = data.tokenize_chat(smollm2, chat_template_kwargs={"date_string": "X"}, **options)
         assert "ate: X\n" in smollm2.decode(pinned[0]["input_ids"])
@@ -265,7 +283,7 @@ def test_an_older_state_finishes_without_the_column_of_tools(smollm2):
     state = loader.state_dict()
     loader.load_state_dict(state | {"version": 2})
     for tools in (None, [tool("a")]):
-        expected = smollm2.apply_chat_template(chat("a", "b"), tools, **options).input_ids
+        expected = stock_ids(smollm2, chat("a", "b"), tools, **options)
         assert [batch["input_ids"][0].tolist() for batch in loader] == [expected]
 
 
@@ -275,5 +293,5 @@ def test_the_command_line(smollm2, tmp_path):
     main(
         ["tokenize", str(path), str(tmp_path / "out"), "--tokenizer", smollm2.name_or_path, *flags]
     )
-    expected = smollm2.apply_chat_template(chat("a"), add_generation_prompt=True).input_ids
+    expected = stock_ids(smollm2, chat("a"), add_generation_prompt=True)
     assert list(Dataset(tmp_path / "out")) == [{"input_ids": expected, "tools": "none"}]

@@ -3,11 +3,13 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from datetime import datetime
 from typing import Any
 
 from padwise._text.chat.messages import Chat
 from padwise._text.texts import Spans
+from padwise._text.tokenizer import LOCK
 
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _CLOCK = "strftime_now"
@@ -51,7 +53,9 @@ class Template:
     def _rendered(
         self, chats: Sequence[Chat], tools: Any, **options: bool
     ) -> tuple[list[str], list[Spans]]:
-        texts, spans = self._render(chats, **{"tools": tools, **self._arguments, **options})
+        # In transformers 4, all threads that render a template record their spans in one place.
+        with LOCK if self.marks_turns else nullcontext():
+            texts, spans = self._render(chats, **{"tools": tools, **self._arguments, **options})
         return texts, spans
 
 
