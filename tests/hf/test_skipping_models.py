@@ -38,7 +38,7 @@ WIDE = (150, 3, 17, 90, 2, 5, 23, 11, 4, 70, 6, 13)
 def test_the_gradient_is_the_same(model_type, side, prefer):
     if IS_VERSION_4 and model_type == "bart":
         stock = model_of(model_type)
-        with pytest.warns(UserWarning, match="depend on the padding"):
+        with pytest.warns(UserWarning, match="lets BartEncoder compute on padding"):
             assert assert_same_step(*pair_of(stock), batch_of(stock, side)) >= 1
         return
     # In transformers 4, T5's decoder calls the encoder's embedding.
@@ -54,6 +54,21 @@ def test_the_gradient_is_the_same(model_type, side, prefer):
         with places_seen(fast) as shapes:
             assert assert_same_step(stock, fast, batch) - of_decoder < 0.5
         assert (len(shapes) == 1) == (layout == "flat" and model_type not in NEVER_FLAT)
+
+
+class TakesNoPositions(transformers.DistilBertModel):
+    def forward(self, input_ids, attention_mask, inputs_embeds=None, return_dict=None):
+        return super().forward(input_ids, attention_mask, inputs_embeds=inputs_embeds)
+
+
+def test_a_model_that_takes_no_positions_runs_in_groups():
+    stock = TakesNoPositions(model_of("distilbert").config).eval()
+    batch = padwise.pad_batch({"input_ids": [[5] * length for length in WIDE]})
+    expected, is_real = stock(**batch).last_hidden_state, batch["attention_mask"].bool()
+    with places_seen(padwise.hf.skip_padding(stock)) as shapes:
+        got = stock(**batch).last_hidden_state
+    assert len(shapes) > 1
+    torch.testing.assert_close(got[is_real], expected[is_real])
 
 
 @needs_version_5("no model is flat")

@@ -105,7 +105,9 @@ def refused(error: Exception) -> Verdict:
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     )
     *_, last = (home for home in homes if not home.startswith("torch."))
-    if last.startswith("padwise.") and last != Observer.__module__:
+    # A `forward` that does not take a keyword raises in the frame of its caller.
+    is_keyword_refused = "unexpected keyword argument" in str(error)
+    if last.startswith("padwise.") and last != Observer.__module__ and not is_keyword_refused:
         return Verdict(f"padwise failed to check it ({error!r})", is_our_fault=True)
     return Verdict(f"it fails on that layout ({error!r})")
 
