@@ -140,6 +140,7 @@ def _in_pieces(head: Callable[[], Any], rows: Rows, vocabulary: int) -> Any:
     """Fills the batch's logits a piece at a time, so that they are never held twice."""
     states: list[Any] = []
 
+    @passed_through
     def once(piece: Tensor, backbone: Callable[[], Any]) -> Any:
         if not states:
             states.append(backbone())
@@ -147,7 +148,7 @@ def _in_pieces(head: Callable[[], Any], rows: Rows, vocabulary: int) -> Any:
 
     [places], logits = upload([rows.places], rows.device), None
     for piece in places.split(max(rows.is_real.size // _PIECES, _SMALLEST_PIECE // vocabulary, 1)):
-        with scope(intercept=passed_through(functools.partial(once, piece))):
+        with scope(intercept=functools.partial(once, piece)):
             output = head()
         logits = zeros((rows.is_real.size, vocabulary), output.logits) if logits is None else logits
         logits.index_copy_(0, piece.to(logits.device), output.logits[0])
