@@ -143,7 +143,10 @@ def test_encoders(model_type, start, apart):
     assert stays_apart(skip_padding(model), batch)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", "bloom", "mamba"])
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", "mistral", "mixtral", pytest.param("bloom", marks=needs_keywords), "mamba"],
+)
 def test_the_gradient_of_packs_is_that_of_their_documents(model_type):
     stock = model_of(
         model_type, **({"output_router_logits": False} if model_type == "mixtral" else {})
@@ -165,6 +168,7 @@ def test_packed_documents_that_begin_alike_share_that():
     assert shapes == [(1, 26)]
 
 
+@needs_keywords
 def test_a_leak_is_found_behind_weights_that_are_still_zero():
     model = tiny("mpt", "AutoModelForSequenceClassification")
     for block in model.transformer.blocks:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hf_support import trl
+from hf_support import IS_VERSION_4, needs_version_5, trl
 from skipping_support import gradient_error, model_of, places_seen
 from trainer_support import (
     BATCH_SIZE,
@@ -70,6 +70,8 @@ RUNS = {
 
 @pytest.mark.parametrize(("build", "options"), RUNS.values(), ids=RUNS)
 def test_a_run_learns_and_logs_the_same(build, options, tokenizer, tmp_path, capsys):
+    if build is answers and IS_VERSION_4:
+        pytest.skip("in transformers 4, nothing is shared")
     stock, changed = (build(tokenizer, tmp_path, **options) for _ in range(2))
     assert assert_trains_alike(stock, fast(changed)) < 0.5
     said = line_of(capsys)
@@ -292,6 +294,7 @@ def test_blocks_without_padding_are_told_what_would_help(tokenizer, tmp_path, ca
     assert "tokenize and pack" in said
 
 
+@needs_version_5("nothing is shared")
 @pytest.mark.parametrize("share_prefixes", [None, True])
 def test_the_line_says_that_dropout_is_in_the_way(share_prefixes, tokenizer, tmp_path, capsys):
     trainer = answers(tokenizer, tmp_path, transformers.Trainer, max_steps=1)

@@ -51,6 +51,8 @@ def with_targets(tokenizer, max_length=None, max_target_length=None, **options):
 
 @pytest.mark.parametrize("name", ["bert-cased", "roberta", "t5", "byte-fallback"])
 def test_words_and_targets_are_the_tokenizers(name, monkeypatch):
+    if name == "roberta":
+        pytest.importorskip("transformers", "5")  # Before, it refuses words as it is loaded here.
     tokenizer = shared(name)
     for side, options in [
         ("right", {}),
